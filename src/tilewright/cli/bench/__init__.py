@@ -1,0 +1,1 @@
+"""`tilewright bench`: named cases, each checked and then timed beside its peers."""

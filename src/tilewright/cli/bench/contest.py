@@ -1,0 +1,111 @@
+"""One row of the benchmark: how it is declared, checked and measured."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tilewright as tw
+from tilewright.cli import timing
+
+OURS = "tilewright"
+LARGEST_ERROR = 2e-2  # relative to the reference, in norm; bfloat16 alone costs a few 1e-3 for each rounding
+
+Prepare = Callable[[], Callable[[], Any]]  # does what is not timed, and returns what is
+
+
+@dataclass(frozen=True)
+class Contest:
+    flop: float  # 0 where only the time counts
+    ours: Prepare
+    peers: dict[str, Prepare]
+    on_host: bool = False
+    memory: dict[str, Callable[[], int]] = field(default_factory=dict)  # measurements in bytes, where a row has any
+
+
+@dataclass
+class Result:
+    name: str
+    flop: float
+    error: float
+    milliseconds: dict[str, float] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)
+    memory_bytes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def accurate(self) -> bool:
+        return self.error <= LARGEST_ERROR
+
+    @property
+    def ratio(self) -> float | None:
+        """Our speed over the fastest peer's."""
+        peers = [time for name, time in self.milliseconds.items() if name != OURS]
+        return min(peers) / self.milliseconds[OURS] if peers else None
+
+
+def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+def forward(function: Callable[..., Any], *inputs: Any, **options: Any) -> Prepare:
+    return lambda: functools.partial(function, *inputs, **options)
+
+
+def backward(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Prepare:
+    def prepare() -> Callable[[], Any]:
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        return functools.partial(torch.autograd.grad, function(*leaves), leaves, grad, retain_graph=True)
+
+    return prepare
+
+
+def both_passes(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Prepare:
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    return lambda: lambda: torch.autograd.grad(function(*leaves), leaves, grad)
+
+
+def relative_error(prepare: Prepare) -> float:
+    def results() -> list[Tensor]:
+        returned = prepare()()
+        return [x.detach() for x in (returned if isinstance(returned, tuple) else (returned,))]
+
+    ours = results()
+    with tw.backend("reference"):
+        expected = results()
+    norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
+    errors = torch.stack([norm(x - y) / norm(y) for x, y in zip(ours, expected, strict=True)])
+    return errors.nan_to_num(torch.inf).max().item()
+
+
+def kept_bytes(run: Callable[[], Tensor]) -> int:
+    """What stays allocated after a forward pass, besides its result."""
+    before = torch.cuda.memory_allocated()
+    out = run()
+    return torch.cuda.memory_allocated() - before - out.nbytes
+
+
+def measure(name: str, build: Callable[[], Contest], backend: str | None = None) -> Result:
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    contest = build()
+    with tw.backend(backend) if backend else contextlib.nullcontext():
+        result = Result(name, contest.flop, relative_error(contest.ours))
+        if not result.accurate:
+            return result
+        calls = {OURS: contest.ours()}
+        for peer, prepare in contest.peers.items():
+            try:
+                call = prepare()
+                call()
+                calls[peer] = call
+            except Exception as refusal:  # a peer may refuse in any way, and the row is still worth having
+                result.refused[peer] = f"{type(refusal).__name__}: {refusal}".splitlines()[0]
+        result.milliseconds = timing.side_by_side(
+            calls, timing.host_milliseconds if contest.on_host else timing.device_milliseconds
+        )
+        result.memory_bytes = {who: read() for who, read in contest.memory.items() if who not in result.refused}
+    return result

@@ -1,0 +1,147 @@
+"""Benchmark rows for the dense and grouped products and the MoE layer."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import tilewright as tw
+from tilewright.cli.bench.contest import OURS, Contest, Prepare, both_passes, forward, kept_bytes, random
+
+
+def dense(m: int, n: int, k: int, which: str) -> Contest:
+    """One of the three products of a linear layer from `k` to `n` features over `m` tokens."""
+    x, weight, grad = random(m, k), random(n, k), random(m, n)
+    a, b = {"forward": (x, weight.T), "dx": (grad, weight), "dw": (grad.T, x)}[which]
+    ours = forward(tw.linear, x, weight) if which == "forward" else forward(tw.matmul, a, b)
+    return Contest(2 * m * n * k, ours, {"cuBLAS": forward(torch.mm, a, b)})
+
+
+def host_time() -> Contest:
+    a, b = random(128, 128), random(128, 128)
+    return Contest(0, forward(tw.matmul, a, b), {"torch.mm": forward(torch.mm, a, b)}, on_host=True)
+
+
+def long_sum(m: int, n: int, k: int) -> Contest:
+    """In a weight gradient's layout, which is where long sums occur."""
+    a, b = random(k, m).T, random(k, n)
+    return Contest(2 * m * n * k, forward(tw.matmul, a, b), {"cuBLAS": forward(torch.mm, a, b)})
+
+
+def batched(batch: int, side: int) -> Contest:
+    a, b = random(batch, side, side), random(batch, side, side)
+    return Contest(2 * batch * side**3, forward(tw.matmul, a, b), {"cuBLAS": forward(torch.bmm, a, b)})
+
+
+def accumulating(m: int, n: int, k: int) -> Contest:
+    a, b = random(k, m).T, random(k, n)
+
+    def into_zeros(add: Callable[[Tensor], Tensor]) -> Prepare:
+        return lambda: partial(add, torch.zeros(m, n, device="cuda"))
+
+    ours = into_zeros(lambda out: tw.matmul(a, b, out=out, accumulate=True))
+    peer = into_zeros(lambda out: torch.addmm(out, a, b, out_dtype=torch.float32, out=out))
+    return Contest(2 * m * n * k, ours, {"cuBLAS": peer})
+
+
+def _swiglu(pre: Tensor) -> Tensor:
+    gate, linear = pre.chunk(2, -1)
+    return F.silu(gate) * linear
+
+
+def swiglu(m: int, n: int, k: int) -> Contest:
+    x, weight = random(m, k).requires_grad_(), (random(n, k) / k**0.5).requires_grad_()
+
+    def eager(x: Tensor, weight: Tensor) -> Tensor:
+        return _swiglu(F.linear(x, weight))
+
+    peers = {"eager": forward(eager, x, weight), "compiled": forward(torch.compile(eager), x, weight)}
+    return Contest(2 * m * n * k, forward(tw.linear, x, weight, activation="swiglu"), peers)
+
+
+def uneven_offsets(experts: int, rows: int) -> Tensor:
+    """Log-normal group sizes, with a sigma of 0.5."""
+    shares = (0.5 * torch.randn(experts, generator=torch.Generator().manual_seed(0), dtype=torch.float64)).exp()
+    return F.pad((shares.cumsum(0) / shares.sum() * rows).round(), (1, 0)).to("cuda", torch.int32)
+
+
+def grouped(experts: int, rows: int, k: int, n: int, which: str) -> Contest:
+    x, weight, grad, offsets = random(rows, k), random(experts, n, k), random(rows, n), uneven_offsets(experts, rows)
+    theirs = partial(F.grouped_mm, offs=offsets[1:].clone())
+    if which == "forward":
+        ours, peer = forward(tw.grouped_linear, x, weight, offsets), forward(theirs, x, weight.mT)
+    elif which == "dx":
+        ours, peer = forward(tw.grouped_linear, grad, weight.mT, offsets), forward(theirs, grad, weight)
+    else:
+        peer = forward(theirs, grad.T, x)
+        dtype = torch.float32 if which == "dw-float32" else torch.bfloat16
+
+        def ours() -> Callable[[], Any]:
+            return partial(tw.grouped_weight_grad, x, grad, offsets, out=torch.empty_like(weight, dtype=dtype))
+
+    return Contest(2 * rows * n * k, ours, {"grouped_mm": peer})
+
+
+def transformers_experts(experts: int, top_k: int, hidden: int, inner: int) -> Callable[..., Tensor]:
+    from transformers import Qwen3MoeConfig
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+    config = Qwen3MoeConfig(
+        num_experts=experts, num_experts_per_tok=top_k, hidden_size=hidden, moe_intermediate_size=inner
+    )
+    config._experts_implementation = "grouped_mm"
+    with torch.device("meta"):
+        layer = Qwen3MoeExperts(config)
+
+    def call(ids: Tensor, x: Tensor, weights: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        out: Tensor = torch.func.functional_call(layer, {"gate_up_proj": up, "down_proj": down}, (x, ids, weights))
+        return out
+
+    return call
+
+
+def moe(tokens: int, experts: int, top_k: int, hidden: int, inner: int) -> Contest:
+    scores = random(tokens, experts, dtype=torch.float32) + 0.25 * random(experts, dtype=torch.float32)
+    weights, ids = scores.softmax(1).topk(top_k)
+    up, down = random(experts, 2 * inner, hidden) / hidden**0.5, random(experts, hidden, inner) / inner**0.5
+    inputs = [x.requires_grad_() for x in (random(tokens, hidden), weights.bfloat16(), up, down)]
+    grad = random(tokens, hidden)
+    layers: dict[str, Callable[..., Tensor]] = {OURS: lambda x, *rest: tw.moe(x, ids, *rest)}
+    try:
+        layers["Transformers"] = partial(transformers_experts(experts, top_k, hidden, inner), ids)
+        layers["compiled"] = torch.compile(layers["Transformers"])
+    except ImportError:
+        pass
+    passes = {name: both_passes(layer, inputs, grad) for name, layer in layers.items()}
+    kept = {name: partial(kept_bytes, partial(layer, *inputs)) for name, layer in layers.items()}
+    return Contest(18 * tokens * top_k * hidden * inner, passes.pop(OURS), passes, memory=dict(kept))
+
+
+DENSE = [(4096,) * 3, (8192,) * 3, (16384, 14336, 4096), (16384, 4096, 14336), (16384, 3072, 768), (2048,) * 3]
+GROUPED = [(8, 32768, 4096, 14336), (128, 131072, 2048, 1536), (128, 131072, 768, 2048), (64, 131072, 2048, 2048)]
+GROUPED += [(128, 16384, 2048, 1536)]
+
+ROWS: dict[str, Callable[[], Contest]] = {
+    **{
+        f"matmul/{which}/{m}x{n}x{k}": partial(dense, m, n, k, which)
+        for which in ("forward", "dx", "dw")
+        for m, n, k in DENSE
+    },
+    "matmul/host-time": host_time,
+    "matmul/split/512x512x131072": partial(long_sum, 512, 512, 131072),
+    "matmul/split/768x3072x65536": partial(long_sum, 768, 3072, 65536),
+    "matmul/batched/64x1024": partial(batched, 64, 1024),
+    "matmul/accumulate/4096x4096x16384": partial(accumulating, 4096, 4096, 16384),
+    "linear/swiglu/16384x11264x2048": partial(swiglu, 16384, 11264, 2048),
+    **{
+        f"grouped/{which}/{e}-experts-{rows}x{n}x{k}": partial(grouped, e, rows, k, n, which)
+        for which in ("forward", "dx", "dw", "dw-float32")
+        for e, rows, k, n in GROUPED
+    },
+    "moe/128-experts-top8-2048x768": partial(moe, 16384, 128, 8, 2048, 768),
+    "moe/64-experts-top8-2048x1024": partial(moe, 16384, 64, 8, 2048, 1024),
+    "moe/8-experts-top2-4096x14336": partial(moe, 16384, 8, 2, 4096, 14336),
+}

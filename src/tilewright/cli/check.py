@@ -1,0 +1,65 @@
+"""`tilewright check`."""
+
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import Annotated
+
+import torch
+import typer
+
+from tilewright.cli import console as shared
+from tilewright.cli.console import console
+from tilewright.core.target import interpreting
+from tilewright.verify.accuracy import failures
+from tilewright.verify.cases import CASES
+
+
+def check(
+    filters: Annotated[list[str] | None, typer.Argument(help="Run the cases whose names contain any of these.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Run every case, not only one for each kernel.")] = False,
+    backend: Annotated[str | None, typer.Option(help="Check only hopper or only portable.")] = None,
+) -> None:
+    """Verify the kernels on this machine against the float64 reference, forward and backward."""
+    start, device = time.perf_counter(), shared.device()
+    backends, names = shared.kernel_backends(backend), shared.matching(CASES, filters)
+    shared.print_machine()
+    if not backends:
+        cause = "No GPU was found" if device.type == "cpu" else "The kernels cannot run on this GPU"
+        console.print(
+            f"{cause}, so only the reference is checked. TRITON_INTERPRET=1 would check the portable kernels."
+        )
+    slow = device.type == "cpu" or interpreting()
+    cases = [
+        CASES[name]
+        for name in names
+        if (every or filters or CASES[name].essential) and not (slow and CASES[name].large)
+    ]
+    runs = [(case.name, name) for case in cases for name in backends or ["reference"] if case.serves(name)]
+    if not runs:
+        shared.fail("none of these cases can run on this machine")
+    failed = 0
+    workers = 1 if slow else _workers(len(runs))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        results = pool.map(_run, runs) if workers > 1 else map(_run, runs)
+        for (case, name), problems in zip(shared.progress(runs, "Checking"), results, strict=True):
+            failed += bool(problems)
+            console.print(f"{'FAILED' if problems else 'ok':6} {name:9} {case}", style="red" if problems else None)
+            for problem in problems:
+                console.print(f"       {problem}", soft_wrap=True)
+    console.print(f"{len(runs) - failed} passed, {failed} failed, in {time.perf_counter() - start:.0f} s")
+    raise typer.Exit(1 if failed else 0)
+
+
+def _workers(runs: int) -> int:
+    """Nearly all of the time goes into compiling, which processes can share. Each needs its own room on the GPU."""
+    free_bytes, _ = torch.cuda.mem_get_info()
+    return max(1, min(runs // 4, os.cpu_count() or 1, free_bytes // 2**32, 8))
+
+
+def _run(run: tuple[str, str]) -> list[str]:
+    try:
+        return failures(CASES[run[0]], run[1], shared.device())
+    except Exception as error:  # one kernel that does not build should not hide the state of the others
+        return [f"{type(error).__name__}: {error}"]

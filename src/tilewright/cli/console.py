@@ -1,0 +1,80 @@
+"""What the commands share: where they print, how they fail, and the machine they are on."""
+
+import importlib.metadata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import track
+
+import tilewright as tw
+from tilewright.core.backends import BACKENDS, why_not_here
+from tilewright.core.target import has_triton
+
+T = TypeVar("T")
+
+console = Console(highlight=False, markup=False)
+errors = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+
+
+def fail(message: str) -> NoReturn:
+    errors.print(f"error: {message}")
+    raise typer.Exit(2)
+
+
+def progress(items: Sequence[T], description: str) -> Iterable[T]:
+    return track(items, description, console=errors, transient=True, disable=not errors.is_terminal)
+
+
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def machine() -> dict[str, str]:
+    return {
+        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
+        "tilewright": tw.__version__,
+        "PyTorch": str(torch.__version__),
+        "Triton": importlib.import_module("triton").__version__ if has_triton() else "absent",
+    }
+
+
+def print_machine() -> None:
+    found = machine()
+    console.print(f"{found.pop('device')}; " + ", ".join(f"{name} {version}" for name, version in found.items()))
+
+
+def kernel_backends(asked: str | None) -> list[str]:
+    """The backends with kernels that can run here, fastest first, or just the one asked for."""
+    if asked is None:
+        return [name for name in BACKENDS[:2] if why_not_here(name, device()) is None]
+    if asked not in BACKENDS[:2]:
+        fail(f"--backend must be hopper or portable, got {asked!r}")
+    if reason := why_not_here(asked, device()):
+        fail(f"the {asked} backend cannot run here: {reason}")
+    return [asked]
+
+
+def matching(names: Iterable[str], filters: Sequence[str] | None) -> list[str]:
+    """The names that contain any of the filters. A filter that matches nothing is an error."""
+    names = list(names)
+    for text in filters or ():
+        if not any(text in name for name in names):
+            groups = ", ".join(dict.fromkeys(name.split("/")[0] for name in names))
+            fail(f"no case's name contains {text!r}; they start with {groups}")
+    return [name for name in names if not filters or any(text in name for text in filters)]
+
+
+def check_writable(option: str, path: Path | None) -> None:
+    """Before the work, so that its results are not lost."""
+    if path is not None:
+        existed = path.exists()
+        try:
+            path.open("a").close()
+        except OSError as error:
+            fail(f"cannot write {option} {path}: {error.strerror}")
+        if not existed:
+            path.unlink()

@@ -1,0 +1,67 @@
+"""`tilewright tune`."""
+
+import dataclasses
+import itertools
+from typing import Annotated
+
+import torch
+import typer
+
+import tilewright as tw
+from tilewright.cli import console as shared
+from tilewright.cli import timing
+from tilewright.cli.console import console
+from tilewright.core import tuning
+from tilewright.core.integers import round_up
+from tilewright.core.target import Target, target_of
+
+LARGEST_ERROR = {torch.bfloat16: 4e-3, torch.float32: 1e-5}  # relative to the reference, in norm
+
+
+def tune() -> None:
+    """Measure every matmul configuration on this GPU, and keep the results for later calls."""
+    target, backends = target_of(shared.device()), shared.kernel_backends(None)
+    shared.print_machine()
+    if target is None or target.interpreted or not backends:
+        console.print("No GPU that runs the kernels was found, so there is nothing to tune.")
+        return
+    path = tuning.user_table(target.name)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        shared.fail(f"cannot create {path.parent}: {error.strerror}; TILEWRIGHT_CACHE_DIR chooses another folder")
+    shared.check_writable("the table's folder", path.with_suffix(".draft"))
+    kinds = [(name, torch.bfloat16) for name in backends] + [("portable", torch.float32)]
+    entries: tuning.Entries = {}
+    for (backend, dtype), layout in shared.progress(list(itertools.product(kinds, ("nt", "nn", "tn", "tt"))), "Tuning"):
+        key, records = search(target, backend, dtype, layout)
+        entries[key] = records
+        speeds = ", ".join(f"{record['rows']}x{record['columns']} {record['tflops']:.0f}" for record in records)
+        console.print(f"{key}: {speeds} TFLOP/s", soft_wrap=True)
+    console.print(f"Wrote {tuning.save(target.name, entries)}", soft_wrap=True)
+
+
+def search(target: Target, backend: str, dtype: torch.dtype, layout: str) -> tuple[str, list[dict[str, float]]]:
+    """Each tile shape's best band and speed, on a product that fills every wave."""
+    from tilewright.ops.gemm import candidates
+
+    m, n, k = round_up(64 * target.multiprocessors, 256), 8192, 4096 if dtype.itemsize == 2 else 512
+    generator = torch.Generator(target.device).manual_seed(0)
+
+    def operand(rows: int, columns: int, transposed: bool) -> torch.Tensor:
+        shape = (columns, rows) if transposed else (rows, columns)
+        values = torch.randn(shape, generator=generator, device=target.device, dtype=dtype)
+        return values.T if transposed else values
+
+    a, b = operand(m, k, layout[0] == "t"), operand(k, n, layout[1] == "t")
+    with tw.backend("reference"):
+        expected = tw.matmul(a, b, out_dtype=torch.float32)
+    calls = {config: candidates.bind(backend, config, a, b) for config in candidates.legal(backend, dtype)}
+    for config, call in calls.items():
+        error = ((call() - expected).norm() / expected.norm()).item()
+        if not error < LARGEST_ERROR[dtype]:
+            shared.fail(f"{backend} computes wrong results with {config} (error {error:.2g}); no table was written")
+    times = timing.side_by_side(dict(calls), rounds=6, round_ms=5.0)
+    best = {(c.rows, c.columns): c for c in sorted(times, key=lambda config: -times[config])}
+    measured = [dataclasses.replace(c, tflops=round(2 * m * n * k / times[c] / 1e9, 1)) for c in best.values()]
+    return candidates.table_key(backend, a, b), [dataclasses.asdict(config) for config in reversed(measured)]

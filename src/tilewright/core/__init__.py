@@ -1,0 +1,1 @@
+"""What every operation stands on. Nothing here knows a particular operation."""

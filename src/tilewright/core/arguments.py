@@ -1,0 +1,92 @@
+"""The kinds of value that a kernel takes, and how much of each is compiled into it.
+
+A tensor is a pointer, an `int` or `float` a run-time scalar, a tuple a tuple, and anything else a compile-time
+constant. A plain integer never causes a recompilation; the subclasses here say when the compiler may know more.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Size(int):
+    """A bound along a contiguous axis. Whether 8 divides it is compiled in, which allows 16-byte accesses."""
+
+
+class Stride(int):
+    """A 64-bit stride, so that no offset made from it overflows."""
+
+
+class AlignedStride(Stride):
+    """A stride of a whole number of 16-byte units."""
+
+    elements_per_unit: int
+
+
+class Double(float):
+    """A float64 scalar."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A number that is compiled in."""
+
+    value: int
+
+
+@dataclass(frozen=True, eq=False)
+class Descriptor:
+    """Lets Hopper's copy engine move `block`-shaped tiles of a tensor, with bounds checked in hardware."""
+
+    base: torch.Tensor
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+    layout: Any
+
+
+class Strided(NamedTuple):
+    """A tensor that a kernel indexes itself. An axis of size 1 has stride 0, so it broadcasts."""
+
+    pointer: Any
+    strides: Any
+
+
+def misalignment(tensor: torch.Tensor) -> int:
+    """Bytes past a 16-byte boundary. Holds for the stand-ins of a `Plan`, whose storage starts on one."""
+    return int(tensor.storage_offset()) * tensor.element_size() % 16
+
+
+def strided(tensor: torch.Tensor, *, vectors: bool = False) -> Strided:
+    """With `vectors`, a broadcast axis among the last two has the stride `None`, so that kernels can skip it."""
+    unit = 16 // tensor.element_size()
+    steps = [0 if size == 1 else step for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    inner = range(max(tensor.ndim - 2, 0), tensor.ndim)
+    contiguous = next((axis for axis in reversed(inner) if steps[axis] == 1), None)
+    aligned = all(step % unit == 0 for axis, step in enumerate(steps) if axis != contiguous)
+
+    def describe(axis: int) -> Constant | Stride | None:
+        if axis == contiguous:
+            return Constant(1)
+        if vectors and axis in inner and steps[axis] == 0:
+            return None
+        if not aligned:
+            return Stride(steps[axis])
+        stride = AlignedStride(steps[axis])
+        stride.elements_per_unit = unit
+        return stride
+
+    return Strided(tensor, tuple(map(describe, range(tensor.ndim))))
+
+
+def optional(tensor: torch.Tensor | None, *, vectors: bool = False) -> Strided | None:
+    return None if tensor is None else strided(tensor, vectors=vectors)
+
+
+def without_broadcast(tensor: torch.Tensor, axes: int | None = None) -> torch.Tensor:
+    """Undo `expand` on the first `axes` axes, or on all."""
+    for axis in range(tensor.ndim if axes is None else axes):
+        if tensor.stride(axis) == 0 and tensor.shape[axis] > 1:
+            tensor = tensor.narrow(axis, 0, 1)
+    return tensor

@@ -1,0 +1,97 @@
+"""Registers functions with PyTorch's dispatcher, and goes around it when nobody is watching.
+
+The dispatcher's path through Python costs more than a small kernel takes. It is needed only while something traces or
+intercepts operations: `torch.compile`, a dispatch mode such as selective checkpointing, or a tensor subclass.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("tilewright", "DEF")
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+class Operation:
+    """`torch.ops.tilewright.<name>`, with a schema read from the function's annotations. Call it positionally.
+
+    Its tensors are either all separate arguments or all in a list, which is then the first argument.
+    """
+
+    def __init__(self, function: Callable[..., Any], name: str = "", mutates: tuple[str, ...] = ()) -> None:
+        self.function, self.name = function, name or function.__name__.lstrip("_")
+        schema = torch.library.infer_schema(function, mutates_args=mutates)
+        _library.define(self.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(self.name, function, "CompositeExplicitAutograd")
+        self.registered = getattr(torch.ops.tilewright, self.name).default
+        parameters = inspect.signature(function).parameters.values()
+        self._positions = [i for i, p in enumerate(parameters) if p.annotation in (Tensor, Tensor | None)]
+        self._differentiable: Callable[..., Any] = function
+
+    def fake(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Decorates the function that gives the results' shapes, strides and types."""
+        torch.library.register_fake(self.registered, function, lib=_library)
+        return function
+
+    def differentiate(self, remember: Callable[..., None], backward: Callable[..., Any]) -> None:
+        """`remember(ctx, inputs, output)` and `backward(ctx, *grads)`, as for an `autograd.Function`."""
+        torch.library.register_autograd(self.registered, backward, setup_context=remember, lib=_library)
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            output = self.function(*inputs)
+            remember(ctx, inputs, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        node: Any = type(self.name.title().replace("_", ""), (torch.autograd.Function,), methods)
+        self._differentiable = node.apply
+
+    def refuse_gradients(self) -> None:
+        """For the steps of a backward pass: differentiating them raises."""
+        self._differentiable = self._refusing
+
+    def _refusing(self, *inputs: Any) -> Any:
+        with torch.no_grad():
+            results = self(*inputs)
+        sources = [x for x in self._tensors(inputs) if x is not None and x.requires_grad]
+        if isinstance(results, Tensor):
+            return _Refusal.apply(results, *sources)
+        return type(results)(_Refusal.apply(result, *sources) for result in results)
+
+    def _tensors(self, inputs: tuple[Any, ...]) -> Any:
+        return [inputs[i] for i in self._positions] if self._positions else inputs[0]
+
+    def __call__(self, *inputs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.registered(*inputs)
+        watched = (
+            torch._C._len_torch_dispatch_stack()
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._is_tracing()
+        )
+        recorded = False
+        for x in self._tensors(inputs):
+            if x is not None:
+                watched = watched or type(x) not in _ORDINARY or x.is_meta
+                recorded = recorded or x.requires_grad
+        if recorded and torch.is_grad_enabled() and (not watched or self._differentiable == self._refusing):
+            return self._differentiable(*inputs)
+        return (self.registered if watched else self.function)(*inputs)
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *sources: Tensor) -> Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise RuntimeError("tilewright's operations are differentiable only once: they have no second derivative")
+
+
+def nothing(like: Tensor) -> Tensor:
+    """What an operation returns in place of a result that was not asked for; a schema cannot return `None`."""
+    return torch.empty(0, dtype=like.dtype, device=like.device)

@@ -1,0 +1,129 @@
+"""Every call into Triton's private compiler and launcher interfaces. Gluon's are in `sm90/compat.py`."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton._utils import canonicalize_dtype
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, code_generator
+
+from tilewright.core.target import Target
+
+VERSION: str = triton.__version__
+TESTED = VERSION.startswith(("3.6.", "3.8."))
+
+Path = tuple[int, ...]
+
+_compiling = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fields:
+    """A dataclass whose fields read as `constexpr`s. Bare values would fail wherever a kernel passes them on."""
+
+    fields: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return triton.language.constexpr(getattr(self.fields, name))
+
+
+def given(value: Any) -> Any:
+    """`value is not None`, for kernels. Triton 3.6 cannot evaluate that for a tuple that holds a `None`."""
+    constexpr = triton.language.constexpr
+    return constexpr((value.value if isinstance(value, constexpr) else value) is not None)
+
+
+given.__triton_builtin__ = True  # type: ignore[attr-defined]
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(canonicalize_dtype(dtype))
+
+
+def compile_kernel(
+    kernel: Any,
+    target: Target,
+    types: tuple[Any, ...],
+    constants: dict[Path, Any],
+    divisors: dict[Path, int],
+    options: dict[str, Any],
+) -> Any:
+    """Compile down to machine code. This needs no GPU."""
+    source_type, gpu = ASTSource, GPUTarget("cuda", target.arch, 32)
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        source_type = GluonASTSource
+    if torch.version.hip:
+        gpu = triton.runtime.driver.active.get_current_target()
+    signature = dict(zip(kernel.arg_names, types, strict=True))
+    constants = {path: _Fields(x) if dataclasses.is_dataclass(x) else x for path, x in constants.items()}
+    hints = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items()}
+    with _compiling, _sound_tuple_types():
+        return triton.compile(source_type(kernel, signature, constants, hints), target=gpu, options=options)
+
+
+@contextlib.contextmanager
+def _sound_tuple_types() -> Iterator[None]:
+    """Triton 3.6 may fix a tuple's type before it fills in the constants of a tuple inside, which then read as None."""
+    if not VERSION.startswith("3.6."):
+        yield
+        return
+    function, tuple_value = code_generator.ASTFunction, triton.language.tuple
+    original = function.deserialize
+
+    def retyped(value: Any) -> Any:
+        if not isinstance(value, tuple_value):
+            return value
+        items = [retyped(item) for item in value.values]
+        return tuple_value(items, triton.language.tuple_type([item.type for item in items], value.type.fields))
+
+    function.deserialize = lambda self, *arguments: retyped(original(self, *arguments))
+    try:
+        yield
+    finally:
+        function.deserialize = original
+
+
+def load(compiled: Any, flat_types: tuple[str, ...]) -> Callable[[int, int, list[Any]], None]:
+    """Load onto the current GPU, and return a launcher that takes (programs, stream, flat arguments).
+
+    Triton's own launcher encodes every descriptor anew on every call, and in 3.6 cannot find one inside a tuple.
+    Showing it the signature that the machine code has anyway, flat and with descriptors taken apart, avoids both.
+    """
+    flat = copy.copy(compiled)
+    flat.src = SimpleNamespace(signature=dict(enumerate(flat_types)), constants={})
+    if hasattr(flat.metadata, "tensordesc_meta"):
+        flat.metadata = flat.metadata._replace(tensordesc_meta=None)
+    run = flat.run
+
+    def launch(programs: int, stream: int, arguments: list[Any]) -> None:
+        run(programs, 1, 1, stream, flat.function, flat.packed_metadata, None, None, None, *arguments)
+
+    return launch
+
+
+def encoder(compiled: Any, index: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Callable[[int], Any]:
+    """From an address to the hardware's form of a kernel's `index`-th descriptor."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    metadata = compiled.metadata.tensordesc_meta[index]
+    unused = (None,) * (make_tensordesc_arg.__code__.co_argcount - 2)
+
+    @functools.lru_cache(maxsize=256)  # PyTorch's allocator hands out the same addresses step after step
+    def encode(address: int) -> Any:
+        base = SimpleNamespace(data_ptr=lambda: address)
+        described = SimpleNamespace(base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False)
+        return make_tensordesc_arg(described, metadata, *unused)[0]
+
+    return encode

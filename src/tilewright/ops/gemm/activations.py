@@ -1,0 +1,59 @@
+"""The activations and their derivatives, for every kernel. `F.function` names one, and `F.halves` is 2 for a gate."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def value_and_slope(x: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Comparisons are written so that NaN passes through. The compiler drops the slope where it is not used."""
+    if F.function == "relu":
+        return tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0).to(x.dtype)
+    elif F.function == "leaky_relu":
+        slope = tl.where(x > 0, 1.0, (x <= 0).to(x.dtype) * 0.01)
+        return tl.where(x > 0, x, x * 0.01), slope
+    elif F.function == "relu2":
+        positive = tl.where(x <= 0, 0.0, x)
+        return positive * positive, 2 * positive
+    elif F.function == "sigmoid":
+        s = sigmoid(x)
+        return s, s * (1 - s)
+    elif F.function == "silu":
+        s = sigmoid(x)
+        return x * s, s * (1 + x * (1 - s))
+    elif F.function == "gelu":
+        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        return x * cdf, cdf + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    else:
+        tl.static_assert(F.function == "gelu_tanh")
+        s = sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))  # (1 + tanh(u)) / 2 = sigmoid(2 u)
+        return x * s, s + x * s * (1 - s) * 1.5957691216057308 * (1 + 0.134145 * x * x)
+
+
+@triton.jit
+def activate(pre: tl.tuple, F: tl.constexpr) -> tl.tensor:
+    if F.function == "":
+        return pre[0]
+    else:
+        value, _ = value_and_slope(pre[0], F)
+        if F.halves == 2:
+            value *= pre[1]
+        return value
+
+
+@triton.jit
+def differentiate(pre: tl.tuple, grad: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tuple]:
+    """The activation's value, and the gradient of each half of `pre`."""
+    if F.function == "":
+        return pre[0], (grad,)
+    else:
+        value, slope = value_and_slope(pre[0], F)
+        if F.halves == 2:
+            return value * pre[1], (grad * pre[1] * slope, grad * value)
+        else:
+            return value, (grad * slope,)

@@ -1,0 +1,76 @@
+"""What the dense, grouped and MoE interfaces share: types, activations, and the activation's gradient."""
+
+import torch
+from torch import Tensor
+
+from tilewright.core.backends import Family
+from tilewright.core.checks import FLOATS, HALVES, autocast_type, check_tensor
+from tilewright.core.operation import Operation
+from tilewright.ops.gemm.problem import ACTIVATIONS, GATES, Options, Tensors
+
+family = Family("tilewright.ops.gemm", lambda tensors, options: options.dtype)
+
+
+def operand_type(x_name: str, x: Tensor, weight_name: str, weight: Tensor, master_weight: bool) -> torch.dtype:
+    """The type to multiply in. With `master_weight`, a float32 weight may meet a half-precision `x`."""
+    check_tensor(x_name, x, FLOATS)
+    check_tensor(weight_name, weight, FLOATS, x)
+    dtype = autocast_type(x)
+    if dtype is not None and weight.dtype != torch.float64:
+        return dtype
+    if x.dtype != weight.dtype and not (master_weight and x.dtype in HALVES and weight.dtype == torch.float32):
+        raise TypeError(f"{x_name} is {x.dtype} and {weight_name} is {weight.dtype}; they must have one type")
+    return x.dtype
+
+
+def activation_name(activation: str | None, width: int) -> str:
+    """Operations write "no activation" as the empty string."""
+    if activation is None:
+        return ""
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be None or one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+    if activation in GATES and width % 2:
+        raise ValueError(f"activation {activation!r} needs an even number of columns to halve, got {width}")
+    return activation
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])  # noqa: C419
+
+
+def check_out(out: Tensor, shape: tuple[int, ...], inputs: tuple[Tensor | None, ...]) -> None:
+    check_tensor("out", out, FLOATS, inputs[0])
+    if out.shape != shape:
+        raise ValueError(f"out must have shape {list(shape)}, got {list(out.shape)}")
+    if any([step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)]) and out.numel():  # noqa: C419
+        raise ValueError(f"out has elements that share memory: shape {list(out.shape)}, strides {list(out.stride())}")
+    if needs_gradient(out, *inputs):
+        raise ValueError("out cannot be used with a tensor that requires a gradient; call this under torch.no_grad()")
+
+
+def apart_from(out: Tensor, x: Tensor) -> Tensor:
+    """`x`, or a copy of it if writing `out` could change it."""
+    if x.untyped_storage().data_ptr() != out.untyped_storage().data_ptr():
+        return x
+    (x_start, x_end), (out_start, out_end) = _span(x), _span(out)
+    return x.clone() if x_start < out_end and out_start < x_end else x
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+
+@Operation
+def activation_backward(grad: Tensor, pre: Tensor, activation: str, dtype: torch.dtype, backend: str) -> Tensor:
+    tensors = Tensors(grad.flatten(0, -2), pre.flatten(0, -2))
+    result: Tensor = family.run("activation_backward", backend, tensors, Options(dtype, dtype, activation))
+    return result.view(pre.shape) if pre.ndim > 2 else result
+
+
+@activation_backward.fake
+def _(grad: Tensor, pre: Tensor, activation: str, dtype: torch.dtype, backend: str) -> Tensor:
+    return pre.new_empty(pre.shape, dtype=dtype)
+
+
+activation_backward.refuse_gradients()

@@ -1,0 +1,105 @@
+"""Fits a product to the Hopper kernel: operands that the loader can read, a tile shape, and the stages that fit."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tilewright.core.arguments import Constant, Descriptor, Size, strided, without_broadcast
+from tilewright.core.plan import Plan
+from tilewright.ops.gemm import schedule, stages, tiles
+from tilewright.ops.gemm.epilogue import Outputs
+from tilewright.ops.gemm.hopper.kernel import gemm_kernel
+from tilewright.ops.gemm.hopper.loaders import Operand
+from tilewright.ops.gemm.problem import Product, column_major
+from tilewright.ops.gemm.schedule import Config
+from tilewright.sm90 import descriptors
+
+DEPTH = 64  # one 128-byte swizzled row of shared memory
+MOST_STAGES = 8
+STAGING_BYTES = 16384  # for each consumer
+CONFIGS = (
+    Config(128, 256, 700),
+    Config(256, 128, 680, 8),
+    Config(128, 128, 600),
+    Config(64, 128, 400),
+    Config(64, 64, 290),
+)
+
+
+def built_in(dtype: torch.dtype) -> Sequence[Config]:
+    return CONFIGS
+
+
+def multiply(plan: Plan, product: Product, only: Config | None = None) -> Tensor | None:
+    product = loadable(plan, product)
+    configs = [only] if only else schedule.configs_for(plan.target, "hopper", product, CONFIGS)
+    config, split = schedule.choose(plan.target, product, [c for c in configs if suits(c, product)], DEPTH)
+    consumers = min(config.rows // 64, 2)
+    free = plan.target.shared_memory - consumers * STAGING_BYTES - 1024
+    stage_count = min(free // (2 * DEPTH * (config.rows + config.columns)), MOST_STAGES)
+    form = tiles.form_of(product, config, DEPTH, stage_count)
+    space = tiles.space_of(plan, product, config, split, form)
+    a = operand(product, product.a, product.a_gather, form.a_transposed, (form.rows, DEPTH))
+    b = operand(product, product.b, product.b_gather, form.b_transposed, (DEPTH, form.width))
+    element_bytes = 4 if split else product.out.element_size()
+    chunk = min(32 if product.row_weights is not None else 128 // element_bytes, form.width)
+
+    def describe(out: Tensor) -> Descriptor | None:
+        if not descriptors.describable(out):
+            return None
+        if product.source == "ragged_rows":
+            return descriptors.describe_bounded(out[0, 0], (form.rows // consumers, chunk))
+        return descriptors.describe(out, (form.rows // consumers, chunk))
+
+    def main_loop(outputs: Outputs) -> None:
+        buffers = STAGING_BYTES // (form.rows // consumers * chunk * element_bytes)
+        programs = min(space.items, plan.target.multiprocessors)
+        plan.launch(gemm_kernel, programs, a, b, outputs, space, form, Constant(chunk), Constant(buffers), num_warps=4)
+
+    return stages.around(plan, product, space, form, describe, main_loop)
+
+
+def suits(config: Config, product: Product) -> bool:
+    if product.gated and config.columns < 128:  # each half is at least one swizzled row wide
+        return False
+    if product.b_gather is not None:  # the loader has the registers to gather 128 columns
+        return config.columns <= 128
+    return product.a_gather is None or config.rows <= 128
+
+
+def loadable(plan: Plan, product: Product) -> Product:
+    """Copy the operands that the loaders cannot read as they are. Aligned ones, transposed or not, never need it."""
+    by_depth = product.source == "ragged_depth"
+    a_gather, b_gather = product.a_gather, product.b_gather
+    a, b = without_broadcast(product.a, 2), without_broadcast(product.b, 2)
+    a_transposed = by_depth or (column_major(a) and product.source == "dense")
+    b_transposed = not by_depth and (column_major(b) or (product.gated and product.n % 8 != 0))
+    a, a_gather = loadable_rows(plan, a.mT if a_transposed else a, a_gather)
+    b, b_gather = loadable_rows(plan, b.mT if b_transposed else b, b_gather)
+    a, b = a.mT if a_transposed else a, b.mT if b_transposed else b
+    return dataclasses.replace(product, a=a, b=b, a_gather=a_gather, b_gather=b_gather)
+
+
+def loadable_rows(plan: Plan, stored: Tensor, gather: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    if gather is not None and (stored.shape[3] % 8 or not stored.numel()):  # the loader gathers whole 16-byte units
+        rows = plan.empty((1, 1, gather.shape[0], stored.shape[3]), stored.dtype)
+        plan.call(lambda x, index, out: torch.index_select(x, 2, index, out=out), stored, gather, rows)
+        stored, gather = rows, None
+    if not stored.numel():  # no step will read it, but its descriptor needs an address
+        return plan.empty([8], stored.dtype).as_strided(stored.shape, (8, 8, 8, 1)), None
+    stored = descriptors.made_describable(plan, stored)
+    strides = [8 if size == 1 else step for size, step in zip(stored.shape[:3], stored.stride(), strict=False)]
+    return stored.as_strided(stored.shape, (*strides, 1)), gather  # axes of size 1 must not confuse `column_major`
+
+
+def operand(
+    product: Product, matrix: Tensor, gather: Tensor | None, transposed: bool, block: tuple[int, int]
+) -> Operand:
+    stored, box = (matrix.mT, block[::-1]) if transposed else (matrix, block)
+    if gather is not None:
+        return Operand(None, stored, strided(stored).strides[2], Size(stored.shape[3]), gather)
+    if product.source == "ragged_depth":
+        return Operand(descriptors.describe_bounded(stored[0, 0], box), None, None, None, None)
+    return Operand(descriptors.describe(stored, box), None, None, None, None)

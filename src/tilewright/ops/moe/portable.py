@@ -1,0 +1,12 @@
+"""The layer on the GEMM family's portable backend."""
+
+import functools
+
+from tilewright.ops.gemm.portable import multiply, why_not
+from tilewright.ops.moe import layer
+from tilewright.ops.moe.layer import combine, combine_backward
+
+__all__ = ["backward", "combine", "combine_backward", "forward", "why_not"]
+
+forward = functools.partial(layer.forward, multiply)
+backward = functools.partial(layer.backward, multiply)

@@ -1,0 +1,59 @@
+"""How tiles lie in the registers of a warpgroup."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.constexpr_function
+def mma_layout(columns: int) -> Any:
+    """An accumulator: every thread holds pairs of neighbouring columns, from two of each 64 rows."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def halvings(whole: int, part: int) -> int:
+    return (whole // part).bit_length() - 1
+
+
+@gluon.jit
+def zeros(ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([ROWS, COLUMNS], gl.float32, mma_layout(COLUMNS))
+
+
+@gluon.jit
+def row_indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
+    """[ROWS, 1], to broadcast against an accumulator of this shape."""
+    return gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(COLUMNS)))[:, None]
+
+
+@gluon.jit
+def column_indices(COLUMNS: gl.constexpr) -> gl.tensor:
+    """[1, COLUMNS], likewise."""
+    return gl.arange(0, COLUMNS, gl.SliceLayout(0, mma_layout(COLUMNS)))[None, :]
+
+
+@gluon.jit
+def as_operand(values: gl.tensor, DTYPE: gl.constexpr, RESULT_COLUMNS: gl.constexpr) -> gl.tensor:
+    """Round an accumulator so that it can be the left side of a product. No value leaves its thread."""
+    return gl.convert_layout(values.to(DTYPE), gl.DotOperandLayout(0, mma_layout(RESULT_COLUMNS), 2))
+
+
+@gluon.jit
+def column_chunks(values: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+    """An accumulator as a tuple of narrower ones, from left to right. No value leaves its thread."""
+    chunks = (values,)
+    for _ in gl.static_range(halvings(values.shape[1], WIDTH)):
+        finer = ()
+        for i in gl.static_range(len(chunks)):
+            finer += halves(chunks[i])
+        chunks = finer
+    return chunks
+
+
+@gluon.jit
+def halves(values: gl.tensor) -> gl.tuple:
+    HALF: gl.constexpr = values.shape[1] // 2
+    left, right = values.reshape([values.shape[0], 2, HALF]).permute(0, 2, 1).split()
+    return gl.convert_layout(left, mma_layout(HALF), True), gl.convert_layout(right, mma_layout(HALF), True)

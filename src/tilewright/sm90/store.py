@@ -1,0 +1,33 @@
+"""From registers to global memory, through a staging buffer and the copy engine."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from tilewright.sm90.compat import barrier
+from tilewright.sm90.ring import matrix
+
+
+@gluon.jit
+def store_staged(
+    tiles: gl.base_value,
+    coordinates: gl.tuple,
+    values: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    TURN: gl.constexpr,
+) -> None:
+    """Start storing `values`. `TURN` counts the calls since the last `drain_stores`."""
+    buffer = staging.index(TURN % staging.shape[0])
+    values = values.to(tiles.dtype)
+    tma.store_wait(staging.shape[0] - 1)
+    barrier()  # one thread issued the earlier copies, and only it knows that they have read the buffer
+    matrix(buffer).store(values)
+    fence_async_shared()
+    barrier()
+    tma.async_copy_shared_to_global(tiles, coordinates, buffer)
+
+
+@gluon.jit
+def drain_stores() -> None:
+    """Wait until the staging buffers have been read. A partition must do so before it ends."""
+    tma.store_wait(0)

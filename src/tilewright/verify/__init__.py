@@ -1,0 +1,1 @@
+"""Tables of cases and the accuracy rule, which `tilewright check` and the tests share."""

@@ -1,0 +1,111 @@
+"""The accuracy rule.
+
+The truth is the reference backend in float64. The yardstick is plain PyTorch in the narrowest type that the case uses.
+Our largest error may be twice the yardstick's (three times for gradients), plus one rounding step.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tilewright as tw
+
+Inputs = dict[str, Any]
+TYPE_OPTIONS = ("precision", "out_dtype")
+CONSTANTS = ("alibi_slopes",)
+
+
+class Maker:
+    """Seeded inputs, of order 1: small values would hide wrong ones."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device | str) -> None:
+        self.dtype, self.device, self.generator = dtype, device, torch.Generator().manual_seed(0)
+
+    def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device, dtype or self.dtype)
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self.generator).to(self.device)
+
+    def offsets(self, *sizes: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.tensor([0, *sizes]).cumsum(0).to(self.device, dtype)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    ours: Callable[..., Any]
+    plain: Callable[..., Any]  # the same in stock PyTorch, without the options that choose types
+    inputs: Callable[[Maker], Inputs]
+    options: dict[str, Any] = field(default_factory=dict)
+    dtype: torch.dtype = torch.bfloat16
+    narrowest: torch.dtype | None = None  # if that is not `dtype`
+    backends: tuple[str, ...] = ("hopper", "portable", "reference")
+    large: bool = False  # too slow for Triton's interpreter
+    essential: bool = False  # part of `tilewright check`
+
+    def serves(self, backend: str) -> bool:
+        half = (self.narrowest or self.dtype) in (torch.bfloat16, torch.float16)
+        return backend in self.backends and (half or backend != "hopper")
+
+
+def differentiated(function: Callable[..., Any], inputs: Inputs, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+    """The results, and each float input's gradient, with the float inputs first converted to `dtype`."""
+    leaves = {
+        name: x.detach().to(dtype or x.dtype).requires_grad_(name not in CONSTANTS)
+        for name, x in inputs.items()
+        if isinstance(x, Tensor) and x.is_floating_point()
+    }
+    with torch.random.fork_rng([x.device.index for x in leaves.values() if x.is_cuda][:1]):
+        torch.manual_seed(1)
+        returned = function(**(inputs | leaves))
+    results = dict(zip(("out", "lse"), returned if isinstance(returned, tuple) else (returned,), strict=False))
+    make = Maker(torch.bfloat16, results["out"].device)
+    make.generator.manual_seed(2)
+    incoming = [make(*result.shape).to(result.dtype) for result in results.values()]  # exact in every type
+    wanted = {name: x for name, x in leaves.items() if x.requires_grad}
+    grads = torch.autograd.grad(list(results.values()), list(wanted.values()), incoming, materialize_grads=True)
+    results |= {f"gradient of {name}": grad for name, grad in zip(wanted, grads, strict=True)}
+    return {name: result.detach() for name, result in results.items()}
+
+
+def largest_error(result: Tensor, truth: Tensor) -> float:
+    """Equal infinities agree; NaN agrees with nothing."""
+    error = torch.where(result == truth, 0.0, result.double() - truth).abs().nan_to_num(torch.inf, torch.inf)
+    return error.max().item() if error.numel() else 0.0
+
+
+def failures(case: Case, backend: str, device: torch.device | str) -> list[str]:
+    """What breaks the rule, if anything."""
+    inputs, narrowest = case.inputs(Maker(case.dtype, device)), case.narrowest or case.dtype
+    untyped = inputs | {name: value for name, value in case.options.items() if name not in TYPE_OPTIONS}
+    with tw.backend("reference"):
+        truths = differentiated(case.ours, untyped, torch.float64)
+    yardsticks = differentiated(case.plain, untyped, narrowest)
+    poison_allocator(device)
+    with tw.backend(backend):
+        results = differentiated(case.ours, inputs | case.options)
+    found = []
+    for name, truth in truths.items():
+        if results[name].shape != truth.shape:
+            found.append(f"{name} has shape {list(results[name].shape)}, not {list(truth.shape)}")
+            continue
+        step = torch.finfo(narrowest).eps * largest_error(truth.nan_to_num(0, 0, 0), torch.zeros_like(truth))
+        if narrowest == torch.float64:  # the truth is then no better than what it judges
+            step *= 64
+        allowed = (3 if name.startswith("gradient") else 2) * largest_error(yardsticks[name], truth) + step
+        error = largest_error(results[name], truth)
+        if not error <= allowed < torch.inf:
+            found.append(f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed")
+    return found
+
+
+def poison_allocator(device: torch.device | str) -> None:
+    """Leave NaN in the memory that the next tensors will get, so that an unwritten element shows."""
+    if torch.device(device).type == "cuda":
+        sizes = [2**25] * 2 + [2**17] * 32  # for both of the allocator's pools
+        held = [torch.full((size,), torch.nan, dtype=torch.bfloat16, device=device) for size in sizes]
+        del held

@@ -1,0 +1,48 @@
+"""With a GPU the tests run on it. Without one, the portable kernels run in Triton's interpreter."""
+
+import os
+import tempfile
+
+import pytest
+import torch
+
+from tests.support import DEVICE
+
+os.environ["TILEWRIGHT_CACHE_DIR"] = os.path.join(tempfile.gettempdir(), "tilewright-tests-have-no-table")  # noqa: PTH118
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+import tilewright as tw
+from tilewright.core import backends, target
+
+if DEVICE.type == "cpu" and target.has_triton():
+    from tests.support.interpreter import mend
+
+    mend()
+
+AVAILABLE = [name for name in backends.BACKENDS if backends.why_not_here(name, DEVICE) is None]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if DEVICE.type == "cpu" and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(params=AVAILABLE)
+def backend(request):
+    """Runs a test once on each backend that this machine has."""
+    with tw.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=AVAILABLE[:-1])
+def kernels(request):
+    """The same, without the reference."""
+    with tw.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

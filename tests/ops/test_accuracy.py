@@ -1,0 +1,32 @@
+"""Every case of every family, on every backend that this machine has."""
+
+import pytest
+import torch
+
+import tilewright as tw
+from tests.conftest import AVAILABLE
+from tests.support import DEVICE
+from tilewright.verify import cases
+from tilewright.verify.accuracy import TYPE_OPTIONS, Maker, differentiated, failures
+
+CASES = list(cases.CASES.values())
+RUNS = [
+    pytest.param(case, backend, id=f"{case.name}-{backend}", marks=[pytest.mark.gpu] * case.large)
+    for case in CASES
+    for backend in AVAILABLE
+    if case.serves(backend)
+]
+
+
+@pytest.mark.parametrize(("case", "name"), RUNS)
+def test_accuracy(case, name):
+    assert failures(case, name, DEVICE) == []
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not case.large], ids=lambda case: case.name)
+def test_the_reference_equals_plain_pytorch_in_float64(case):
+    inputs = case.inputs(Maker(case.dtype, DEVICE))
+    inputs |= {name: value for name, value in case.options.items() if name not in TYPE_OPTIONS}
+    with tw.backend("reference"):
+        ours = differentiated(case.ours, inputs, torch.float64)
+    torch.testing.assert_close(ours, differentiated(case.plain, inputs, torch.float64), rtol=1e-9, atol=1e-9)

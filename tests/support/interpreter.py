@@ -1,0 +1,49 @@
+"""Mends Triton's CPU interpreter, which computes on bfloat16's raw bits and truncates where a GPU rounds."""
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder as Builder
+from triton.runtime.interpreter import TensorHandle
+
+
+def widened(value):
+    if value.dtype.scalar != tl.bfloat16:
+        return value
+    return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def rounded(array):
+    array = np.ascontiguousarray(array, np.float32)
+    bits = array.view(np.uint32)
+    nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return TensorHandle(np.where(np.isnan(array), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16)
+
+
+def mend():
+    cast, dot, binary, convert = Builder.cast_impl, Builder.create_dot, Builder.binary_op, Builder.create_fp_to_fp
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def mended_cast(self, value, to):
+        return rounded(widened(value).data) if to.scalar == tl.bfloat16 else cast(self, widened(value), to)
+
+    def mended_convert(self, value, to, rounding):
+        if to.scalar == tl.bfloat16 and rounding != interpreter._ir.ROUNDING_MODE.RTZ:
+            return rounded(widened(value).data)
+        return convert(self, value, to, rounding)
+
+    def mended_binary(self, left, right, operation):
+        if left.dtype.scalar != tl.bfloat16:
+            return binary(self, left, right, operation)
+        result = operation(widened(left).data, widened(right).data)
+        return TensorHandle(result, tl.int1) if result.dtype == bool else rounded(result)
+
+    def mended_patch_tensor(tensor, scope):  # in 3.6, a loop with a run-time bound fails under recent NumPy
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    Builder.cast_impl, Builder.create_fp_to_fp, Builder.binary_op = mended_cast, mended_convert, mended_binary
+    Builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    Builder.get_bf16 = lambda self, value: rounded(np.array([value]))
+    interpreter._patch_lang_tensor = mended_patch_tensor
+    np.seterr(all="ignore")  # a GPU does not warn about the infinities that the kernels count on
