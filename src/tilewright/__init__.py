@@ -1,8 +1,27 @@
 """GPU kernels for training transformers in PyTorch."""
 
+from tilewright import compat, nn
 from tilewright.core.backends import Explanation, backend, explain
+from tilewright.ops.attention.api import attention, attention_varlen
+from tilewright.ops.attention.precision import Precision
 from tilewright.ops.gemm.api import linear, matmul
 from tilewright.ops.gemm.grouped import grouped_linear, grouped_weight_grad
 from tilewright.ops.moe.api import moe
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "Explanation",
+    "Precision",
+    "attention",
+    "attention_varlen",
+    "backend",
+    "compat",
+    "explain",
+    "grouped_linear",
+    "grouped_weight_grad",
+    "linear",
+    "matmul",
+    "moe",
+    "nn",
+]

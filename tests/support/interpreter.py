@@ -46,4 +46,21 @@ def mend():
     Builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     Builder.get_bf16 = lambda self, value: rounded(np.array([value]))
     interpreter._patch_lang_tensor = mended_patch_tensor
+    patch_once_a_launch()
     np.seterr(all="ignore")  # a GPU does not warn about the infinities that the kernels count on
+
+
+def patch_once_a_launch():
+    """The interpreter patches the whole language again for every call of a helper, which is most of its time."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def remembering_patch(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def forgetting_launch(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = remembering_patch, forgetting_launch

@@ -69,6 +69,10 @@ class Signature:
         return type_name
 
 
+class OutOfSharedMemory(RuntimeError):
+    pass
+
+
 @dataclass
 class Binary:
     compiled: Any
@@ -106,6 +110,10 @@ class Launch:
                 triton_compat.compile_kernel(kernel, target, types, signature.constants, signature.divisors, options)
             )
         self.binary = binaries[key]
+        if (needed := self.binary.compiled.metadata.shared) > target.shared_memory:
+            raise OutOfSharedMemory(
+                f"{needed} bytes of shared memory are needed, and the limit is {target.shared_memory}"
+            )
         self.descriptors = [
             (position, slot, offset, triton_compat.encoder(self.binary.compiled, i, found.shape, found.strides))
             for i, (position, slot, offset, found) in enumerate(signature.descriptors)

@@ -25,6 +25,8 @@ def describable(tensor: torch.Tensor) -> bool:
 
 
 def made_describable(plan: Plan, tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.numel():  # nothing will read it, but its descriptor needs an address
+        return plan.empty([8], tensor.dtype).as_strided(tensor.shape, (8,) * (tensor.ndim - 1) + (1,))
     return tensor if describable(tensor) else plan.copy(tensor)
 
 

@@ -32,12 +32,12 @@ def buffer_for(tiles: gl.base_value, COUNT: gl.constexpr) -> gl.shared_memory_de
 
 
 @gluon.jit
-def ring_for(sources: gl.tuple, STAGES: gl.constexpr, READERS: gl.constexpr) -> Ring:
+def ring_for(sources: gl.tuple, STAGES: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Ring:
     """A ring with one buffer for each descriptor."""
     buffers = ()
     for i in gl.static_range(len(sources)):
         buffers += (buffer_for(sources[i], STAGES),)
-    return Ring(buffers, barriers(STAGES, 1), barriers(STAGES, READERS))
+    return Ring(buffers, barriers(STAGES, WRITERS), barriers(STAGES, READERS))
 
 
 @gluon.jit
@@ -90,17 +90,30 @@ def matrix(buffer: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def peek(ring: Ring, step: gl.tensor) -> gl.tuple:
-    """The step's tiles, whether or not they have arrived."""
-    tiles = ()
+def peek(ring: Ring, step: gl.tensor, counter: gl.tensor = None) -> gl.tuple:
+    """The step's tiles, whether or not they have arrived.
+
+    The compiler works out every address in a tile that a loop keeps using, and holds them all in registers. Making
+    the tile seem to depend on the loop's non-negative `counter` prevents that.
+    """
+    slot, tiles = slot_of(ring, step), ()
+    if counter is not None:
+        slot += counter >> 31
     for i in gl.static_range(len(ring.buffers)):
-        tiles += (matrix(ring.buffers[i].index(slot_of(ring, step))),)
+        tiles += (matrix(ring.buffers[i].index(slot)),)
     return tiles
 
 
 @gluon.jit
 def wait(ring: Ring, step: gl.tensor) -> None:
     mbarrier.wait(ring.full.index(slot_of(ring, step)), phase_of(ring, step))
+
+
+@gluon.jit
+def hold_order(ring: Ring, step: gl.tensor) -> None:
+    """Wait again for a step that has arrived. The branch in that stops ptxas from moving a later wait for the tensor
+    cores above the arithmetic that is meant to run under them."""
+    wait(ring, step)
 
 
 @gluon.jit

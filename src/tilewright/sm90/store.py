@@ -4,8 +4,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from tilewright.sm90.compat import barrier
+from tilewright.sm90.compat import as_blocks, barrier
 from tilewright.sm90.ring import matrix
+
+
+@gluon.jit
+def as_staging(buffer: gl.shared_memory_descriptor, tiles: gl.base_value) -> gl.shared_memory_descriptor:
+    """Any idle buffer, as staging buffers for a descriptor."""
+    return as_blocks(buffer, tiles, buffer.numel * buffer.dtype.primitive_bitwidth // 8 // tiles.block_type.nbytes)
 
 
 @gluon.jit

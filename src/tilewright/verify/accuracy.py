@@ -15,6 +15,7 @@ import tilewright as tw
 
 Inputs = dict[str, Any]
 TYPE_OPTIONS = ("precision", "out_dtype")
+TRUTH_ERROR = 64 * torch.finfo(torch.float64).eps  # it is computed in float64 too
 CONSTANTS = ("alibi_slopes",)
 
 
@@ -93,9 +94,8 @@ def failures(case: Case, backend: str, device: torch.device | str) -> list[str]:
         if results[name].shape != truth.shape:
             found.append(f"{name} has shape {list(results[name].shape)}, not {list(truth.shape)}")
             continue
-        step = torch.finfo(narrowest).eps * largest_error(truth.nan_to_num(0, 0, 0), torch.zeros_like(truth))
-        if narrowest == torch.float64:  # the truth is then no better than what it judges
-            step *= 64
+        rounding = max(torch.finfo(narrowest).eps, torch.finfo(results[name].dtype).eps, TRUTH_ERROR)
+        step = rounding * largest_error(truth.nan_to_num(0, 0, 0), torch.zeros_like(truth))
         allowed = (3 if name.startswith("gradient") else 2) * largest_error(yardsticks[name], truth) + step
         error = largest_error(results[name], truth)
         if not error <= allowed < torch.inf:

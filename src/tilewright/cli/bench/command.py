@@ -9,11 +9,11 @@ import torch
 import typer
 
 from tilewright.cli import console as shared
-from tilewright.cli.bench import gemm
+from tilewright.cli.bench import attention, gemm
 from tilewright.cli.bench.contest import OURS, Result, measure
 from tilewright.cli.console import console
 
-ROWS = gemm.ROWS
+ROWS = attention.ROWS | gemm.ROWS
 
 
 def bench(

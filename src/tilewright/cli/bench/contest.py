@@ -70,6 +70,7 @@ def both_passes(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad:
 
 def relative_error(prepare: Prepare) -> float:
     def results() -> list[Tensor]:
+        torch.manual_seed(1)
         returned = prepare()()
         return [x.detach() for x in (returned if isinstance(returned, tuple) else (returned,))]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -76,12 +75,8 @@ def grouped(experts: int, rows: int, k: int, n: int, which: str) -> Contest:
     elif which == "dx":
         ours, peer = forward(tw.grouped_linear, grad, weight.mT, offsets), forward(theirs, grad, weight)
     else:
-        peer = forward(theirs, grad.T, x)
         dtype = torch.float32 if which == "dw-float32" else torch.bfloat16
-
-        def ours() -> Callable[[], Any]:
-            return partial(tw.grouped_weight_grad, x, grad, offsets, out=torch.empty_like(weight, dtype=dtype))
-
+        ours, peer = forward(tw.grouped_weight_grad, x, grad, offsets, out_dtype=dtype), forward(theirs, grad.T, x)
     return Contest(2 * rows * n * k, ours, {"grouped_mm": peer})
 
 

@@ -47,8 +47,7 @@ def matmul(
         _product_shape(a, b)
     if split_k is not None and (not isinstance(split_k, int) or split_k < 1):
         raise ValueError(f"split_k must be None or a positive integer, got {split_k!r}")
-    if out_dtype is not None and out_dtype not in FLOATS:
-        raise TypeError(f"out_dtype must be a float type, got {out_dtype}")
+    common.check_out_dtype(out_dtype, out)
     if bias is not None:
         _check_bias(bias, a, b_shape[-1])
     name = common.activation_name(activation, b_shape[-1])
@@ -57,8 +56,6 @@ def matmul(
             raise ValueError("accumulate=True needs out, the tensor to add to")
         return _product(a, b, bias, name, dtype, out_dtype or dtype, split_k or 0)
     common.check_out(out, (*_product_shape(a, b)[:-1], width_after(name, b_shape[-1])), (a, b, bias))
-    if out_dtype is not None and out_dtype != out.dtype:
-        raise TypeError(f"out_dtype is {out_dtype}, but out is {out.dtype}")
     if accumulate and name:
         raise ValueError(f"accumulate=True cannot be combined with an activation, got {name!r}")
     _matmul_into(a, b, bias, out, name, dtype, accumulate, split_k or 0, forced_backend())

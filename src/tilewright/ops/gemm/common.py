@@ -34,8 +34,19 @@ def activation_name(activation: str | None, width: int) -> str:
     return activation
 
 
+def width_before(activation: str | None, width: int) -> int:
+    return 2 * width if activation in GATES else width
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])  # noqa: C419
+
+
+def check_out_dtype(out_dtype: torch.dtype | None, out: Tensor | None = None) -> None:
+    if out_dtype is not None and out_dtype not in FLOATS:
+        raise TypeError(f"out_dtype must be a float type of 16 to 64 bits, got {out_dtype}")
+    if out_dtype is not None and isinstance(out, Tensor) and out_dtype != out.dtype:
+        raise TypeError(f"out_dtype is {out_dtype}, but out is {out.dtype}")
 
 
 def check_out(out: Tensor, shape: tuple[int, ...], inputs: tuple[Tensor | None, ...]) -> None:

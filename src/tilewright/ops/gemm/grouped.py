@@ -24,7 +24,13 @@ from tilewright.ops.gemm.problem import Options, Tensors, width_after
 
 
 def grouped_linear(
-    x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None, *, activation: str | None = None
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`linear` with `weight[e]` and `bias[e]` for the rows `offsets[e]:offsets[e + 1]` of `x`.
 
@@ -34,6 +40,7 @@ def grouped_linear(
         offsets: `[E + 1]` integers that start at 0 and never decrease. They stay on the device.
         bias: `[E, N]`, of any float type.
         activation: As in `matmul`.
+        out_dtype: The result's type, by default the operands'.
     """
     dtype = common.operand_type("x", x, "weight", weight, master_weight=True)
     check_shape("x", x, "[T, K]", (None, None))
@@ -43,14 +50,23 @@ def grouped_linear(
     if bias is not None:
         check_tensor("bias", bias, FLOATS, x)
         check_shape("bias", bias, "[E, N]", (weight.shape[0], weight.shape[1]))
+    common.check_out_dtype(out_dtype)
     name = common.activation_name(activation, weight.shape[1])
     keep_pre = bool(name) and common.needs_gradient(x, weight, bias)
-    result: Tensor = _grouped_linear(x.to(dtype), weight, offsets, bias, name, keep_pre, forced_backend())[0]
+    result: Tensor = _grouped_linear(
+        x.to(dtype), weight, offsets, bias, name, keep_pre, out_dtype or dtype, forced_backend()
+    )[0]
     return result
 
 
 def grouped_weight_grad(
-    x: Tensor, grad_output: Tensor, offsets: Tensor, *, out: Tensor | None = None, accumulate: bool = False
+    x: Tensor,
+    grad_output: Tensor,
+    offsets: Tensor,
+    *,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Each group's `grad_output.T @ x`, as float32 `[E, N, K]` (float64 for float64). An empty group gives 0.
 
@@ -60,25 +76,19 @@ def grouped_weight_grad(
         offsets: As in `grouped_linear`.
         out: Where to write the result, which then has its type. Not differentiable.
         accumulate: Add to `out` instead of overwriting it.
+        out_dtype: Another type for the result.
     """
+    dtype = _check_pair(x, grad_output, offsets)
+    common.check_out_dtype(out_dtype, out)
     if out is None:
         if accumulate:
             raise ValueError("accumulate=True needs out, the tensor to add to")
-        return grouped_outer_product(x, grad_output, offsets)
-    dtype = _check_pair(x, grad_output, offsets)
+        out_dtype = out_dtype or sum_type(dtype)
+        result: Tensor = _grouped_weight_grad(x.to(dtype), grad_output.to(dtype), offsets, out_dtype, forced_backend())
+        return result
     common.check_out(out, (offsets.shape[0] - 1, grad_output.shape[1], x.shape[1]), (x, grad_output))
     _grouped_weight_grad_into(x, grad_output, offsets, out, dtype, accumulate, forced_backend())
     return out
-
-
-def grouped_outer_product(
-    x: Tensor, grad_output: Tensor, offsets: Tensor, out_dtype: torch.dtype | None = None
-) -> Tensor:
-    """`grouped_weight_grad` with a choice of the result's type."""
-    dtype = _check_pair(x, grad_output, offsets)
-    out_dtype = out_dtype or sum_type(dtype)
-    result: Tensor = _grouped_weight_grad(x.to(dtype), grad_output.to(dtype), offsets, out_dtype, forced_backend())
-    return result
 
 
 def _check_pair(x: Tensor, grad_output: Tensor, offsets: Tensor) -> torch.dtype:
@@ -99,17 +109,24 @@ def _run(function: str, backend: str, tensors: Tensors, options: Options) -> Any
 
 
 def _linear(
-    x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, activation: str, keep_pre: bool, backend: str
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    keep_pre: bool,
+    out_dtype: torch.dtype,
+    backend: str,
 ) -> tuple[Tensor, Tensor]:
     tensors = Tensors(x, weight.mT, bias, offsets=offsets)
-    out, pre = _run("grouped_linear", backend, tensors, Options(x.dtype, x.dtype, activation, keep_pre))
+    out, pre = _run("grouped_linear", backend, tensors, Options(x.dtype, out_dtype, activation, keep_pre))
     return out, pre if keep_pre else nothing(out)
 
 
 def _linear_fake(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    activation, keep_pre, _ = rest
-    out = x.new_empty(x.shape[0], width_after(activation, weight.shape[1]))
-    return out, x.new_empty(x.shape[0], weight.shape[1]) if keep_pre else nothing(out)
+    activation, keep_pre, out_dtype, _ = rest
+    out = x.new_empty(x.shape[0], width_after(activation, weight.shape[1]), dtype=out_dtype)
+    return out, out.new_empty(x.shape[0], weight.shape[1]) if keep_pre else nothing(out)
 
 
 def _weight_grad(x: Tensor, grad_output: Tensor, offsets: Tensor, out_dtype: torch.dtype, backend: str) -> Tensor:
@@ -154,7 +171,7 @@ _group_sum.refuse_gradients()
 
 
 def _remember_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, offsets, bias, ctx.activation, _, ctx.backend = inputs
+    x, weight, offsets, bias, ctx.activation, _, _, ctx.backend = inputs
     ctx.bias_dtype = None if bias is None else bias.dtype
     ctx.save_for_backward(x, weight, offsets, output[1])
     ctx.set_materialize_grads(False)
@@ -162,19 +179,21 @@ def _remember_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Te
 
 def _linear_backward(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
     x, weight, offsets, pre = ctx.saved_tensors
-    grads: list[Tensor | None] = [None] * 7
+    grads: list[Tensor | None] = [None] * 8
     if grad is None:
         return tuple(grads)
     if ctx.activation:
         grad = common.activation_backward(grad, pre, ctx.activation, x.dtype, ctx.backend)
+    assert grad is not None
+    if ctx.needs_input_grad[3]:
+        grads[3] = _group_sum(grad, offsets, ctx.bias_dtype, ctx.backend)
+    grad = grad.to(x.dtype)
     if ctx.needs_input_grad[0]:
-        grads[0] = _linear_step(grad, weight.mT, offsets, None, "", False, ctx.backend)[0]
+        grads[0] = _linear_step(grad, weight.mT, offsets, None, "", False, x.dtype, ctx.backend)[0]
     if ctx.needs_input_grad[1] and weight.stride(1) == 1 and weight.stride(2) != 1:  # in the weight's own layout
         grads[1] = _weight_grad_step(grad, x, offsets, weight.dtype, ctx.backend).mT
     elif ctx.needs_input_grad[1]:
         grads[1] = _weight_grad_step(x, grad, offsets, weight.dtype, ctx.backend)
-    if ctx.needs_input_grad[3]:
-        grads[3] = _group_sum(grad, offsets, ctx.bias_dtype, ctx.backend)
     return tuple(grads)
 
 
@@ -187,9 +206,9 @@ def _weight_grad_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, grad_output, offsets = ctx.saved_tensors
     grads: list[Tensor | None] = [None] * 5
     if ctx.needs_input_grad[0]:
-        grads[0] = _linear_step(grad_output, grad.mT, offsets, None, "", False, ctx.backend)[0]
+        grads[0] = _linear_step(grad_output, grad.mT, offsets, None, "", False, x.dtype, ctx.backend)[0]
     if ctx.needs_input_grad[1]:
-        grads[1] = _linear_step(x, grad, offsets, None, "", False, ctx.backend)[0]
+        grads[1] = _linear_step(x, grad, offsets, None, "", False, x.dtype, ctx.backend)[0]
     return tuple(grads)
 
 

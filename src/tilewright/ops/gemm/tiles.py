@@ -9,6 +9,7 @@ import triton.language as tl
 from tilewright.core import ragged
 from tilewright.core.arguments import Size
 from tilewright.core.integers import cdiv
+from tilewright.core.order import in_bands
 from tilewright.core.plan import Plan
 from tilewright.ops.gemm.problem import GATES, Product
 from tilewright.ops.gemm.schedule import Config, Split, tile_count
@@ -110,17 +111,6 @@ def item_at(space: Space, index: tl.tensor, F: tl.constexpr) -> Tile:
         return split_part(space, index, F)
     else:
         return dense_tile(space, index, F)
-
-
-@triton.jit
-def in_bands(
-    index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, band: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Walk down `band` tile rows, then one column to the right."""
-    first = index // (band * column_tiles) * band
-    within = index - first * column_tiles
-    height = tl.minimum(row_tiles - first, band)
-    return first + within % height, within // height
 
 
 @triton.jit

@@ -87,8 +87,6 @@ def loadable_rows(plan: Plan, stored: Tensor, gather: Tensor | None) -> tuple[Te
         rows = plan.empty((1, 1, gather.shape[0], stored.shape[3]), stored.dtype)
         plan.call(lambda x, index, out: torch.index_select(x, 2, index, out=out), stored, gather, rows)
         stored, gather = rows, None
-    if not stored.numel():  # no step will read it, but its descriptor needs an address
-        return plan.empty([8], stored.dtype).as_strided(stored.shape, (8, 8, 8, 1)), None
     stored = descriptors.made_describable(plan, stored)
     strides = [8 if size == 1 else step for size, step in zip(stored.shape[:3], stored.stride(), strict=False)]
     return stored.as_strided(stored.shape, (*strides, 1)), gather  # axes of size 1 must not confuse `column_major`

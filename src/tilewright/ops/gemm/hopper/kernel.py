@@ -21,9 +21,10 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from tilewright.ops.gemm import epilogue, tiles
 from tilewright.ops.gemm.epilogue import Outputs, Place, Sink
-from tilewright.ops.gemm.hopper.loaders import Operand, load
+from tilewright.ops.gemm.hopper import loaders
+from tilewright.ops.gemm.hopper.loaders import Operand
 from tilewright.ops.gemm.tiles import Space
-from tilewright.sm90 import descriptors, layouts, ring
+from tilewright.sm90 import descriptors, layouts, ring, roles
 from tilewright.sm90.ring import Ring
 from tilewright.sm90.store import drain_stores, store_staged
 
@@ -41,26 +42,31 @@ def gemm_kernel(
     B_SHAPE: gl.constexpr = [F.stages, F.columns, F.depth] if F.b_transposed else [F.stages, F.depth, F.columns]
     buffers = gl.allocate_shared_memory(DTYPE, A_SHAPE, SWIZZLED), gl.allocate_shared_memory(DTYPE, B_SHAPE, SWIZZLED)
     stages = Ring(buffers, ring.barriers(F.stages, 129 if GATHERS else 1), ring.barriers(F.stages, CONSUMERS))
-    LOADER_WARPS: gl.constexpr = 4 if GATHERS else 1
-    LOADER_REGISTERS: gl.constexpr = 56 if GATHERS else 40
-    first = staging_for(outputs, BUFFERS)
-    if CONSUMERS == 1:
-        gl.warp_specialize(
-            [(consume, (stages, first, outputs, space, F, CHUNK, 0, 1)), (load, (a, b, stages, space, F))],
-            [LOADER_WARPS],
-            [LOADER_REGISTERS],
-        )
-    else:
-        second = staging_for(outputs, BUFFERS)
-        gl.warp_specialize(
-            [
-                (consume, (stages, first, outputs, space, F, CHUNK, 0, 2)),
-                (consume, (stages, second, outputs, space, F, CHUNK, 1, 2)),
-                (load, (a, b, stages, space, F)),
-            ],
-            [4, LOADER_WARPS],
-            [224 if GATHERS else 232, LOADER_REGISTERS],
-        )
+    staging = ()
+    for _ in gl.static_range(CONSUMERS):
+        staging += (staging_for(outputs, BUFFERS),)
+    roles.specialize(
+        consume,
+        load,
+        (a, b, stages, staging, outputs, space, F, CHUNK),
+        CONSUMERS,
+        4 if GATHERS else 1,
+        56 if GATHERS else 40,
+    )
+
+
+@gluon.jit
+def load(
+    a: Operand,
+    b: Operand,
+    stages: Ring,
+    staging: gl.tuple,
+    outputs: Outputs,
+    space: Space,
+    F: gl.constexpr,
+    CHUNK: gl.constexpr,
+) -> None:
+    loaders.load(a, b, stages, space, F)
 
 
 @gluon.jit
@@ -73,16 +79,17 @@ def staging_for(outputs: Outputs, BUFFERS: gl.constexpr) -> gl.shared_memory_des
 
 @gluon.jit
 def consume(
+    a: Operand,
+    b: Operand,
     stages: Ring,
-    staging: gl.shared_memory_descriptor,
+    staging: gl.tuple,
     outputs: Outputs,
     space: Space,
     F: gl.constexpr,
     CHUNK: gl.constexpr,
     WHO: gl.constexpr,
-    CONSUMERS: gl.constexpr,
 ) -> None:
-    ROWS: gl.constexpr = F.rows // CONSUMERS
+    ROWS: gl.constexpr = F.rows // len(staging)
     step = 0
     for item in range(gl.program_id(0), tiles.item_count(space, F), gl.num_programs(0)):
         tile = tiles.item_at(space, item, F)
@@ -93,7 +100,9 @@ def consume(
                 tile, row, column, row + layouts.row_indices(ROWS, CHUNK), layouts.column_indices(CHUNK), space.n
             )
             drain_stores()
-            epilogue.conclude(layouts.column_chunks(result, CHUNK), item, within, outputs, space, store, staging, F)
+            epilogue.conclude(
+                layouts.column_chunks(result, CHUNK), item, within, outputs, space, store, staging[WHO], F
+            )
         else:  # no rows here, so the other consumer has the tensor cores to itself
             for i in range(tile.steps):
                 ring.wait(stages, step + i)

@@ -1,0 +1,111 @@
+"""A Llama-style language model over bytes, on tilewright's kernels or on stock PyTorch's.
+
+Both versions have the same parameters, created in the same order, so one seed gives both the same start.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import tilewright as tw
+
+VOCABULARY = 256
+
+
+@dataclass(frozen=True)
+class Size:
+    width: int
+    layers: int
+    heads: int
+    key_heads: int
+    inner: int
+    experts: int = 0
+
+    @property
+    def top_k(self) -> int:
+        return min(8, max(self.experts // 4, 1))
+
+
+def swiglu(pre: Tensor) -> Tensor:
+    gate, linear = pre.chunk(2, -1)
+    return F.silu(gate) * linear
+
+
+class TorchMLP(nn.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 2 * inner, bias=False), nn.Linear(inner, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(swiglu(self.up(x)))
+
+
+class TorchMoE(tw.nn.MoE):
+    """The same router, with the experts on `grouped_mm`."""
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, kind = x.flatten(0, -2), x.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        ids, weights, balance_loss = self.route(tokens)
+        experts, order = ids.flatten().sort(stable=True)
+        ends = torch.searchsorted(experts, torch.arange(self.experts, device=x.device), right=True, out_int32=True)
+        rows = tokens.to(dtype)[order // self.top_k]
+        rows = swiglu(F.grouped_mm(rows, self.up.to(dtype).mT, offs=ends))
+        rows = F.grouped_mm(rows, self.down.to(dtype).mT, offs=ends) * weights.flatten()[order, None].to(dtype)
+        return rows[order.argsort()].view(*x.shape[:-1], self.top_k, -1).sum(-2, dtype=dtype), balance_loss
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos.to(x.dtype) + torch.cat([-second, first], -1) * sin.to(x.dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, size: Size, stock: bool) -> None:
+        super().__init__()
+        self.size, self.stock = size, stock
+        linear, head = nn.Linear if stock else tw.nn.Linear, size.width // size.heads
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(size.width, 1e-5), nn.RMSNorm(size.width, 1e-5)
+        self.qkv = linear(size.width, (size.heads + 2 * size.key_heads) * head, bias=False)
+        self.project = linear(size.width, size.width, bias=False)
+        if size.experts:  # a token meets as many weights as in the dense model
+            self.mlp = (TorchMoE if stock else tw.nn.MoE)(
+                size.width, size.inner // size.top_k // 8 * 8, size.experts, size.top_k
+            )
+        else:
+            self.mlp = (TorchMLP if stock else tw.nn.GatedMLP)(size.width, size.inner)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.stock:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return tw.attention(q, k, v, causal=True)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor | float]:
+        heads = (self.size.heads, self.size.key_heads, self.size.key_heads)
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (sum(heads), -1)).split(heads, 2)
+        mixed = self.attend(*(y.transpose(1, 2) for y in (rotate(q, cos, sin), rotate(k, cos, sin), v)))
+        x = x + self.project(mixed.transpose(1, 2).flatten(2))
+        update, balance_loss = self.mlp(self.mlp_norm(x)) if self.size.experts else (self.mlp(self.mlp_norm(x)), 0.0)
+        return x + update, balance_loss
+
+
+class Model(nn.Module):
+    def __init__(self, size: Size, stock: bool) -> None:
+        super().__init__()
+        self.size = size
+        self.embed = nn.Embedding(VOCABULARY, size.width)
+        self.blocks = nn.ModuleList(Block(size, stock) for _ in range(size.layers))
+        self.norm = nn.RMSNorm(size.width, 1e-5)
+        self.head = (nn.Linear if stock else tw.nn.Linear)(size.width, VOCABULARY, bias=False)
+
+    def forward(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The next byte's logits, and the routers' mean balance loss."""
+        half = self.size.width // self.size.heads // 2
+        angles = positions[:, None, None] * 10000.0 ** -(torch.arange(2 * half, device=tokens.device) % half / half)
+        x, cos, sin, balance_loss = self.embed(tokens), angles.cos(), angles.sin(), 0.0
+        for block in self.blocks:
+            x, own_loss = block(x, cos, sin)
+            balance_loss = balance_loss + own_loss / len(self.blocks)
+        return self.head(self.norm(x)).float(), balance_loss

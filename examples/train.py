@@ -1,0 +1,189 @@
+"""Train a Llama-style language model on a text file, byte by byte. It sizes itself to the machine."""
+
+import argparse
+import dataclasses
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from model import Model, Size
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from text import read_text
+from torch import Tensor
+
+import tilewright as tw
+
+UNTIMED_STEPS = 3  # these compile the kernels
+PROMPT, SAMPLE = 64, 200  # bytes
+
+
+class Run(NamedTuple):
+    size: Size
+    batch: int
+    length: int
+    steps: int
+    learning_rate: float
+
+
+def sized_for(device: torch.device, experts: int) -> Run:
+    if device.type == "cpu":
+        run = Run(Size(128, 2, 2, 1, 256), 8, 128, 200, 4e-3)
+    elif (gigabytes := torch.cuda.get_device_properties(device).total_memory / 1e9) < 15:
+        run = Run(Size(768, 8, 6, 2, 2048), 4, 1024, 200, 3e-4)
+    else:
+        run = Run(Size(1536, 12, 12, 4, 4096), 8 if gigabytes > 35 else 2, 2048, 100, 1e-4)
+    layers = max(run.size.layers // 3, 2) if experts else run.size.layers  # experts multiply a layer's parameters
+    return run._replace(size=dataclasses.replace(run.size, experts=experts, layers=layers))
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
+        return int(text)
+
+    return integer
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--data", type=Path, metavar="FILE", help="text to train on (default: Python's language reference)"
+    )
+    parser.add_argument("--steps", type=at_least(1), metavar="N", help="default: 200 on a CPU, 100 on a large GPU")
+    parser.add_argument("--kernels", choices=("tilewright", "torch"), default="tilewright")
+    parser.add_argument("--experts", type=at_least(0), default=0, metavar="N", help="replace each MLP with N experts")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the losses and the speed here")
+    parser.add_argument("--seed", type=int, default=0)
+    return parser.parse_args()
+
+
+def load_tokens(path: Path | None, length: int) -> Tensor:
+    data = bytearray(read_text(path).encode())
+    if len(data) <= length:
+        raise SystemExit(
+            f"error: {path} is too short: it has {len(data)} bytes of text, and training needs {length + 1}"
+        )
+    return torch.frombuffer(data, dtype=torch.uint8)
+
+
+def check_writable(path: Path) -> None:
+    """Before training, so that its results are not lost."""
+    existed = path.exists()
+    try:
+        path.open("a").close()
+    except OSError as error:
+        raise SystemExit(f"error: cannot write {path}: {error.strerror}") from None
+    if not existed:
+        path.unlink()
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
+
+
+def describe_kernels(model: Model, run: Run, device: torch.device) -> str:
+    block, size = model.blocks[0], run.size
+    x = torch.empty(run.batch, run.length, size.width, device=device)
+    q = x.unflatten(2, (size.heads, -1)).transpose(1, 2)
+    with mixed_precision(device):
+        found = {
+            "attention": tw.explain(block.attend, q, q[:, : size.key_heads], q[:, : size.key_heads]),
+            "linear layers": tw.explain(block.qkv, x),
+            "experts" if size.experts else "MLP": tw.explain(block.mlp, x),
+        }
+    return ", ".join(f"{name} on {explanation.backend}" for name, explanation in found.items())
+
+
+def now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def train(model: Model, tokens: Tensor, run: Run, seed: int) -> tuple[list[float], float]:
+    """Returns each step's loss, and the tokens a second."""
+    device, generator = tokens.device, torch.Generator().manual_seed(seed)
+    optimizer = torch.optim.AdamW(model.parameters(), run.learning_rate, betas=(0.9, 0.95), fused=True)
+    starts = torch.randint(len(tokens) - run.length, (run.steps, run.batch, 1), generator=generator).to(device)
+    window, losses = torch.arange(run.length + 1, device=device), []
+    untimed = min(UNTIMED_STEPS, run.steps - 1)
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    with Progress(*columns) as progress:
+        task = progress.add_task("compiling", total=run.steps)
+        for step in range(run.steps):
+            if step == untimed:
+                start = now(device)
+            warm_up, decay = min(10 * (step + 1) / run.steps, 1), 0.55 + 0.45 * math.cos(math.pi * step / run.steps)
+            optimizer.param_groups[0]["lr"] = run.learning_rate * warm_up * decay
+            batch = tokens[starts[step] + window].long()
+            with mixed_precision(device):
+                logits, balance_loss = model(batch[:, :-1], window[:-1])
+            loss = F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+            (loss + 0.01 * balance_loss).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+            if step >= untimed and (step % 10 == 0 or step == run.steps - 1):  # reading the loss waits for the GPU
+                speed = (step + 1 - untimed) * run.batch * run.length / (now(device) - start)
+                progress.update(task, description=f"loss {loss.item():.3f}  {speed:,.0f} tokens/s")
+            progress.advance(task)
+    return torch.stack(losses).tolist(), speed
+
+
+@torch.no_grad()
+def sample(model: Model, prompt: Tensor) -> str:
+    text, positions = prompt.long()[None], torch.arange(len(prompt), device=prompt.device)
+    for _ in range(SAMPLE):
+        with mixed_precision(text.device):
+            logits, _ = model(text[:, -len(prompt) :], positions)
+        text = torch.cat([text, torch.multinomial((logits[:, -1] / 0.7).softmax(1), 1)], 1)
+    decoded = bytes(text[0].tolist()).decode(errors="replace")
+    return "".join(character if character.isprintable() or character == "\n" else " " for character in decoded)
+
+
+def peak_memory(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.max_memory_allocated() / 2**30:.1f} GiB"
+    if sys.platform == "win32":
+        return "not measured"
+    import resource
+
+    return (
+        f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == 'darwin' else 2**20):.1f} GiB"
+    )
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    sys.stdout.reconfigure(errors="replace")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    run = sized_for(device, arguments.experts)
+    run = run._replace(steps=arguments.steps or run.steps)
+    tokens = load_tokens(arguments.data, run.length).to(device)
+    if arguments.json:
+        check_writable(arguments.json)
+    torch.manual_seed(arguments.seed)
+    with device:
+        model = Model(run.size, stock=arguments.kernels == "torch")
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    print(
+        f"{parameters / 1e6:.1f} M parameters on {device}; {run.batch} x {run.length} of {len(tokens):,} bytes a step"
+    )
+    print("Kernels:", "stock PyTorch" if arguments.kernels == "torch" else describe_kernels(model, run, device))
+    losses, speed = train(model, tokens, run, arguments.seed)
+    print(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}; {speed:,.0f} tokens/s; peak memory {peak_memory(device)}")
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"losses": losses, "tokens_per_second": speed}) + "\n")
+    print(f"Sample:\n{sample(model, tokens[:PROMPT])}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,241 @@
+"""Benchmark rows for attention.
+
+A causal pass counts half of the square, other masks what they keep, and a backward pass 2.5 times its forward.
+"""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import tilewright as tw
+from tilewright.cli.bench.contest import Contest, Prepare, backward, forward, random
+
+Attend = Callable[..., Tensor]
+DOCUMENTS = (37, 4096, 512, 1300, 2900, 128, 777, 3000, 1634, 2000)
+SDPA = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "FA2": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+
+
+class Shape(NamedTuple):
+    batch: int = 4
+    heads: int = 16
+    key_heads: int = 16
+    length: int = 4096
+    d: int = 128
+    dv: int = 128
+
+    def inputs(self, dtype: torch.dtype = torch.bfloat16) -> list[Tensor]:
+        sizes = ((self.heads, self.d), (self.key_heads, self.d), (self.key_heads, self.dv))
+        return [random(self.batch, heads, self.length, width, dtype=dtype) for heads, width in sizes]
+
+    def flop(self, kept: float = 1.0) -> float:
+        return 2 * self.batch * self.heads * self.length**2 * (self.d + self.dv) * kept
+
+
+def contest(which: str, flop: float, inputs: list[Tensor], ours: Attend, peers: dict[str, Attend]) -> Contest:
+    if which == "forward":
+        return Contest(flop, forward(ours, *inputs), {name: forward(peer, *inputs) for name, peer in peers.items()})
+    grad = random(*inputs[0].shape[:-1], inputs[2].shape[-1], dtype=inputs[0].dtype)
+    return Contest(
+        2.5 * flop, backward(ours, inputs, grad), {name: backward(peer, inputs, grad) for name, peer in peers.items()}
+    )
+
+
+def sdpa(*names: str, **options: Any) -> dict[str, Attend]:
+    def attend(name: str, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
+        with sdpa_kernel(SDPA[name]):
+            return F.scaled_dot_product_attention(q, k, v, *mask, enable_gqa=q.shape[1] != k.shape[1], **options)
+
+    return {name: partial(attend, name) for name in names}
+
+
+def flash_attention(causal: bool) -> dict[str, Attend]:
+    """FlashAttention-3 and -4, where they are installed."""
+
+    def attend(function: Callable[..., Any], *inputs: Tensor) -> Tensor:
+        returned = function(*(x.transpose(1, 2) for x in inputs), causal=causal)
+        out: Tensor = returned[0] if isinstance(returned, tuple) else returned
+        return out.transpose(1, 2)
+
+    found: dict[str, Attend] = {}
+    for name, module in (("FA3", "flash_attn_interface"), ("FA4", "flash_attn.cute")):
+        with contextlib.suppress(ImportError, AttributeError):
+            found[name] = partial(attend, importlib.import_module(module).flash_attn_func)
+    return found
+
+
+def flex(length: int, keep: Callable[..., Tensor] | None, **options: Any) -> dict[str, Attend]:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    blocks = None if keep is None else create_block_mask(keep, None, None, length, length, device="cuda")
+    return {"Flex": partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks, **options)}
+
+
+def plain(shape: Shape, causal: bool, which: str) -> Contest:
+    peers = sdpa("cuDNN", "FA2", is_causal=causal) | flash_attention(causal)
+    return contest(which, shape.flop(1 / (1 + causal)), shape.inputs(), partial(tw.attention, causal=causal), peers)
+
+
+def _document_offsets() -> Tensor:
+    return torch.tensor([0, *DOCUMENTS], device="cuda").cumsum(0).int()
+
+
+DOCUMENT_FLOP = sum(Shape(1, length=length).flop(0.5) for length in DOCUMENTS)
+
+
+def packed(which: str) -> Contest:
+    from torch.nn.attention.varlen import varlen_attn
+
+    offsets, longest = _document_offsets(), max(DOCUMENTS)
+    inputs = [random(sum(DOCUMENTS), 16, 128) for _ in range(3)]
+
+    def peer(*inputs: Tensor) -> Any:
+        return varlen_attn(inputs[0], inputs[1], inputs[2], offsets, offsets, longest, longest, window_size=(-1, 0))
+
+    return contest(
+        which,
+        DOCUMENT_FLOP,
+        inputs,
+        partial(tw.attention_varlen, cu_seqlens_q=offsets, causal=True),
+        {"varlen_attn": peer},
+    )
+
+
+def documents(which: str) -> Contest:
+    offsets, length = _document_offsets(), sum(DOCUMENTS)
+    start, end = (bounds.repeat_interleave(offsets.diff()) for bounds in (offsets[:-1], offsets[1:]))
+    ours = partial(tw.attention, causal=True, key_range=(start, end))
+    peers = flex(length, lambda b, h, i, j: (j <= i) & (j >= start[i]))
+    return contest(which, DOCUMENT_FLOP, Shape(1, length=length).inputs(), ours, peers)
+
+
+def window(which: str) -> Contest:
+    shape, width = Shape(1, length=16384), 1024
+    kept = width / shape.length * (1 - (width - 1) / (2 * shape.length))
+    peers = flex(shape.length, lambda b, h, i, j: (j <= i) & (i - j < width))
+    return contest(
+        which, shape.flop(kept), shape.inputs(), partial(tw.attention, causal=True, window=(width - 1, 0)), peers
+    )
+
+
+def softcap(which: str) -> Contest:
+    peers = flex(4096, None, score_mod=lambda score, b, h, i, j: 30 * torch.tanh(score / 30))
+    return contest(which, Shape().flop(), Shape().inputs(), partial(tw.attention, softcap=30.0), peers)
+
+
+def bias(which: str) -> Contest:
+    inputs = [*Shape().inputs(), random(1, 16, 4096, 4096)]
+    return contest(
+        which, Shape().flop(), inputs, lambda q, k, v, bias: tw.attention(q, k, v, bias=bias), sdpa("efficient")
+    )
+
+
+def key_padding(which: str) -> Contest:
+    lengths = torch.tensor([4096, 3900, 3500, 3000], device="cuda")
+    mask = torch.arange(4096, device="cuda") < lengths.view(4, 1, 1, 1)
+    flop = Shape().flop(mask.float().mean().item())
+    return contest(which, flop, Shape().inputs(), partial(tw.attention, mask=mask), sdpa(*SDPA, attn_mask=mask))
+
+
+def dropout(which: str) -> Contest:
+    return contest(
+        which, Shape().flop(), Shape().inputs(), partial(tw.attention, dropout=0.1), sdpa(*SDPA, dropout_p=0.1)
+    )
+
+
+def float32(tile: torch.dtype | None, which: str) -> Contest:
+    ours = partial(tw.attention, causal=True, precision=tw.Precision(tile=tile))
+    return contest(which, Shape().flop(0.5), Shape().inputs(torch.float32), ours, sdpa("efficient", is_causal=True))
+
+
+@contextlib.contextmanager
+def deterministic_algorithms() -> Iterator[None]:
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+def deterministic(shape: Shape, causal: bool) -> Contest:
+    """Beside cuDNN's ordinary backward pass, and the one that PyTorch uses when asked for repeatable results."""
+    ours = partial(tw.attention, causal=causal, deterministic=True)
+    row = contest(
+        "backward", shape.flop(1 / (1 + causal)), shape.inputs(), ours, sdpa("cuDNN", "FA2", is_causal=causal)
+    )
+
+    def repeatably(prepare: Prepare) -> Prepare:
+        return lambda: deterministic_algorithms()(deterministic_algorithms()(prepare)())
+
+    row.peers["deterministic FA2"] = repeatably(row.peers.pop("FA2"))
+    return row
+
+
+def generation() -> Contest:
+    inputs = [random(32, 32, 1, 128), random(32, 8, 8192, 128), random(32, 8, 8192, 128)]
+    return contest(
+        "forward", 0, inputs, tw.attention, {"SDPA": partial(F.scaled_dot_product_attention, enable_gqa=True)}
+    )
+
+
+def peak_memory() -> Contest:
+    def both_passes(length: int) -> tuple[Tensor, ...]:
+        inputs = [x.requires_grad_() for x in Shape(1, length=length).inputs()]
+        out = tw.attention(inputs[0], inputs[1], inputs[2], causal=True)
+        return torch.autograd.grad(out, inputs, torch.randn_like(out))
+
+    def peak(length: int) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        both_passes(length)
+        return torch.cuda.max_memory_allocated() - before
+
+    return Contest(
+        0, forward(both_passes, 16384), {}, memory={f"{n} tokens": partial(peak, n) for n in (16384, 131072)}
+    )
+
+
+EIGHT = {
+    f"{length}{'-causal' * causal}": (Shape(16384 // length, length=length), causal)
+    for causal in (False, True)
+    for length in (512, 2048, 8192, 16384)
+}
+BOTH_PASSES: dict[str, Callable[[str], Contest]] = {
+    **{f"plain-{name}": partial(plain, *arguments) for name, arguments in EIGHT.items()},
+    "groups-512-causal": partial(plain, Shape(32, 32, 8, 512), True),
+    "groups-8192-causal": partial(plain, Shape(2, 32, 8, 8192), True),
+    "head-64": partial(plain, Shape(4, 32, 32, d=64, dv=64), True),
+    "head-256": partial(plain, Shape(4, 8, 8, d=256, dv=256), True),
+    "head-192-128": partial(plain, Shape(d=192), True),
+    "packed": packed,
+    "documents": documents,
+    "window": window,
+    "softcap": softcap,
+    "bias": bias,
+    "key-padding": key_padding,
+    "dropout": dropout,
+    "float32": partial(float32, None),
+    "float32-float16-tiles": partial(float32, torch.float16),
+}
+ROWS: dict[str, Callable[[], Contest]] = {
+    **{
+        f"attention/{which}/{name}": partial(row, which)
+        for which in ("forward", "backward")
+        for name, row in BOTH_PASSES.items()
+    },
+    "attention/deterministic/4096-causal": partial(deterministic, Shape(), True),
+    **{f"attention/deterministic/{name}": partial(deterministic, *arguments) for name, arguments in EIGHT.items()},
+    "attention/generation": generation,
+    "attention/peak-memory": peak_memory,
+}

@@ -1,0 +1,5 @@
+"""Other libraries' interfaces on top of ours, so that changing an import is enough."""
+
+from tilewright.compat.pytorch import grouped_mm, scaled_dot_product_attention
+
+__all__ = ["grouped_mm", "scaled_dot_product_attention"]

@@ -1,0 +1,271 @@
+"""dK and dV on Hopper. A tile owns keys, and walks over the queries of every head that shares them.
+
+Scores are held transposed, keys by queries, so that P and dS feed the tensor cores from registers. With `query_sum`,
+the same pass adds up dQ; without, `backward_queries` does. The largest heads take one launch for dK and one for dV.
+
+Warps
+    consumers   Two warpgroups with 64 keys each, whose dK and dV stay in registers. 240 registers a thread.
+    loader      One warp that draws the tiles, drives the copy engine and copies the rows' statistics.
+
+Barriers
+    rings       K with V; Q with its statistics, whose `full` also counts the loader's 32 threads; dO; a bias for
+                each consumer.
+    dS          With `query_sum`: `full` counts both consumers. Three stages make an `empty` unnecessary.
+
+A step is S = K Q^T and dP = V dO^T, then dV += P dO, dK += dS Q, and the previous step's dQ = dS^T K. Being one step
+late, dQ keeps neither consumer waiting for the other, and they drift apart to fill each other's gaps.
+
+Shared memory at head size 128, with dQ: K and V 64 KB, three stages of Q and dO at 33 KB, and 48 KB of dS.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma_wait
+
+from tilewright.core.triton_compat import given
+from tilewright.ops.attention import job as jobs
+from tilewright.ops.attention import score, softmax, walk
+from tilewright.ops.attention.hopper import query_sum, transfers
+from tilewright.ops.attention.hopper.query_sum import QuerySum
+from tilewright.ops.attention.hopper.transfers import Rings, Sink, Sources
+from tilewright.ops.attention.job import Job, Sequence, Tile
+from tilewright.ops.attention.score import Block
+from tilewright.ops.attention.softmax import Rows
+from tilewright.ops.attention.walk import Walk
+from tilewright.sm90 import layouts, queue, ring, roles
+from tilewright.sm90.store import as_staging, drain_stores
+
+
+class Work(NamedTuple):
+    job: Any
+    rings: Any
+    statistics: Any  # [stages of Q x 3, queries]
+    shifted: Any
+    rows: Any
+    dk: Any  # a Sink, or None
+    dv: Any
+    dq: Any  # a QuerySum, or None
+    scratch: Any  # with `dq` the ring of dS, otherwise each consumer's staging buffers
+
+
+@gluon.jit
+def keys_kernel(
+    job: Job, counter: gl.tensor, sources: Sources, rows: Rows, dk: Sink, dv: Sink, dq: QuerySum, F: gl.constexpr
+) -> None:
+    rings = Rings(
+        ring.ring_for(sources.own, F.own_stages, F.consumers),
+        ring.ring_for(sources.first, F.first_stages, F.consumers, 1 + 32),
+        ring.ring_for(sources.second, F.second_stages, F.consumers),
+        transfers.bias_rings(sources, F),
+        queue.announcements(F.consumers),
+    )
+    statistics = gl.allocate_shared_memory(
+        gl.float32, [F.first_stages * 3, F.queries], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
+    if given(dq):
+        scratch = query_sum.score_ring(sources.own[0].dtype, F)
+    elif given(dk) and (dk.tiles is not None or not given(dv)):
+        scratch = transfers.staging_each(dk, F)
+    else:
+        scratch = transfers.staging_each(dv, F)
+    roles.specialize(
+        consume,
+        load,
+        (Work(job, rings, statistics, gl.load(rows.shifted) != 0, rows, dk, dv, dq, scratch), counter, sources, F),
+        F.consumers,
+        1,
+        24,
+    )
+
+
+@gluon.jit
+def load(work: Work, counter: gl.tensor, sources: Sources, F: gl.constexpr) -> None:
+    PIECES: gl.constexpr = len(sources.first)
+    index, drawn, owned, step = gl.program_id(0), 0, 0, 0
+    while index < jobs.tile_count(work.job, F):
+        tile = jobs.tile_at(work.job, index, F)
+        path, sequence, key = walk.walk_of(work.job, tile, F), tile.sequence, tile.block * F.keys
+        for i in range(path.steps):
+            head, block, _masked = walk.visit(work.job, tile, path, i, F)
+            query = block * F.queries
+            ring.fetch(
+                work.rings.first,
+                step,
+                sources.first,
+                transfers.places(sources.first, PIECES, work.job, sequence, head, query, False, F),
+            )
+            copy_statistics(work, step, sequence, head, query, F)
+            ring.fetch(
+                work.rings.second,
+                step,
+                sources.second,
+                transfers.places(sources.second, 1, work.job, sequence, head, query, False, F),
+            )
+            transfers.fetch_bias(sources, work.rings, step, sequence, head, query, key, F)
+            if i == 0:  # after the first queries, which need not wait for the last tile's keys to be given up
+                own = transfers.places(
+                    sources.own, PIECES, work.job, sequence, tile.head // work.job.group, key, True, F
+                )
+                ring.fetch(work.rings.own, owned, sources.own, own)
+                owned += 1
+            step += 1
+        index = queue.draw(counter, work.rings.tiles, drawn, index)
+        drawn += 1
+
+
+@gluon.jit
+def copy_statistics(
+    work: Work, step: gl.tensor, sequence: Sequence, head: gl.tensor, query: gl.tensor, F: gl.constexpr
+) -> None:
+    """Into the slot of Q's ring that has just been reserved. They are not aligned as the copy engine would need."""
+    slot = ring.slot_of(work.rings.first, step)
+    within = gl.arange(0, F.queries, gl.BlockedLayout([1], [32], [1], [0]))
+    first, inside = jobs.row_numbers(work.job, sequence, head, query, F), within < sequence.q_len - query
+    planes = work.rows.stats + first, work.rows.stats + work.rows.count + first, work.rows.delta + first
+    for i in gl.static_range(3):
+        async_copy.async_copy_global_to_shared(work.statistics.index(slot * 3 + i), planes[i] + within, inside)
+    async_copy.mbarrier_arrive(work.rings.first.full.index(slot), increment_count=False)
+
+
+@gluon.jit
+def consume(work: Work, counter: gl.tensor, sources: Sources, F: gl.constexpr, WHO: gl.constexpr) -> None:
+    index, drawn, owned, step = gl.program_id(0), 0, 0, 0
+    while index < jobs.tile_count(work.job, F):
+        tile = jobs.tile_at(work.job, index, F)
+        path = walk.walk_of(work.job, tile, F)
+        totals = ()  # the pieces of dK, then dV
+        if given(work.dk):
+            totals += transfers.zeros_for(sources.first)
+        if given(work.dv):
+            totals += transfers.zeros_for(sources.second)
+        if path.steps > 0:
+            totals = sum_over_queries(work, tile, path, totals, owned, step, F, WHO)
+            owned += 1
+            step += path.steps
+        write_results(work, tile, totals, F, WHO)
+        index = queue.follow(counter, work.rings.tiles, drawn, index)
+        drawn += 1
+    drain_stores()
+
+
+@gluon.jit
+def sum_over_queries(
+    work: Work,
+    tile: Tile,
+    path: Walk,
+    totals: gl.tuple,
+    owned: gl.tensor,
+    first: gl.tensor,
+    F: gl.constexpr,
+    WHO: gl.constexpr,
+) -> gl.tuple:
+    ring.wait(work.rings.own, owned)
+    if given(work.dq):
+        totals, late = one_step(work, tile, path, gl.to_tensor(0), first, owned, totals, None, F, WHO)
+        for i in range(1, path.steps):
+            totals, late = one_step(work, tile, path, i, first + i, owned, totals, late, F, WHO)
+        last = first + path.steps - 1
+        ring.wait(work.scratch, last)
+        k = ring.peek(work.rings.own, owned, last)[0]
+        query_sum.add(work.dq, late, query_sum.start(work.scratch, last, k, F, WHO), WHO)
+        roles.meet(0)  # neither consumer reads dS any more, so it can stage the results
+    else:
+        for i in range(path.steps):
+            totals, _late = one_step(work, tile, path, i, first + i, owned, totals, None, F, WHO)
+    ring.release(work.rings.own, owned)
+    return totals
+
+
+@gluon.jit
+def one_step(
+    work: Work,
+    tile: Tile,
+    path: Walk,
+    i: gl.tensor,
+    step: gl.tensor,
+    owned: gl.tensor,
+    totals: gl.tuple,
+    late: gl.tensor,
+    F: gl.constexpr,
+    WHO: gl.constexpr,
+) -> tuple[gl.tuple, gl.tensor]:
+    """`late` is the block of the query sum that the previous step still owes, if any. Returns this step's."""
+    head, query_block, masked = walk.visit(work.job, tile, path, i, F)
+    queries = query_block * F.queries + layouts.column_indices(F.queries)
+    block = Block(tile.sequence, head, queries, tile.block * F.keys + 64 * WHO + layouts.row_indices(64, F.queries))
+    own, mine = ring.peek(work.rings.own, owned, step), ()
+    for piece in gl.static_range(len(own)):
+        mine += (own[piece].slice(64 * WHO, 64),)
+    q, incoming = ring.acquire(work.rings.first, step), ring.acquire(work.rings.second, step)
+    started = transfers.start_products(mine, q)
+    if given(work.dk):
+        weight_grad = transfers.start_products((mine[len(mine) - 1],), incoming)
+    products = warpgroup_mma_wait(1 if given(work.dk) else 0, deps=(started,))
+    bias = transfers.take_bias(work.job, work.rings, step, block, products, F, WHO)
+    scores, slope = score.scores_of(work.job, block, products, bias, masked, F)
+    if work.shifted:
+        scores -= statistic(work, step, 0, F)
+    weights = softmax.probabilities(work.job, scores, statistic(work, step, 1, F))
+    summing, operands = (), ()
+    if given(work.dk):
+        delta = statistic(work, step, 2, F)
+        if late is not None:
+            ring.wait(work.scratch, step - 1)
+        else:
+            ring.hold_order(work.rings.first, step)
+        weight_grad = warpgroup_mma_wait(0, deps=(weight_grad,))
+        score_grad = softmax.score_gradient(
+            work.job, block, softmax.before_softcap(work.job, weights, slope), weight_grad, delta
+        )
+        score_grad = score_grad.to(q[0].dtype)
+    kept = softmax.after_dropout(work.job, block, weights).to(q[0].dtype)
+    if given(work.dq):
+        query_sum.put(work.scratch, step, score_grad, late is None, WHO)
+    if given(work.dk):
+        summing, operands = transfers.start_sums(score_grad, q, totals[: len(q)])
+    if given(work.dv):
+        value_sum, value_operand = transfers.start_sums(kept, incoming, (totals[len(totals) - 1],))
+        summing, operands = summing + value_sum, operands + value_operand
+    if late is not None:  # last, so that Q and dO go back to the loader sooner
+        query_grad = query_sum.start(work.scratch, step - 1, own[0], F, WHO)
+    if given(work.dq):
+        query_sum.publish(work.scratch, step)
+    totals = warpgroup_mma_wait(0 if late is None else F.consumers, deps=summing + operands)[: len(summing)]
+    ring.release(work.rings.first, step)
+    ring.release(work.rings.second, step)
+    if late is not None:
+        query_sum.add(work.dq, late, query_grad, WHO)
+    return totals, query_sum.block_number(work.dq, work.job, tile.sequence, head, query_block, F) if given(
+        work.dq
+    ) else i
+
+
+@gluon.jit
+def statistic(work: Work, step: gl.tensor, WHICH: gl.constexpr, F: gl.constexpr) -> gl.tensor:
+    buffer = work.statistics.index(ring.slot_of(work.rings.first, step) * 3 + WHICH)
+    return buffer.load(gl.SliceLayout(0, layouts.mma_layout(F.queries)))[None, :]
+
+
+@gluon.jit
+def write_results(work: Work, tile: Tile, totals: gl.tuple, F: gl.constexpr, WHO: gl.constexpr) -> None:
+    KEY_PIECES: gl.constexpr = len(totals) - 1 if given(work.dv) else len(totals)
+    drain_stores()
+    if given(work.dk):
+        results = ()
+        for i in gl.static_range(KEY_PIECES):
+            results += (softmax.unscaled(work.rows, totals[i] * work.job.score.scale),)
+        transfers.write(work.dk, results, work.job, tile, staging_for(work, work.dk, WHO), 0, F, WHO)
+    if given(work.dv):
+        TURNS: gl.constexpr = transfers.store_count(work.dk.tiles, totals[:KEY_PIECES]) if given(work.dk) else 0
+        result = softmax.unscaled(work.rows, totals[KEY_PIECES])
+        transfers.write(work.dv, (result,), work.job, tile, staging_for(work, work.dv, WHO), TURNS, F, WHO)
+
+
+@gluon.jit
+def staging_for(work: Work, sink: Sink, WHO: gl.constexpr) -> gl.shared_memory_descriptor:
+    if sink.tiles is None:
+        return gl.to_tensor(0)
+    else:
+        return as_staging(work.scratch.buffers[WHO] if given(work.dq) else work.scratch[WHO], sink.tiles)

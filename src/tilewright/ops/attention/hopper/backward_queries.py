@@ -1,0 +1,106 @@
+"""dQ on Hopper, without atomics. A tile owns queries and walks over the keys, as in the forward pass.
+
+Warps
+    consumers   Two warpgroups with 64 queries each, whose dQ stays in registers. 240 registers a thread.
+    loader      One warp, the forward pass's.
+
+Barriers
+    rings       Q with dO for each consumer, K, V, and a bias for each consumer.
+
+A step is S = Q K^T and dP = dO V^T, then dQ += dS K. The exponentials run under dP, and the two consumers fill each
+other's gaps on the tensor cores without taking turns.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+
+from tilewright.ops.attention import job as jobs
+from tilewright.ops.attention import score, softmax, walk
+from tilewright.ops.attention.hopper import transfers
+from tilewright.ops.attention.hopper.forward_pass import load
+from tilewright.ops.attention.hopper.transfers import Rings, Sink, Sources
+from tilewright.ops.attention.job import Job, Tile
+from tilewright.ops.attention.score import Block
+from tilewright.ops.attention.softmax import Rows
+from tilewright.ops.attention.walk import Walk
+from tilewright.sm90 import layouts, queue, ring, roles
+from tilewright.sm90.store import drain_stores
+
+
+@gluon.jit
+def queries_kernel(job: Job, counter: gl.tensor, sources: Sources, rows: Rows, dq: Sink, F: gl.constexpr) -> None:
+    rings, staging = transfers.rings_by_queries(sources, F), transfers.staging_each(dq, F)
+    roles.specialize(consume, load, (job, counter, sources, rings, rows, dq, staging, F), F.consumers, 1, 24)
+
+
+@gluon.jit
+def consume(
+    job: Job,
+    counter: gl.tensor,
+    sources: Sources,
+    rings: Rings,
+    rows: Rows,
+    dq: Sink,
+    staging: gl.tuple,
+    F: gl.constexpr,
+    WHO: gl.constexpr,
+) -> None:
+    index, drawn, owned, step = gl.program_id(0), 0, 0, 0
+    while index < jobs.tile_count(job, F):
+        tile = jobs.tile_at(job, index, F)
+        path = walk.walk_of(job, tile, F)
+        totals = transfers.zeros_for(sources.first)
+        if path.steps > 0:
+            totals = sum_over_keys(job, rings, rows, tile, path, totals, owned, step, F, WHO)
+            owned += 1
+            step += path.steps
+        results = ()
+        for i in gl.static_range(len(totals)):
+            results += (softmax.unscaled(rows, totals[i] * job.score.scale),)
+        drain_stores()
+        transfers.write(dq, results, job, tile, staging[WHO], 0, F, WHO)
+        index = queue.follow(counter, rings.tiles, drawn, index)
+        drawn += 1
+    drain_stores()
+
+
+@gluon.jit
+def sum_over_keys(
+    job: Job,
+    rings: Rings,
+    rows: Rows,
+    tile: Tile,
+    path: Walk,
+    totals: gl.tuple,
+    owned: gl.tensor,
+    first: gl.tensor,
+    F: gl.constexpr,
+    WHO: gl.constexpr,
+) -> gl.tuple:
+    queries = tile.block * F.queries + 64 * WHO + layouts.row_indices(64, F.keys)
+    shift, log_sum, delta = softmax.recall(job, rows, tile.sequence, tile.head, queries, F)
+    shifted = gl.load(rows.shifted) != 0
+    ring.wait(rings.own[WHO], owned)
+    for i in range(path.steps):
+        head, key_block, masked = walk.visit(job, tile, path, i, F)
+        block = Block(tile.sequence, head, queries, key_block * F.keys + layouts.column_indices(F.keys))
+        own, k = ring.peek(rings.own[WHO], owned, first + i), ring.acquire(rings.first, first + i)
+        started = transfers.start_products(own, k)
+        weight_grad = transfers.start_products((own[len(own) - 1],), ring.acquire(rings.second, first + i))
+        products = warpgroup_mma_wait(1, deps=(started,))
+        bias = transfers.take_bias(job, rings, first + i, block, products, F, WHO)
+        scores, slope = score.scores_of(job, block, products, bias, masked, F)
+        if shifted:
+            scores -= shift
+        weights = softmax.before_softcap(job, softmax.probabilities(job, scores, log_sum), slope)
+        ring.hold_order(rings.first, first + i)
+        weight_grad = warpgroup_mma_wait(0, deps=(weight_grad,))
+        ring.release(rings.second, first + i)
+        ring.release(rings.own[WHO], owned, i == path.steps - 1)
+        summing, operands = transfers.start_sums(
+            softmax.score_gradient(job, block, weights, weight_grad, delta), k, totals
+        )
+        totals = warpgroup_mma_wait(0, deps=summing + operands)[: len(summing)]
+        ring.release(rings.first, first + i)
+    return totals

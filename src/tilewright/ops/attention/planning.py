@@ -1,0 +1,118 @@
+"""Builds a launch's `Job` and `Form` from a call's tensors and options, for both kernel backends."""
+
+import dataclasses
+import math
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from tilewright.core import ragged
+from tilewright.core.arguments import Double, Size, optional, strided, without_broadcast
+from tilewright.core.integers import cdiv, next_power_of_two
+from tilewright.core.plan import Plan
+from tilewright.ops.attention import block_lists
+from tilewright.ops.attention.job import Form, Job, View
+from tilewright.ops.attention.problem import Options, Tensors, is_plain, laid_out_like
+from tilewright.ops.attention.score import Score
+
+L2_BYTES = 16 * 2**20  # what the heads that run side by side may keep there
+COMPILE = {"enable_fp_fusion": False}  # see `score`
+
+AnyForm = TypeVar("AnyForm", bound=Form)
+
+
+def view(tensor: Tensor) -> View:
+    return View(*strided(tensor), Size(tensor.shape[3]))
+
+
+def allocate_like(plan: Plan, x: Tensor, dtype: torch.dtype, width: int | None = None) -> Tensor:
+    shape, strides = laid_out_like(x, width or x.shape[3])
+    return plan.empty(shape, dtype, strides)
+
+
+def in_tile_type(plan: Plan, t: Tensors, options: Options) -> Tensors:
+    q, k, v = (x if x.dtype == options.tile else plan.copy(x, options.tile) for x in t[:3])
+    return t._replace(q=q, k=k, v=v)
+
+
+def sequence_count(t: Tensors) -> int:
+    return t.q.shape[0] if t.cu_q is None else t.cu_q.shape[0] - 1
+
+
+def stacked_heads(t: Tensors, rows: int) -> int:
+    """How many of a group's query heads to put in a tile of `rows`, when a sequence's own queries cannot fill it."""
+    if t.cu_q is not None or (t.mask is not None and without_broadcast(t.mask).shape[1] > 1):
+        return 1
+    return max(min(next_power_of_two(t.q.shape[1] // t.k.shape[1]), rows // next_power_of_two(t.q.shape[2])), 1)
+
+
+def is_uneven(t: Tensors, options: Options) -> bool:
+    """Whether tiles differ in their amount of work."""
+    return any(x is not None for x in (options.left, options.right, t.cu_q, t.mask, t.key_start))
+
+
+def score_of(t: Tensors, options: Options) -> Score:
+    number = Double if options.tile == torch.float64 else float
+    mask = None if t.mask is None else without_broadcast(t.mask).view(torch.uint8)
+    return Score(
+        scale=number(options.scale),
+        unit=number(math.log2(math.e) * (options.scale if is_plain(t, options) else 1.0)),
+        softcap=None if options.softcap is None else number(options.softcap),
+        softcap_input=None if options.softcap is None else number(options.scale / options.softcap),
+        slopes=None if t.slopes is None else block_lists.table(t.slopes),
+        bias=optional(t.bias, vectors=True),
+        sinks=None if t.sinks is None else block_lists.table(t.sinks),
+        mask=optional(mask, vectors=True),
+        key_start=None if t.key_start is None else block_lists.table(t.key_start),
+        key_end=None if t.key_end is None else block_lists.table(t.key_end),
+        seed=t.seed,
+        drop_below=None if t.seed is None else int(options.dropout * 2**31),
+        keep_scale=None if t.seed is None else number(1 / (1 - options.dropout)),
+    )
+
+
+def job_of(
+    plan: Plan, t: Tensors, options: Options, form: AnyForm, share: int = 1, lists: bool = True
+) -> tuple[Job, AnyForm]:
+    """Completes `form`, which needs only its tile shape and orientation."""
+    (_, heads, q_len, _), (_, key_heads, k_len, _) = t.q.shape, t.k.shape
+    sequences, group, packed = sequence_count(t), heads // key_heads, t.cu_q is not None
+    form = dataclasses.replace(form, packed=packed, plain=is_plain(t, options), shared=share > 1)
+    own_len, own_block = (k_len, form.keys) if form.by_keys else (q_len, form.queries // form.stacked_heads)
+    tile_heads = heads // share if form.by_keys else key_heads * cdiv(group, form.stacked_heads)
+    blocks = ragged.most_tiles(own_len, sequences, own_block) if packed else sequences * cdiv(own_len, own_block)
+    q_groups = k_groups = None
+    if t.cu_q is not None:
+        q_groups = k_groups = ragged.cut(plan, t.cu_q, q_len, own_block)
+        if t.cu_k is not None or k_len != q_len:
+            k_groups = ragged.cut(plan, t.cu_q if t.cu_k is None else t.cu_k, k_len, own_block)
+    if blocks * tile_heads >= 2**30:
+        raise ValueError(f"this attention has {blocks * tile_heads} tiles, and the limit is 2^30")
+    together = 1
+    if is_uneven(t, options):
+        row_bytes = (t.q.shape[3] + t.v.shape[3]) * options.tile.itemsize
+        walked = (q_len * share * 2 if form.by_keys else k_len) * row_bytes // (max(sequences, 1) if packed else 1)
+        together = max(L2_BYTES // max(walked, 1), 1) * (1 if form.by_keys else tile_heads // key_heads)
+    matrices = any(x is not None for x in (t.bias, t.mask))
+    job = Job(
+        sequences=sequences,
+        heads=heads,
+        group=group,
+        share=share,
+        q_len=q_len,
+        k_len=Size(k_len) if matrices else k_len,
+        q_offset=None if t.q_offsets is None else block_lists.table(t.q_offsets),
+        fixed_offset=k_len - q_len if options.q_offset is None else options.q_offset,
+        q_groups=q_groups,
+        k_groups=k_groups,
+        tile_heads=tile_heads,
+        together=min(together, tile_heads * (1 if packed else sequences)),
+        tiles=blocks * tile_heads,
+        left=options.left,
+        right=options.right,
+        lists=None,
+        score=score_of(t, options),
+    )
+    common = Form(**{field.name: getattr(form, field.name) for field in dataclasses.fields(Form)})
+    return block_lists.with_lists(plan, job, common) if lists else job, form

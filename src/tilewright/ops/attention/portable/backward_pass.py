@@ -1,0 +1,99 @@
+"""The backward pass: one kernel owns queries and sums dQ, another owns keys and sums dK and dV."""
+
+import triton
+import triton.language as tl
+
+from tilewright.core.plan import Plan
+from tilewright.ops.attention import job as jobs
+from tilewright.ops.attention import planning, score, softmax, walk
+from tilewright.ops.attention.job import Job, View
+from tilewright.ops.attention.passes import Gradients
+from tilewright.ops.attention import tiling
+from tilewright.ops.attention.tiling import TritonForm, product
+from tilewright.ops.attention.problem import Options, Tensors
+from tilewright.ops.attention.score import Block
+from tilewright.ops.attention.softmax import Rows
+
+
+def differentiate(plan: Plan, t: Tensors, options: Options, grads: Gradients, rows: Rows) -> None:
+    assert t.grad is not None
+    inputs = [planning.view(x) for x in (t.q, t.k, t.v, t.grad)]
+    dq, dk, dv = (None if x is None else planning.view(x) for x in (grads.q, grads.k, grads.v))
+
+    def launch(form: TritonForm, compile_options: dict[str, int]) -> None:
+        kernel, outputs, share = (keys_kernel, (dk, dv), grads.share) if form.by_keys else (queries_kernel, (dq,), 1)
+        job, form = planning.job_of(plan, t, options, form, share)
+        plan.launch(kernel, job.tiles, job, *inputs, *outputs, rows, form, **compile_options, **planning.COMPILE)
+
+    if dq is not None:
+        tiling.launch_largest(plan, t, options, tiling.BACKWARD, False, launch)
+    if dk is not None or dv is not None:
+        tiling.launch_largest(plan, t, options, tiling.BACKWARD, True, launch)
+
+
+@triton.jit
+def queries_kernel(job: Job, q: View, k: View, v: View, grad: View, dq: View, rows: Rows, F: tl.constexpr) -> None:
+    if tl.program_id(0) < jobs.tile_count(job, F):
+        tile = jobs.tile_at(job, tl.program_id(0), F)
+        sequence, key_head, path = tile.sequence, tile.head // job.group, walk.walk_of(job, tile, F)
+        queries = tile.block * F.queries + tl.arange(0, F.queries)[:, None]
+        channels, value_channels = tl.arange(0, F.head_size)[None, :], tl.arange(0, F.value_size)[None, :]
+        own = jobs.load(q, sequence, tile.head, queries, channels, False)
+        incoming = jobs.load(grad, sequence, tile.head, queries, value_channels, False)
+        shift, log_sum, delta = softmax.recall(job, rows, sequence, tile.head, queries, F)
+        total = tl.zeros([F.queries, F.head_size], shift.dtype)
+        for step in range(tl.maximum(path.steps, 1)):
+            _, key_block, masked = walk.visit(job, tile, path, step, F)
+            keys = key_block * F.keys + tl.arange(0, F.keys)
+            block = Block(sequence, tile.head, queries, keys[None, :])
+            others = jobs.load(k, sequence, key_head, keys[:, None], channels, True)
+            values = jobs.load(v, sequence, key_head, keys[:, None], value_channels, True)
+            products = product(own, tl.trans(others), None, F)
+            scores, slope = score.scores_of(job, block, products, score.bias_of(job, block), masked, F)
+            weights = softmax.before_softcap(job, softmax.probabilities(job, scores - shift, log_sum), slope)
+            score_grad = softmax.score_gradient(
+                job, block, weights, product(incoming, tl.trans(values), None, F), delta
+            )
+            total = product(score_grad, others, total, F)
+        result = tl.where(path.steps > 0, softmax.unscaled(rows, total * job.score.scale), 0.0)
+        jobs.store(dq, sequence, tile.head, queries, channels, result, False)
+
+
+@triton.jit
+def keys_kernel(
+    job: Job, q: View, k: View, v: View, grad: View, dk: View, dv: View, rows: Rows, F: tl.constexpr
+) -> None:
+    """Scores are held transposed, keys by queries."""
+    SUM: tl.constexpr = rows.stats.dtype.element_ty
+    if tl.program_id(0) < jobs.tile_count(job, F):
+        tile = jobs.tile_at(job, tl.program_id(0), F)
+        sequence, path = tile.sequence, walk.walk_of(job, tile, F)
+        keys = tile.block * F.keys + tl.arange(0, F.keys)[:, None]
+        channels, value_channels = tl.arange(0, F.head_size)[None, :], tl.arange(0, F.value_size)[None, :]
+        own = jobs.load(k, sequence, tile.head // job.group, keys, channels, True)
+        values = jobs.load(v, sequence, tile.head // job.group, keys, value_channels, True)
+        key_total, value_total = tl.zeros([F.keys, F.head_size], SUM), tl.zeros([F.keys, F.value_size], SUM)
+        for step in range(tl.maximum(path.steps, 1)):
+            head, query_block, masked = walk.visit(job, tile, path, step, F)
+            queries = query_block * F.queries + tl.arange(0, F.queries)
+            block = Block(sequence, head, queries[None, :], keys)
+            others = jobs.load(q, sequence, head, queries[:, None], channels, False)
+            incoming = jobs.load(grad, sequence, head, queries[:, None], value_channels, False)
+            shift, log_sum, delta = softmax.recall(job, rows, sequence, head, queries, F)
+            products = product(own, tl.trans(others), None, F)
+            scores, slope = score.scores_of(job, block, products, score.bias_of(job, block), masked, F)
+            weights = softmax.probabilities(job, scores - shift[None, :], log_sum[None, :])
+            if dv is not None:
+                value_total = product(softmax.after_dropout(job, block, weights), incoming, value_total, F)
+            if dk is not None:
+                weight_grad = product(values, tl.trans(incoming), None, F)
+                weights = softmax.before_softcap(job, weights, slope)
+                key_total = product(
+                    softmax.score_gradient(job, block, weights, weight_grad, delta[None, :]), others, key_total, F
+                )
+        if dk is not None:
+            result = tl.where(path.steps > 0, softmax.unscaled(rows, key_total * job.score.scale), 0.0)
+            jobs.store(dk, sequence, tile.head // job.share, keys, channels, result, True)
+        if dv is not None:
+            value_result = tl.where(path.steps > 0, softmax.unscaled(rows, value_total), 0.0)
+            jobs.store(dv, sequence, tile.head // job.share, keys, value_channels, value_result, True)

@@ -1,0 +1,81 @@
+"""What the API hands to a backend, and the shapes of what comes back."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Tensors(NamedTuple):
+    """Packed inputs come as one batch entry, `[1, H, T, D]`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None
+    sinks: Tensor | None = None
+    slopes: Tensor | None = None  # [B or 1, H]
+    mask: Tensor | None = None
+    key_start: Tensor | None = None  # [B or 1, Sq or 1]
+    key_end: Tensor | None = None
+    q_offsets: Tensor | None = None
+    cu_q: Tensor | None = None
+    cu_k: Tensor | None = None
+    seed: Tensor | None = None  # dropout's, one int64
+    # For the backward pass:
+    out: Tensor | None = None
+    stats: Tensor | None = None  # [2, B, H, Sq]: each row's shift, and the base-2 logarithm of its sum after that
+    grad: Tensor | None = None
+    lse_grad: Tensor | None = None
+
+
+INPUTS = Tensors._fields.index("out")
+DIFFERENTIABLE = 5  # the first fields
+
+
+class Options(NamedTuple):
+    scale: float
+    left: int | None
+    right: int | None  # 0 for causal
+    q_offset: int | None
+    softcap: float | None
+    dropout: float
+    tile: torch.dtype
+    accumulator: torch.dtype
+    out: torch.dtype  # in which the kernel writes the result
+    tf32: bool = False
+    deterministic: bool = False
+    wanted: tuple[bool, ...] = ()  # the gradients of q, k, v, bias and sinks
+
+
+class Problem(NamedTuple):
+    """What decides whether a backend can serve."""
+
+    tile: torch.dtype
+    accumulator: torch.dtype
+    head_size: int
+
+
+def problem_of(tensors: Tensors, options: Options) -> Problem:
+    return Problem(options.tile, options.accumulator, max(tensors.q.shape[3], tensors.v.shape[3]))
+
+
+def is_plain(tensors: Tensors, options: Options) -> bool:
+    """Whether a score is just a positive multiple of `q . k`. The kernels then never multiply it out, and the
+    shift in `stats` is in units of `q . k`."""
+    extras = (options.softcap, tensors.bias, tensors.slopes, tensors.sinks)
+    return options.scale > 1e-30 and all(extra is None for extra in extras)
+
+
+def laid_out_like(x: Tensor, width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides of a dense `[B, H, S, width]` whose first three axes are ordered in memory like `x`'s."""
+    strides, step = [1] * 4, width
+    for axis in sorted((2, 1, 0), key=lambda axis: (bool(x.stride(axis) == 0), x.stride(axis))):
+        strides[axis] = step
+        step = step * torch.sym_max(x.shape[axis], 1)
+    return (*x.shape[:3], width), tuple(strides)
+
+
+def empty_like(x: Tensor, dtype: torch.dtype | None = None, width: int | None = None) -> Tensor:
+    shape, strides = laid_out_like(x, x.shape[3] if width is None else width)
+    return torch.empty_strided(shape, strides, dtype=dtype or x.dtype, device=x.device)

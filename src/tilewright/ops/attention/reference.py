@@ -1,0 +1,164 @@
+"""Attention in plain PyTorch, a chunk of queries at a time, so that memory stays linear in the length.
+
+It shares no mask or index code with the kernels, so that one mistake cannot pass in both.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.core.checks import sum_type
+from tilewright.ops.attention.problem import Options, Tensors, empty_like, is_plain
+
+CHUNK_SCORES = 2**23  # on a GPU, 16 times as many
+
+
+class Chunk(NamedTuple):
+    batches: slice
+    rows: slice
+    keys: slice
+    sequences: Tensor  # [b, 1, 1, 1] their numbers
+    queries: Tensor  # [m, 1] counted from their sequence's start
+    offset: Tensor | int
+
+
+def _chunks(t: Tensors, options: Options) -> Iterator[Chunk]:
+    (batch, heads, q_len, _), k_len, device = t.q.shape, t.k.shape[2], t.q.device
+    budget = CHUNK_SCORES * (1 if t.q.is_cpu else 16) // max(heads, 1)
+    if t.cu_q is None:
+        step = max(budget // max(q_len * k_len, 1), 1)
+        spans = [(slice(b, min(b + step, batch)), 0, q_len, 0, k_len) for b in range(0, batch, step)]
+    else:
+        cu_q, cu_k = t.cu_q.tolist(), (t.cu_q if t.cu_k is None else t.cu_k).tolist()
+        spans = [(slice(b, b + 1), *cu_q[b : b + 2], *cu_k[b : b + 2]) for b in range(len(cu_q) - 1)]
+    for numbers, q_start, q_end, k_start, k_end in spans if heads else ():
+        offset: Tensor | int = (k_end - k_start) - (q_end - q_start) if options.q_offset is None else options.q_offset
+        if t.q_offsets is not None:
+            offset = t.q_offsets[numbers].long().view(-1, 1, 1, 1)
+        sequences = torch.arange(numbers.start, numbers.stop, device=device).view(-1, 1, 1, 1)
+        height = max(budget // max(k_end - k_start, 1), 1)
+        for first in range(q_start, q_end, height):
+            rows = slice(first, min(first + height, q_end))
+            queries = torch.arange(rows.start - q_start, rows.stop - q_start, device=device)[:, None]
+            yield Chunk(
+                numbers if t.cu_q is None else slice(1), rows, slice(k_start, k_end), sequences, queries, offset
+            )
+
+
+def _part(x: Tensor, chunk: Chunk) -> Tensor:
+    """Of a tensor that broadcasts to the scores."""
+    return x[chunk.batches if x.shape[0] > 1 else slice(None), :, chunk.rows if x.shape[2] > 1 else slice(None)]
+
+
+def _by_key_head(x: Tensor, key_heads: int) -> Tensor:
+    return x.reshape(x.shape[0], key_heads, x.shape[1] // key_heads * x.shape[2], x.shape[3])
+
+
+def _times(x: Tensor, by_key_head: Tensor) -> Tensor:
+    """Each query head of `x` times the matrix of its key head."""
+    return (_by_key_head(x, by_key_head.shape[1]) @ by_key_head).view(*x.shape[:3], by_key_head.shape[3])
+
+
+def _scores(t: Tensors, options: Options, chunk: Chunk, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | float]:
+    """The scores, with -inf where a key does not count, and their derivative by `q . k`."""
+    scores, slope = _times(q, k.mT) * options.scale, 1.0
+    if options.softcap is not None:
+        capped = torch.tanh(scores / options.softcap)
+        scores, slope = options.softcap * capped, 1 - capped.square()
+    keys = torch.arange(k.shape[2], device=k.device)
+    ahead = keys - (chunk.queries + chunk.offset)
+    if t.bias is not None:
+        scores += _part(t.bias, chunk).to(scores.dtype)
+    if t.slopes is not None:
+        slopes = t.slopes[chunk.sequences.flatten()] if t.slopes.shape[0] > 1 else t.slopes
+        scores -= slopes.to(scores.dtype)[:, :, None, None] * ahead.abs()
+    if options.left is not None:
+        scores.masked_fill_(ahead < -options.left, -math.inf)
+    if options.right is not None:
+        scores.masked_fill_(ahead > options.right, -math.inf)
+    if t.mask is not None:
+        scores.masked_fill_(_part(t.mask, chunk) == 0, -math.inf)
+    if t.key_start is not None and t.key_end is not None:
+        start, end = (_part(x[:, None, :, None], chunk) for x in (t.key_start, t.key_end))
+        scores.masked_fill_((keys < start) | (keys >= end), -math.inf)
+    return scores, slope * options.scale
+
+
+def _softmax(t: Tensors, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The probabilities with the sink's in a last column, the row's maximum, and its sum after subtracting that."""
+    sinks = scores.new_full((1,), -math.inf) if t.sinks is None else t.sinks.to(scores.dtype)
+    scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)], 3)
+    largest = scores.amax(3, keepdim=True)
+    largest.masked_fill_(largest == -math.inf, 0)
+    total = scores.sub_(largest).exp_().sum(3, keepdim=True)
+    return scores.div_(total.masked_fill(total == 0, 1)), largest[..., 0], total[..., 0]
+
+
+def _dropout_factor(t: Tensors, options: Options, chunk: Chunk, like: Tensor) -> Tensor | float:
+    """The kernels' hash in int64 arithmetic, so that a seed gives one mask on every backend."""
+    if t.seed is None:
+        return 1.0
+    word = 2**32 - 1
+
+    def scramble(x: Tensor, first_key: Tensor, second_key: Tensor) -> Tensor:
+        x = ((x + first_key) & word) * 0x7FEB352D & word
+        x = (x ^ (x >> 15) ^ (second_key & word)) * 0x5BD1E995 & word
+        return x ^ (x >> 16)
+
+    heads, keys = (torch.arange(like.shape[axis], device=like.device) for axis in (1, 3))
+    low, high = t.seed & word, t.seed >> 32 & word
+    first = scramble(heads.view(-1, 1, 1), scramble(chunk.sequences, low, high), low)
+    second = scramble(heads.view(-1, 1, 1), scramble(chunk.sequences, high, low + 1), high)
+    words = (scramble(chunk.queries, first, second) | 1) * (scramble(keys, second, first + 1) | 1) & word
+    return (words >= 2 * int(options.dropout * 2**31)).to(like.dtype) / (1 - options.dropout)
+
+
+def _operands(t: Tensors, options: Options, chunk: Chunk) -> list[Tensor]:
+    parts = (t.q[chunk.batches, :, chunk.rows], t.k[chunk.batches, :, chunk.keys], t.v[chunk.batches, :, chunk.keys])
+    return [x.to(options.tile).to(sum_type(options.tile)) for x in parts]
+
+
+def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    out = empty_like(t.q, options.out, t.v.shape[3]).zero_()
+    lse = t.q.new_full(t.q.shape[:3], -math.inf, dtype=sum_type(t.q.dtype))
+    stats = t.q.new_zeros(2, *lse.shape, dtype=sum_type(options.tile))
+    for chunk in _chunks(t, options):
+        q, k, v = _operands(t, options, chunk)
+        probabilities, largest, total = _softmax(t, _scores(t, options, chunk, q, k)[0])
+        probabilities, rows = probabilities[..., :-1], (chunk.batches, slice(None), chunk.rows)
+        out[rows] = _times(probabilities * _dropout_factor(t, options, chunk, probabilities), v)
+        lse[rows] = largest + total.log()
+        stats[0][rows], stats[1][rows] = largest / (options.scale if is_plain(t, options) else 1), total.log2()
+    stats[1].masked_fill_(lse == -math.inf, math.inf)
+    return out, lse, stats
+
+
+def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
+    assert t.grad is not None
+    wide, key_heads = sum_type(options.tile), t.k.shape[1]
+    dq, dk, dv = (empty_like(x, wide).zero_() for x in (t.q, t.k, t.v))
+    dbias = t.bias.new_zeros(t.bias.shape, dtype=wide) if t.bias is not None and options.wanted[3] else None
+    dsinks = t.q.new_zeros(t.q.shape[1], dtype=wide)
+    for chunk in _chunks(t, options):
+        rows, keys = (chunk.batches, slice(None), chunk.rows), (chunk.batches, slice(None), chunk.keys)
+        (q, k, v), grad = _operands(t, options, chunk), t.grad[rows].to(wide)
+        scores, slope = _scores(t, options, chunk, q, k)
+        probabilities, sink = _softmax(t, scores)[0].split([k.shape[2], 1], 3)
+        kept = _dropout_factor(t, options, chunk, probabilities)
+        probability_grad = _times(grad, v.mT) * kept
+        delta = (probabilities * probability_grad).sum(3, keepdim=True)
+        if t.lse_grad is not None:
+            delta -= t.lse_grad[rows].to(wide)[..., None]
+        score_grad = probabilities * (probability_grad - delta)
+        dsinks -= (sink * delta).sum((0, 2, 3))
+        if dbias is not None:
+            _part(dbias, chunk).add_(score_grad.sum_to_size(_part(dbias, chunk).shape))
+        score_grad *= slope
+        dq[rows] = _times(score_grad, k)
+        dk[keys] += _by_key_head(score_grad, key_heads).mT @ _by_key_head(q, key_heads)
+        dv[keys] += _by_key_head(probabilities * kept, key_heads).mT @ _by_key_head(grad, key_heads)
+    results = zip((dq, dk, dv, dbias, dsinks), t, options.wanted, strict=False)
+    return tuple(grad.to(x.dtype) if want and grad is not None and x is not None else None for grad, x, want in results)

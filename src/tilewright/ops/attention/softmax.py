@@ -1,0 +1,135 @@
+"""The softmax a block at a time, and its gradient.
+
+A row is summarised by a *shift*, its largest score, and the logarithm of its sum after the shift. The two are kept
+apart: with a bias of -1e9 on a whole row, their float32 sum would lose the second. A modest shift may be
+folded into the logarithm, though, and where all of them are, the Hopper backward pass skips the subtraction.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright.core.triton_compat import given
+from tilewright.ops.attention import score
+from tilewright.ops.attention.job import Job, Sequence, row_numbers
+from tilewright.ops.attention.score import HIDDEN, Block
+
+MODEST = tl.constexpr(256.0)
+LN_2 = tl.constexpr(0.6931471805599453)
+
+
+class Rows(NamedTuple):
+    """Contiguous `[B, H, Sq]` tensors."""
+
+    stats: Any  # the shifts, and `count` further on the logarithms
+    count: Any
+    lse: Any  # forward
+    delta: Any  # backward: dO . O, less the gradient of the LSE
+    shifted: Any  # backward: points to whether any shift is not 0
+    grad_scale: Any  # backward: points to the factor that dO was multiplied by, or None
+
+
+@triton.jit
+def begin(job: Job, sequence: Sequence, heads: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The running maximum and sum before any key. A sink is a key that has been seen already."""
+    zero = (heads * 0).to(DTYPE)
+    row_max = zero + HIDDEN
+    if given(job.score.sinks):
+        sinks = tl.load(job.score.sinks.pointer + heads * job.score.sinks.strides[0]).to(DTYPE)
+        row_max = tl.where(sequence.index < job.sequences, sinks, row_max)
+    return row_max, zero + 1
+
+
+@triton.jit
+def advance(
+    job: Job, block: Block, scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, X: tl.constexpr = 0
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The block's weights, the new maximum and sum, and the factor by which the output so far shrinks."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    shift = tl.where(new_max == HIDDEN, 0.0, new_max)
+    shrink = tl.exp2((row_max - shift) * job.score.unit)
+    weights = tl.exp2((scores - shift[:, None]) * job.score.unit)
+    if X:
+        weights = tl.exp2(tl.fma(scores, job.score.unit, (shift * job.score.unit * -1)[:, None]))
+    row_sum = tl.fma(row_sum, shrink, tl.sum(weights, 1))
+    if job.score.seed is not None:
+        weights = tl.where(score.survives(job, block), weights, 0.0)
+    return weights, new_max, row_sum, shrink
+
+
+@triton.jit
+def conclude(
+    job: Job,
+    rows: Rows,
+    sequence: Sequence,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    F: tl.constexpr,
+) -> tl.tensor:
+    """Store the rows' statistics, and return the factor that normalises their output."""
+    empty = (row_max == HIDDEN) & (row_sum <= 1)  # NaN is not empty
+    log_sum = tl.log2(row_sum)
+    at, inside = row_numbers(job, sequence, heads, queries, F), queries < sequence.q_len
+    shift, rest = row_max, log_sum
+    if F.half_precision:
+        modest = tl.abs(row_max * job.score.unit) < MODEST
+        shift, rest = (
+            tl.where(modest, 0.0, row_max),
+            tl.where(modest, tl.fma(row_max, job.score.unit, log_sum), log_sum),
+        )
+    tl.store(rows.stats + at, tl.where(empty, 0.0, shift), inside)
+    tl.store(rows.stats + rows.count + at, tl.where(empty, -HIDDEN, rest), inside)
+    lse = (row_max * job.score.scale if F.plain else row_max) + log_sum * LN_2
+    tl.store(rows.lse + at, tl.where(empty, HIDDEN, lse).to(rows.lse.dtype.element_ty), inside)
+    factor = tl.where(empty, 0.0, 1 / row_sum)
+    if job.score.seed is not None:
+        factor *= job.score.keep_scale
+    return factor
+
+
+@triton.jit
+def recall(
+    job: Job, rows: Rows, sequence: Sequence, heads: tl.tensor, queries: tl.tensor, F: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's shift, logarithm and delta."""
+    at, inside = row_numbers(job, sequence, heads, queries, F), queries < sequence.q_len
+    shift, log_sum = (
+        tl.load(rows.stats + at, inside, other=0.0),
+        tl.load(rows.stats + rows.count + at, inside, other=0.0),
+    )
+    return shift, log_sum, tl.load(rows.delta + at, inside, other=0.0)
+
+
+@triton.jit
+def probabilities(job: Job, shifted: tl.tensor, log_sum: tl.tensor) -> tl.tensor:
+    return tl.exp2(tl.fma(shifted, job.score.unit * tl.cast(1, shifted.dtype), log_sum * -1))
+
+
+@triton.jit
+def after_dropout(job: Job, block: Block, values: tl.tensor) -> tl.tensor:
+    if job.score.seed is not None:
+        values = tl.where(score.survives(job, block), values * job.score.keep_scale, 0.0)
+    return values
+
+
+@triton.jit
+def score_gradient(job: Job, block: Block, weights: tl.tensor, weight_grad: tl.tensor, delta: tl.tensor) -> tl.tensor:
+    """`weight_grad` is dO . v. With `weights` through `before_softcap`, this is the gradient of `scale * q . k`."""
+    return weights * (after_dropout(job, block, weight_grad) - delta)
+
+
+@triton.jit
+def before_softcap(job: Job, weights: tl.tensor, slope: tl.tensor) -> tl.tensor:
+    if job.score.softcap is not None:
+        weights *= slope
+    return weights
+
+
+@triton.jit
+def unscaled(rows: Rows, gradient: tl.tensor) -> tl.tensor:
+    if rows.grad_scale is not None:
+        gradient *= 1 / tl.load(rows.grad_scale)
+    return gradient

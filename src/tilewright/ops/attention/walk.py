@@ -1,0 +1,79 @@
+"""Which blocks a tile visits, and which of those need masking element by element.
+
+A walk is a band (everything, causal, or a window) worked out on the spot, or a list made by `block_lists`. Loaders and
+consumers both follow it, so their trip counts cannot disagree.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright.core.triton_compat import given
+from tilewright.ops.attention.job import Job, Tile
+
+
+class Walk(NamedTuple):
+    steps: Any
+    first: Any
+    blocks: Any  # for each query head
+    clear_first: Any  # the blocks from here to `clear_end` need no mask
+    clear_end: Any
+    entries: Any  # a list's: twice the block's number, plus 1 if it needs a mask
+
+
+@triton.jit
+def band(job: Job, tile: Tile, F: tl.constexpr) -> Walk:
+    """Own index `i` sees the other side from `i + centre - behind` to `i + centre + ahead`."""
+    sequence = tile.sequence
+    OWN: tl.constexpr = F.keys if F.by_keys else F.queries // F.stacked_heads
+    OTHER: tl.constexpr = F.queries if F.by_keys else F.keys
+    own_len, other_len = (sequence.k_len, sequence.q_len) if F.by_keys else (sequence.q_len, sequence.k_len)
+    behind, ahead = (job.right, job.left) if F.by_keys else (job.left, job.right)
+    centre = -sequence.offset if F.by_keys else sequence.offset
+    lowest, highest = tile.block * OWN + centre, tl.minimum(tile.block * OWN + OWN, own_len) - 1 + centre
+    start, clear_start, end, clear_end = 0, 0, other_len, other_len
+    if behind is not None:
+        start, clear_start = tl.maximum(lowest - behind, 0), tl.maximum(highest - behind, 0)
+    if ahead is not None:
+        end = tl.minimum(highest + ahead + 1, other_len)
+        clear_end = tl.minimum(tl.maximum(lowest + ahead + 1, 0), other_len)
+    if F.by_keys:  # keys past the end would otherwise reach the gradient of the queries
+        clear_end = tl.where(tile.block * OWN + OWN > own_len, 0, clear_end)
+    first = start // OTHER
+    blocks = tl.where(start < end, tl.cdiv(end, OTHER) - first, 0)
+    steps = blocks * job.share if F.shared else blocks
+    return Walk(steps, first, blocks, tl.cdiv(clear_start, OTHER), clear_end // OTHER, first)
+
+
+@triton.jit
+def list_of(job: Job, tile: Tile) -> tl.tensor:
+    """Points to a tile's list: the number of entries, then the entries."""
+    lane = tile.sequence.index * job.lists.strides[0] + tile.head // job.share * job.lists.strides[1]
+    return job.lists.pointer + lane + tile.block * job.lists.strides[2]
+
+
+@triton.jit
+def walk_of(job: Job, tile: Tile, F: tl.constexpr) -> Walk:
+    if given(job.lists):
+        found, zero = list_of(job, tile), 0
+        return Walk(tl.load(found), zero, tl.cdiv(job.q_len, F.queries), zero, zero, found + 1)
+    else:
+        return band(job, tile, F)
+
+
+@triton.jit
+def visit(job: Job, tile: Tile, walk: Walk, step: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The query head and the block of a step, and whether it needs a mask. A step past the end is wholly masked."""
+    head, place = tile.head, step
+    if given(job.lists):
+        entry = tl.load(walk.entries + step, step < walk.steps, other=1)
+        place = entry >> 1
+    if F.shared:
+        member = (tl.cast(place, tl.uint32) // tl.maximum(walk.blocks, 1).to(tl.uint32)).to(tl.int32)
+        head, place = head + member, place - member * walk.blocks
+    block = walk.first + place
+    if given(job.lists):
+        return head, block, (entry & 1) != 0
+    else:
+        return head, block, (block < walk.clear_first) | (block >= walk.clear_end)

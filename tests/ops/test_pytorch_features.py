@@ -1,0 +1,271 @@
+"""Every operation under the parts of PyTorch that a training run wraps around it."""
+
+import threading
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import tilewright as tw
+from tests.support import DEVICE, gradients, identical, offsets_of, randn
+
+# name: (function, its inputs for a length n, with the floating-point ones first)
+CALLS = {
+    "attention": (
+        lambda q, k, v: tw.attention(q, k, v.transpose(1, 2), causal=True),
+        lambda n, make: (make(2, 4, n, 64), make(2, 2, n, 64), make(2, n, 2, 64)),
+    ),
+    "attention-options": (
+        lambda q, k, bias, sinks, mask: tw.attention(
+            q, k, k, bias=bias, sinks=sinks, mask=mask, window=(9, 3), softcap=5.0
+        ),
+        lambda n, make: (make(2, 2, n, 64), make(2, 2, n, 64), make(1, 2, n, n), make(2), randn(2, 1, 1, n) > -1),
+    ),
+    "varlen": (
+        lambda q, k, v, offsets: tw.attention_varlen(q, k, v, offsets, causal=True),
+        lambda n, make: (make(n, 2, 64), make(n, 2, 64), make(n, 2, 64), offsets_of(5, 0, n - 7)),
+    ),
+    "matmul": (tw.matmul, lambda n, make: (make(3, n, 16), make(1, 16, 24))),
+    "linear": (partial(tw.linear, activation="swiglu"), lambda n, make: (make(2, n, 16), make(48, 16), make(48))),
+    "grouped": (
+        lambda x, weight, bias, offsets: tw.grouped_linear(x, weight, offsets, bias, activation="gelu"),
+        lambda n, make: (make(n, 16), make(3, 24, 16), make(3, 24), offsets_of(5, 0, n - 7)),
+    ),
+    "weight-grad": (
+        partial(tw.grouped_weight_grad, out_dtype=torch.bfloat16),
+        lambda n, make: (make(n, 16), make(n, 24), offsets_of(5, 0, n - 7)),
+    ),
+    "moe": (
+        lambda x, weights, up, down, ids: tw.moe(x, ids, weights, up, down),
+        lambda n, make: (
+            make(n, 16),
+            make(n, 2),
+            make(3, 48, 16),
+            make(3, 16, 24),
+            torch.randint(3, (n, 2), device=DEVICE),
+        ),
+    ),
+    "moe-callable": (
+        lambda x, weights, up, down, ids: tw.moe(x, ids, weights, up, down, activation=torch.relu),
+        lambda n, make: (
+            make(n, 16),
+            make(n, 2),
+            make(3, 24, 16),
+            make(3, 16, 24),
+            torch.randint(3, (n, 2), device=DEVICE),
+        ),
+    ),
+}
+every_operation = pytest.mark.parametrize("name", CALLS)
+
+
+def call_of(name, n=24, dtype=torch.bfloat16):
+    function, inputs = CALLS[name]
+    return function, inputs(n, partial(randn, dtype=dtype, grad=True))
+
+
+def both_passes(function, inputs):
+    out = function(*inputs)
+    return out.detach(), *gradients(out, *[x for x in inputs if x.requires_grad])
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation.namespace == "tilewright":
+            self.calls.append((operation, args))
+        return operation(*args, **kwargs or {})
+
+
+@every_operation
+def test_opcheck(name):
+    function, inputs = call_of(name)
+    with Recorder() as forward:
+        out = function(*inputs)
+    with Recorder() as backward:
+        out.sum().backward()
+    assert forward.calls and backward.calls
+    for operation, args in forward.calls:
+        leaves = [x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in args]
+        torch.library.opcheck(operation, leaves)
+    for operation, args in backward.calls:
+        detached = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        torch.library.opcheck(operation, detached, test_utils=("test_schema", "test_faketensor"))
+
+
+@every_operation
+def test_fake_results_have_the_real_shapes_and_strides(name, backend):
+    function, inputs = call_of(name)
+    with Recorder() as recorder:
+        function(*inputs).sum().backward()
+    for operation, args in recorder.calls:
+        on_meta = torch.utils._pytree.tree_map_only(
+            torch.Tensor, lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), args
+        )
+        with torch.no_grad():
+            real, fake = (torch.utils._pytree.tree_leaves(operation(*given)) for given in (args, on_meta))
+        assert [(x.shape, x.stride(), x.dtype) for x in real] == [(x.shape, x.stride(), x.dtype) for x in fake], (
+            operation
+        )
+
+
+@every_operation
+def test_one_full_graph_serves_every_length(name):
+    torch.compiler.reset()
+    compiled = torch.compile(CALLS[name][0], fullgraph=True, dynamic=True, backend="aot_eager")
+    for n in (40, 56, 72):
+        function, inputs = call_of(name, n)
+        with torch.compiler.set_stance("default" if n == 40 else "fail_on_recompile"):
+            assert identical(both_passes(compiled, inputs), both_passes(function, inputs))
+
+
+def test_inductor_compiles_a_block():
+    moe, linear = tw.nn.MoE(64, 32, 8, 2, device=DEVICE), tw.nn.Linear(64, 64, device=DEVICE)
+
+    def block(x):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            heads = linear(x)[:, None]
+            return moe(tw.attention(heads, heads, heads, causal=True))[0]
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True)
+    for n in (24, 40, 56):
+        x = randn(2, n, 64, dtype=torch.float32, grad=True)
+        torch.testing.assert_close(both_passes(compiled, [x]), both_passes(block, [x]), rtol=2e-2, atol=2e-2)
+
+
+@every_operation
+def test_autocast_rounds_the_operands_and_keeps_the_gradients_types(name):
+    function, inputs = call_of(name, dtype=torch.float32)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        out, *grads = both_passes(function, inputs)
+    assert out.dtype == torch.bfloat16
+    assert {grad.dtype for grad in grads} == {torch.float32}
+    exact = function(*inputs)
+    assert (out - exact).norm() < 0.03 * exact.float().norm()
+
+
+@every_operation
+@pytest.mark.parametrize("policy", [None, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_RECOMPUTE])
+def test_checkpointing_changes_no_bit(name, policy):
+    function, inputs = call_of(name)
+    selective = {"context_fn": partial(create_selective_checkpoint_contexts, lambda *_, **__: policy)} if policy else {}
+    checkpointed = partial(checkpoint, function, use_reentrant=False, **selective)
+    assert identical(both_passes(checkpointed, inputs), both_passes(function, inputs))
+
+
+@every_operation
+def test_a_second_derivative_raises(name):
+    function, inputs = call_of(name)
+    (grad,) = torch.autograd.grad(function(*inputs).sum(), inputs[0], create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiable only once"):
+        grad.sum().backward()
+
+
+@every_operation
+def test_each_gradient_alone_equals_it_among_the_others(name, backend):
+    function, inputs = call_of(name)
+    _, *together = both_passes(function, inputs)
+    for i, expected in enumerate(together):
+        alone = [x if j == i else x.detach() for j, x in enumerate(inputs)]
+        assert torch.equal(both_passes(function, alone)[1], expected)
+
+
+@every_operation
+def test_the_incoming_gradient_may_have_any_strides(name, backend):
+    function, inputs = call_of(name)
+    out, leaves = function(*inputs), [x for x in inputs if x.requires_grad]
+    every_second = randn(2 * out.shape[0], *out.shape[1:])[::2]
+    for grad in (randn(1).expand(out.shape), randn(*out.shape[::-1]).permute(*range(out.ndim)[::-1]), every_second):
+        found, expected = (torch.autograd.grad(out, leaves, x, retain_graph=True) for x in (grad, grad.contiguous()))
+        torch.testing.assert_close(
+            found, expected, rtol=2**-7, atol=2**-7
+        )  # a float32 sum's order may follow the strides
+
+
+@every_operation
+def test_inputs_are_not_changed(name, backend):
+    function, inputs = call_of(name)
+    before = [x.detach().clone() for x in inputs]
+    both_passes(function, inputs)
+    assert identical(inputs, before)
+
+
+@every_operation
+def test_a_tensor_on_another_device_is_named(name):
+    function, (first, second, *rest) = call_of(name)
+    with pytest.raises(ValueError, match="is on meta"):
+        function(first, second.to("meta"), *rest)
+
+
+@every_operation
+def test_gradcheck(name):
+    function, inputs = call_of(name, 9, torch.float64)
+    if name == "weight-grad":
+        function = tw.grouped_weight_grad
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
+
+
+@pytest.mark.gpu
+@every_operation
+def test_a_cuda_graph_replays_with_new_data_and_offsets(name, kernels):
+    function, inputs = call_of(name)
+    grad = torch.randn_like(function(*inputs))
+
+    def run():
+        out = function(*inputs)
+        return out.detach(), *torch.autograd.grad(out, [x for x in inputs if x.requires_grad], grad)
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        run()
+    with torch.cuda.graph(graph, stream=side):
+        captured = run()
+    for sizes in ((1, 20, 3), (0, 0, 11)):
+        for x, new in zip(inputs, call_of(name)[1], strict=True):
+            x.detach().copy_(offsets_of(*sizes) if x.dtype == torch.int32 else new)
+        graph.replay()
+        assert identical(captured, run())
+
+
+@pytest.mark.gpu
+@every_operation
+def test_a_new_thread_and_a_side_stream(name):
+    function, inputs = call_of(name)
+    expected, found = both_passes(function, inputs), []
+    function, inputs = function, [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]  # new addresses
+    torch.cuda.synchronize()
+
+    def on_a_side_stream():
+        function(*inputs)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**7)
+            late = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
+            found.extend(both_passes(function, late))
+        torch.cuda.synchronize()
+
+    thread = threading.Thread(target=on_a_side_stream)
+    thread.start()
+    thread.join()
+    assert identical(found, expected)
+
+
+@pytest.mark.gpu
+@every_operation
+def test_lengths_cause_no_recompilation(name):
+    from tilewright.core.launch import binaries
+
+    def run(lengths):
+        for n in lengths:
+            both_passes(*call_of(name, n))
+
+    run((264, 265))
+    compiled = len(binaries)
+    run(range(266, 320, 3))
+    assert len(binaries) == compiled
