@@ -1,7 +1,8 @@
 """GPU kernels for training transformers in PyTorch."""
 
-from tilewright import compat, nn
+from tilewright import compat, nn, sparse
 from tilewright.core.backends import Explanation, backend, explain
+from tilewright.core.layout import BlockLayout
 from tilewright.ops.attention.api import attention, attention_varlen
 from tilewright.ops.attention.precision import Precision
 from tilewright.ops.gemm.api import linear, matmul
@@ -11,6 +12,7 @@ from tilewright.ops.moe.api import moe
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockLayout",
     "Explanation",
     "Precision",
     "attention",
@@ -24,4 +26,5 @@ __all__ = [
     "matmul",
     "moe",
     "nn",
+    "sparse",
 ]

@@ -21,7 +21,7 @@ def rounded(array):
 
 
 def mend():
-    cast, dot, binary, convert = Builder.cast_impl, Builder.create_dot, Builder.binary_op, Builder.create_fp_to_fp
+    cast, binary, convert = Builder.cast_impl, Builder.binary_op, Builder.create_fp_to_fp
     patch_tensor = interpreter._patch_lang_tensor
 
     def mended_cast(self, value, to):
@@ -38,12 +38,16 @@ def mend():
         result = operation(widened(left).data, widened(right).data)
         return TensorHandle(result, tl.int1) if result.dtype == bool else rounded(result)
 
+    def mended_dot(self, a, b, total, *_):  # in float64, because NumPy's order of summation follows the shapes
+        product = widened(a).data.astype(np.float64) @ widened(b).data.astype(np.float64)
+        return TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
+
     def mended_patch_tensor(tensor, scope):  # in 3.6, a loop with a run-time bound fails under recent NumPy
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     Builder.cast_impl, Builder.create_fp_to_fp, Builder.binary_op = mended_cast, mended_convert, mended_binary
-    Builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    Builder.create_dot = mended_dot
     Builder.get_bf16 = lambda self, value: rounded(np.array([value]))
     interpreter._patch_lang_tensor = mended_patch_tensor
     patch_once_a_launch()

@@ -2,10 +2,8 @@
 
 import dataclasses
 import itertools
-from typing import Annotated
 
 import torch
-import typer
 
 import tilewright as tw
 from tilewright.cli import console as shared

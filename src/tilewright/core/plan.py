@@ -27,6 +27,7 @@ class Plan:
         self.target = target
         self.config: dict[str, Any] = {}  # for `explain`
         self.memo: dict[Any, Any] = {}  # for tables that several launches can share
+        self._counters: list[Tensor] = []
         self._steps: list[Step] = []
         self._roots: list[Tensor | None] = []  # a stand-in for each slot: the inputs, then the allocations
         self._last_use: dict[int, int] = {}
@@ -49,6 +50,12 @@ class Plan:
         root = self.empty(shape, dtype)
         self.call(Tensor.zero_, root)
         return root
+
+    def counter(self) -> Tensor:
+        """An int32 that is 0 at the start of each run. Several share one allocation, and so one fill."""
+        if not self._counters:
+            self._counters = list(self.zeros([8, 4], torch.int32))
+        return self._counters.pop()[:1]
 
     def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A row-major copy whose rows start on 16-byte boundaries."""

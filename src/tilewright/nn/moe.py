@@ -50,7 +50,7 @@ class MoE(torch.nn.Module):
 
     def route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For `[T, H]`: each token's experts, their weights, and the balance loss."""
-        dtype, count = sum_type(tokens.dtype), torch.sym_max(tokens.shape[0], 1)
+        dtype, count = sum_type(tokens.dtype), max(tokens.shape[0], 1)
         with torch.autocast(tokens.device.type, enabled=False):
             probabilities = F.linear(tokens.to(dtype), self.router.weight.to(dtype)).softmax(1)
             weights, ids = probabilities.topk(self.top_k)

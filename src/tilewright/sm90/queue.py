@@ -1,7 +1,8 @@
-"""Hands out tiles to persistent programs. Program `p` starts with tile `p`.
+"""Hands out tiles to persistent programs, through the loader.
 
-With a counter, which must be zero at the launch, the loader draws each further tile from it and announces the number
-to the consumers through a ring. Without one, the tiles are equal and each program takes every `P`-th.
+Program `p` starts with tile `p`. With a counter, which must be zero at the launch, it draws each further tile from
+that; without one the tiles are equal, and it takes every `P`-th. The loader works out what the tile is and announces
+that to the consumers, which keeps the divisions off their critical path.
 """
 
 from triton.experimental import gluon
@@ -9,42 +10,42 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tilewright.sm90 import ring
+from tilewright.sm90.compat import barrier
 from tilewright.sm90.ring import Ring
+from tilewright.sm90.warp import uniform
 
 
 @gluon.jit
-def announcements(CONSUMERS: gl.constexpr) -> Ring:
-    numbers = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return Ring((numbers,), ring.barriers(2, 1), ring.barriers(2, CONSUMERS))
+def announcements(NUMBERS: gl.constexpr, CONSUMERS: gl.constexpr) -> Ring:
+    buffers = ()
+    for _ in gl.static_range(NUMBERS):
+        buffers += (gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),)
+    return Ring(buffers, ring.barriers(2, 1), ring.barriers(2, CONSUMERS))
 
 
 @gluon.jit
-def draw(counter: gl.tensor, announced: Ring, done: gl.tensor, current: gl.tensor) -> gl.tensor:
-    """The loader's next tile, after `done` earlier draws."""
+def draw(counter: gl.tensor, current: gl.tensor) -> gl.tensor:
     if counter is None:
         return current + gl.num_programs(0)
     else:
-        index = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
-        slot = ring.reserve(announced, done)
-        announced.buffers[0].index(slot).store(gl.full([1], index, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
-        mbarrier.arrive(announced.full.index(slot))
-        return uniform(index)
+        return uniform(gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed"))
 
 
 @gluon.jit
-def follow(counter: gl.tensor, announced: Ring, done: gl.tensor, current: gl.tensor) -> gl.tensor:
-    """The same tile, for a consumer."""
-    if counter is None:
-        return current + gl.num_programs(0)
-    else:
-        index = ring.acquire(announced, done)[0].load(gl.BlockedLayout([1], [32], [4], [0])).item()
-        ring.release(announced, done)
-        return uniform(index)
+def announce(announced: Ring, turn: gl.tensor, numbers: gl.tuple) -> None:
+    slot = ring.reserve(announced, turn)
+    for i in gl.static_range(len(numbers)):
+        announced.buffers[i].index(slot).store(
+            gl.full([1], numbers[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+        )
+    mbarrier.arrive(announced.full.index(slot))
 
 
 @gluon.jit
-def uniform(value: gl.tensor) -> gl.tensor:
-    """Shows the compiler that all lanes agree, so that what follows from the value stays in uniform registers."""
-    return gl.inline_asm_elementwise(
-        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, is_pure=False, pack=1
-    )
+def listen(announced: Ring, turn: gl.tensor) -> gl.tuple:
+    buffers, numbers = ring.acquire(announced, turn), ()
+    for i in gl.static_range(len(buffers)):
+        numbers += (uniform(buffers[i].load(gl.BlockedLayout([1], [32], [4], [0])).item()),)
+    barrier()
+    ring.release(announced, turn)
+    return numbers

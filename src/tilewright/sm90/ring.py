@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from tilewright.sm90.compat import barrier
 
 
 class Ring(NamedTuple):
@@ -105,8 +107,8 @@ def peek(ring: Ring, step: gl.tensor, counter: gl.tensor = None) -> gl.tuple:
 
 
 @gluon.jit
-def wait(ring: Ring, step: gl.tensor) -> None:
-    mbarrier.wait(ring.full.index(slot_of(ring, step)), phase_of(ring, step))
+def wait(ring: Ring, step: gl.tensor, when: gl.tensor = True) -> None:
+    mbarrier.wait(ring.full.index(slot_of(ring, step)), phase_of(ring, step), pred=when)
 
 
 @gluon.jit
@@ -124,4 +126,13 @@ def acquire(ring: Ring, step: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def release(ring: Ring, step: gl.tensor, when: gl.tensor = True) -> None:
+    """For tiles that only the tensor cores have read. One thread arrives: a warpgroup completes a product as one."""
     mbarrier.arrive(ring.empty.index(slot_of(ring, step)), pred=when)
+
+
+@gluon.jit
+def release_after_loads(ring: Ring, step: gl.tensor) -> None:
+    """Without the fence, the copy engine may overwrite a tile that is still being loaded into registers."""
+    fence_async_shared()
+    barrier()
+    release(ring, step)

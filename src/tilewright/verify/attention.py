@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,6 +46,11 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, kept: Tensor | None = None,
         scores = scores - options["alibi_slopes"][..., None, None] * (p - j).abs()
     left, right = (math.inf if side is None else side for side in get("window", (None, None)))
     allowed = (p - left <= j) & (j <= p + (0 if get("causal") else right)) & (get("mask", True) != 0)
+    if "layout" in options:
+        keep, block = options["layout"].keep, options["layout"].block
+        allowed = (
+            allowed & keep.repeat_interleave(block, -2).repeat_interleave(block, -1)[..., : q.shape[2], : k.shape[2]]
+        )
     if "key_range" in options:
         start, end = (x.expand(q.shape[0], q.shape[2])[:, None, :, None] for x in options["key_range"])
         allowed = allowed & (start <= j) & (j < end)
@@ -64,16 +70,20 @@ def plain_varlen(
     kept = None
     if options.get("dropout"):
         kept = dropout_mask(
-            lambda *x, **kw: tw.attention_varlen(*x, cu_seqlens_q, cu_k, **kw), q, k, 0, options["dropout"]
+            partial(tw.attention_varlen, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_k), q, k, 0, options["dropout"]
         )
     outs, lses = [], []
     for b, (rows, keys) in enumerate(zip(*(itertools.pairwise(x.tolist()) for x in (cu_seqlens_q, cu_k)), strict=True)):
-        own = options | {"return_lse": True}
+        own: dict[str, Any] = options | {"return_lse": True}
         if "alibi_slopes" in own and own["alibi_slopes"].ndim == 2:
             own["alibi_slopes"] = own["alibi_slopes"][b]
         parts = [x[slice(*span)].transpose(0, 1)[None] for x, span in ((q, rows), (k, keys), (v, keys))]
         out, lse = plain_attention(
-            *parts, kept=None if kept is None else kept[slice(*rows), :, slice(*keys)].transpose(0, 1), **own
+            parts[0],
+            parts[1],
+            parts[2],
+            kept=None if kept is None else kept[slice(*rows), :, slice(*keys)].transpose(0, 1),
+            **own,
         )
         outs.append(out[0].transpose(0, 1))
         lses.append(lse[0])

@@ -12,9 +12,11 @@ from tests.support import DEVICE, gradients
 from tilewright.verify.accuracy import failures
 from tilewright.verify.attention import OPTIONS, PACKED_OPTIONS, dense, packed, plain_attention
 
+# With two heads, the yardstick for the sinks' gradient would be the larger of just two chance errors.
 PAIRS = [dense("+".join(pair), (2, 2, 1, 70, 140), *pair) for pair in itertools.combinations(OPTIONS, 2)]
 PAIRS += [
-    packed("+".join(pair), (37, 0, 70), (50, 3, 140), *pair) for pair in itertools.combinations(PACKED_OPTIONS, 2)
+    packed("+".join(pair), (37, 0, 70), (50, 3, 140), *pair, heads=(6, 3) if "sinks" in pair else (2, 1))
+    for pair in itertools.combinations(PACKED_OPTIONS, 2)
 ]
 
 

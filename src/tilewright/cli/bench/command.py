@@ -9,11 +9,11 @@ import torch
 import typer
 
 from tilewright.cli import console as shared
-from tilewright.cli.bench import attention, gemm
+from tilewright.cli.bench import attention, gemm, sparse
 from tilewright.cli.bench.contest import OURS, Result, measure
 from tilewright.cli.console import console
 
-ROWS = attention.ROWS | gemm.ROWS
+ROWS = attention.ROWS | gemm.ROWS | sparse.ROWS
 
 
 def bench(

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS, INDICES, check_broadcast, check_shape, check_tensor
+from tilewright.core.integers import cdiv
+from tilewright.core.layout import BlockLayout, check_layout
 from tilewright.ops.attention import operation
 from tilewright.ops.attention.precision import Precision, resolve
 from tilewright.ops.attention.problem import INPUTS, Tensors
@@ -32,6 +34,7 @@ def attention(
     sinks: Tensor | None = None,
     mask: Tensor | None = None,
     key_range: tuple[Tensor, Tensor] | None = None,
+    layout: BlockLayout | None = None,
     dropout: float = 0.0,
     precision: Precision | None = None,
     deterministic: bool | None = None,
@@ -41,7 +44,7 @@ def attention(
 
     Query `i` stands at position `p = i + q_offset`. Its score for key `j` is `scale * (q[i] . k[j])`, then
     `softcap * tanh(score / softcap)`, plus `bias - alibi_slopes[h] * |p - j|`. A key counts only if `causal`, `window`,
-    `mask` and `key_range` all allow it. A query that sees no key gives 0.
+    `mask`, `key_range` and `layout` all allow it. A query that sees no key gives 0.
 
     Args:
         q: `[B, H, Sq, D]`, with any strides.
@@ -57,6 +60,7 @@ def attention(
         sinks: `[H]`, one more logit in each softmax's denominator.
         mask: Boolean and 4-D, broadcast like `bias`. Keys count where it is true.
         key_range: `(start, end)`, integers broadcast to `[B, Sq]`. Keys count where `start <= j < end`.
+        layout: Keys count where it keeps the block of `(i, j)`. The lengths need not fill its last blocks.
         dropout: The chance that a probability is dropped. Follows `torch.manual_seed`.
         precision: The types to compute in.
         deterministic: Make the gradients repeatable bit for bit, as the forward pass always is. `None` follows
@@ -81,8 +85,11 @@ def attention(
         check_shape("q_offset", q_offsets, "[B]", (batch,))
     elif q_offset is not None and not isinstance(q_offset, (int, torch.SymInt)):
         raise TypeError(f"q_offset must be an integer or a tensor, got {type(q_offset).__name__}")
-    tensors = Tensors(q, k, v, bias, sinks, alibi_slopes, mask, start, end, q_offsets)
-    out, lse = _attend(tensors, batch, causal, window, q_offset, scale, softcap, dropout, precision, deterministic)
+    keep, block = (None, 0) if layout is None else (_keep(layout, q, k), layout.block)
+    tensors = Tensors(q, k, v, bias, sinks, alibi_slopes, mask, keep, start, end, q_offsets)
+    out, lse = _attend(
+        tensors, batch, causal, window, q_offset, block, scale, softcap, dropout, precision, deterministic
+    )
     return (out, lse) if return_lse else out
 
 
@@ -127,7 +134,7 @@ def attention_varlen(
     q, k, v = q.transpose(0, 1).unsqueeze(0), k.transpose(0, 1).unsqueeze(0), v.transpose(0, 1).unsqueeze(0)
     tensors = Tensors(q, k, v, sinks=sinks, slopes=alibi_slopes, cu_q=cu_seqlens_q, cu_k=cu_seqlens_k)
     batch = cu_seqlens_q.shape[0] - 1
-    out, lse = _attend(tensors, batch, causal, window, None, scale, softcap, dropout, precision, deterministic)
+    out, lse = _attend(tensors, batch, causal, window, None, 0, scale, softcap, dropout, precision, deterministic)
     out = out.squeeze(0).transpose(0, 1)
     return (out, lse.squeeze(0)) if return_lse else out
 
@@ -154,6 +161,21 @@ def _key_range(key_range: tuple[Tensor, Tensor], q: Tensor) -> tuple[Tensor, Ten
         bounds.append(bound[(None,) * (2 - bound.ndim)])
         check_broadcast(name, bounds[-1], "[B, Sq]", (q.shape[0], q.shape[2]))
     return bounds[0], bounds[1]
+
+
+def _keep(layout: BlockLayout, q: Tensor, k: Tensor) -> Tensor:
+    check_layout(layout)
+    keep, block = layout.keep_on(q.device), layout.block
+    keep = keep[(None,) * (4 - keep.ndim)]
+    needed = (q.shape[0], q.shape[1], cdiv(q.shape[2], block), cdiv(k.shape[2], block))
+    if keep.shape[2:] != needed[2:] or any(
+        got != 1 and got != want for got, want in zip(keep.shape, needed, strict=True)
+    ):
+        raise ValueError(
+            f"a layout of shape {list(layout.keep.shape)} with blocks of {block} does not fit q {list(q.shape)} "
+            f"and k {list(k.shape)}, which need [B, H, R, C] = {list(needed)}"
+        )
+    return keep
 
 
 def _band(causal: bool, window: Window | None) -> Window:
@@ -184,6 +206,7 @@ def _attend(
     causal: bool,
     window: Window | None,
     q_offset: int | None,
+    block: int,
     scale: float | None,
     softcap: float | None,
     dropout: float,
@@ -207,6 +230,6 @@ def _attend(
     q, k, v, (tile, accumulator, out_dtype, saved_dtype) = resolve(precision, t.q, t.k, t.v)
     seed = torch.randint(2**62, (1,), device=q.device) if dropout > 0 else None
     tensors = (q, k, v, t.bias, t.sinks, slopes, *t[6 : INPUTS - 1], seed)
-    settings = (scale, left, right, q_offset, softcap, float(dropout), tile, accumulator, saved_dtype, out_dtype)
+    settings = (scale, left, right, q_offset, block, softcap, float(dropout), tile, accumulator, saved_dtype, out_dtype)
     results = operation.attention(*tensors, *settings, deterministic, forced_backend())
     return results[0], results[1]

@@ -16,15 +16,13 @@ from torch import Tensor
 from tilewright.core.arguments import Strided, strided
 from tilewright.core.integers import cdiv
 from tilewright.core.plan import Plan
+from tilewright.core.triton_compat import given
 from tilewright.ops.attention import job as jobs
-from tilewright.ops.attention import planning, score, softmax, tiling, walk
+from tilewright.ops.attention import planning, products, score, softmax, tiling, walk
 from tilewright.ops.attention.job import Job, Tile, View
 from tilewright.ops.attention.problem import Options, Tensors
-from tilewright.ops.attention.score import Block
 from tilewright.ops.attention.softmax import Rows
-from tilewright.ops.attention.tiling import TritonForm, product
-
-SHAPES = {128: (128, 64, 8, 3), 256: (128, 64, 8, 2), 512: (32, 32, 4, 2), 1024: (16, 16, 4, 1)}
+from tilewright.ops.attention.tiling import TritonForm
 
 
 class Extents(NamedTuple):
@@ -36,12 +34,13 @@ class Extents(NamedTuple):
 
 def bias_gradient(plan: Plan, t: Tensors, options: Options, rows: Rows, out: Tensor, half_precision: bool) -> None:
     assert t.grad is not None
-    inputs = [planning.view(x) for x in (t.q, t.k, t.v, t.grad)]
+    operands = t.q, t.k, t.v, t.grad
 
     def launch(form: TritonForm, compile_options: dict[str, int]) -> None:
         job, form = planning.job_of(
             plan, t, options, dataclasses.replace(form, half_precision=half_precision), lists=False
         )
+        inputs = [products.operand(plan, x, form.parts) for x in operands]
         whole = (job.sequences, job.heads, cdiv(job.q_len, form.queries), cdiv(job.k_len, form.keys))
         owned = Extents(*(1 if size == 1 else count for size, count in zip(out.shape, whole, strict=True)))
         summed = Extents(*(count if size == 1 else 1 for size, count in zip(out.shape, whole, strict=True)))
@@ -59,7 +58,7 @@ def bias_gradient(plan: Plan, t: Tensors, options: Options, rows: Rows, out: Ten
     if t.k.shape[2] == 0:
         plan.call(torch.Tensor.zero_, out)
     else:
-        tiling.launch_largest(plan, t, options, SHAPES, False, launch)
+        tiling.launch_largest(plan, t, options, "bias", launch)
 
 
 @triton.jit
@@ -95,10 +94,12 @@ def bias_gradient_kernel(
     masked = True
     if MATRIX:  # then every step has the same bias, and unless the offsets differ, the same place in the band
         own_sequence = jobs.sequence_at(job, own.sequences, F)
-        bias = score.bias_of(job, Block(own_sequence, own.heads, own_queries, own_keys))
+        bias = score.bias_of(job, score.block_of(job, own_sequence, own.heads, own_queries, own_keys))
         if job.q_offset is None:
             band = walk.band(job, Tile(own_sequence, own.heads, own.query_blocks), F)
             end = tl.where((own.key_blocks >= band.first) & (own.key_blocks < band.first + band.blocks), end, first)
+            if not (given(job.score.mask) or given(job.score.keep) or given(job.score.key_start)):
+                masked = (own.key_blocks < band.clear_first) | (own.key_blocks >= band.clear_end)
     channels, value_channels = tl.arange(0, F.head_size)[None, :], tl.arange(0, F.value_size)[None, :]
     total = tl.zeros([F.queries, F.keys], rows.stats.dtype.element_ty)
     for step in range(first, end):
@@ -107,19 +108,18 @@ def bias_gradient_kernel(
         queries, keys = own_queries, own_keys
         if not MATRIX:
             queries, keys = own_queries + other.query_blocks * F.queries, own_keys + other.key_blocks * F.keys
-            bias = score.bias_of(job, Block(sequence, head, queries, keys))
-        block, key_rows = Block(sequence, head, queries, keys), tl.trans(keys)
-        others = jobs.load(k, sequence, head // job.group, key_rows, channels, True)
-        values = jobs.load(v, sequence, head // job.group, key_rows, value_channels, True)
-        products = product(jobs.load(q, sequence, head, queries, channels, False), tl.trans(others), None, F)
-        weight_grad = product(
-            jobs.load(grad, sequence, head, queries, value_channels, False), tl.trans(values), None, F
-        )
+            bias = score.bias_of(job, score.block_of(job, sequence, head, queries, keys))
+        block, key_rows = score.block_of(job, sequence, head, queries, keys), tl.trans(keys)
+        others = products.load(k, sequence, head // job.group, key_rows, channels, True, F)
+        values = products.load(v, sequence, head // job.group, key_rows, value_channels, True, F)
+        dots = products.pairs(products.load(q, sequence, head, queries, channels, False, F), others, F)
+        weight_grad = products.pairs(products.load(grad, sequence, head, queries, value_channels, False, F), values, F)
         shift, log_sum, delta = softmax.recall(job, rows, sequence, head, queries, F)
-        scores, _ = score.scores_of(job, block, products, bias, masked, F)
-        total += softmax.score_gradient(
-            job, block, softmax.probabilities(job, scores - shift, log_sum), weight_grad, delta
-        )
+        scores, _ = score.scores_of(job, block, dots, bias, F)
+        if masked:
+            scores = score.hide(job, block, scores)
+        weights = softmax.probabilities(job, scores - shift, log_sum)
+        total += softmax.score_gradient(job, weights, score.after_dropout(job, block, weights), weight_grad, delta)
     pointers = out.pointer + part * out.strides[0] + own.sequences * out.strides[1] + own.heads * out.strides[2]
     inside = True
     if out.strides[3] is None:
@@ -131,4 +131,4 @@ def bias_gradient_kernel(
     else:
         pointers, inside = pointers + own_keys * out.strides[4], inside & (own_keys < job.k_len)
     pointers += tl.zeros(total.shape, tl.int32)
-    tl.store(pointers, softmax.unscaled(rows, total).to(out.pointer.dtype.element_ty), inside)
+    tl.store(pointers, (total * softmax.gradient_factor(job, rows, 1.0)).to(out.pointer.dtype.element_ty), inside)

@@ -1,4 +1,4 @@
-"""Reduces a mask and key ranges, on the device, to each tile's list of the blocks that are not wholly hidden."""
+"""Reduces a mask, key ranges and a layout, on the device, to each tile's list of the blocks that are not wholly hidden."""
 
 from typing import Any, NamedTuple
 
@@ -33,7 +33,8 @@ def with_lists(plan: Plan, job: Job, form: Form) -> Job:
     mask, start, end = (
         None if x is None else x.pointer for x in (job.score.mask, job.score.key_start, job.score.key_end)
     )
-    if mask is None and start is None:
+    keep = job.score.keep
+    if mask is None and start is None and keep is None:
         return job
     query_blocks, key_blocks = cdiv(job.q_len, form.queries // form.stacked_heads), cdiv(job.k_len, form.keys)
     summaries = Summaries(None, None)
@@ -47,12 +48,16 @@ def with_lists(plan: Plan, job: Job, form: Form) -> Job:
         found = plan.empty((max(start.shape[0], end.shape[0]), query_blocks, 4), torch.int32)
         plan.launch(summarise_ranges_kernel, found.numel() // 4, job, found, form)
         summaries = summaries._replace(ranges=table(found))
-    by_sequence = job.q_offset is not None or any(x is not None and x.pointer.shape[0] > 1 for x in summaries)
+    by_sequence = job.q_offset is not None or any(x is not None and x.pointer.shape[0] > 1 for x in (*summaries, keep))
     sequences = job.sequences if by_sequence else 1
-    heads = job.heads // job.share if mask is not None and mask.shape[1] > 1 else 1
+    heads = (
+        job.heads // job.share if any(x is not None and x.pointer.shape[1] > 1 for x in (summaries.mask, keep)) else 1
+    )
     own, other = (key_blocks, query_blocks * job.share) if form.by_keys else (query_blocks, key_blocks)
     job = job._replace(lists=table(plan.empty((sequences, heads, own, 1 + other), torch.int32)))
     plan.launch(list_kernel, sequences * heads * own, job, summaries, heads, own, form)
+    if keep is not None and job.score.block.value >= max(form.queries, form.keys):  # every listed block is wholly kept
+        job = job._replace(score=job.score._replace(keep=None, block=None))
     return job
 
 
@@ -90,6 +95,30 @@ def summarise_ranges_kernel(job: Job, found: tl.tensor, F: tl.constexpr) -> None
 
 
 @triton.jit
+def within_layout(
+    job: Job,
+    sequence: tl.tensor,
+    heads: tl.tensor,
+    query_block: tl.tensor,
+    key_block: tl.tensor,
+    some: tl.tensor,
+    every: tl.tensor,
+    F: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Narrows `some` and `every` by the layout's blocks that each of ours overlaps."""
+    SIDE: tl.constexpr = job.score.block
+    first = job.score.keep.pointer + sequence * job.score.keep.strides[0] + heads * job.score.keep.strides[1]
+    found = some & ~some
+    for i in tl.static_range(0, F.queries, SIDE):
+        for j in tl.static_range(0, F.keys, SIDE):
+            query, key = query_block * F.queries + i, key_block * F.keys + j
+            at = query // SIDE * job.score.keep.strides[2] + key // SIDE * job.score.keep.strides[3]
+            kept = tl.load(first + at, some & (query < job.q_len) & (key < job.k_len), other=0) != 0
+            found, every = found | kept, every & kept
+    return found, every
+
+
+@triton.jit
 def list_kernel(job: Job, summaries: Summaries, heads: tl.tensor, blocks: tl.tensor, F: tl.constexpr) -> None:
     """Goes along the tile's band, and keeps the blocks that the summaries do not rule out."""
     lane = tl.program_id(0) // blocks
@@ -113,6 +142,10 @@ def list_kernel(job: Job, summaries: Summaries, heads: tl.tensor, blocks: tl.ten
             start, end = key_block * F.keys, key_block * F.keys + F.keys
             some &= (end > tl.load(limits, some, other=0)) & (start < tl.load(limits + 1, some, other=0))
             every &= (start >= tl.load(limits + 2, some, other=0)) & (end <= tl.load(limits + 3, some, other=0))
+        if given(job.score.keep):
+            some, every = within_layout(
+                job, tile.sequence.index, tile.head + member, query_block, key_block, some, every, F
+            )
         places = count + tl.cumsum(some.to(tl.int32), 0) - 1
         tl.store(entries + places, (member * tl.cdiv(job.q_len, F.queries) + block) * 2 + tl.where(every, 0, 1), some)
         count += tl.sum(some.to(tl.int32), 0)

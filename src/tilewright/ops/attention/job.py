@@ -98,7 +98,13 @@ def tile_count(job: Job, F: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def tile_at(job: Job, index: tl.tensor, F: tl.constexpr) -> Tile:
-    """Under a causal mask, late queries and early keys have the most work, so those come first."""
+    sequence, head, block = place_of(job, index, F)
+    return Tile(sequence_at(job, sequence, F), head, block)
+
+
+@triton.jit
+def place_of(job: Job, index: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's sequence, head and block. Under a causal mask, late queries and early keys have the most work, so those come first."""
     if F.packed:
         groups = job.k_groups if F.by_keys else job.q_groups
         blocks = ragged.tile_count(groups)
@@ -114,7 +120,7 @@ def tile_at(job: Job, index: tl.tensor, F: tl.constexpr) -> Tile:
         head = head // stacks * job.group + head % stacks * F.stacked_heads
     elif F.shared:
         head *= job.share
-    return Tile(sequence_at(job, sequence, F), head, block)
+    return sequence, head, block
 
 
 @triton.jit
@@ -127,6 +133,14 @@ def queries_of(job: Job, tile: Tile, rows: tl.tensor, F: tl.constexpr) -> tuple[
         exists = tile.head % job.group + rows // EACH < job.group
         queries = tl.where(exists, tile.block * EACH + rows % EACH, tile.sequence.q_len)
         return tl.where(exists, tile.head + rows // EACH, tile.head), queries
+
+
+@triton.jit
+def plain_rows(heads: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> tuple[Sequence, tl.tensor, tl.tensor]:
+    """This program's sequence, head and rows, in a kernel that treats every row of a tensor alike."""
+    lane, block = tl.program_id(0) // tl.cdiv(length, ROWS), tl.program_id(0) % tl.cdiv(length, ROWS)
+    zero = 0
+    return Sequence(lane // heads, zero, length, zero, zero, zero), lane % heads, block * ROWS + tl.arange(0, ROWS)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ family = Family("tilewright.ops.attention", problem_of)
 
 
 def _options(t: Tensors, *settings: Any) -> Options:
-    scale, left, right, q_offset, softcap, dropout, tile, accumulator, written = settings
+    scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, written = settings
     longest = max(t.q.shape[2], t.k.shape[2])
     if longest > LONGEST:
         raise ValueError(f"attention takes at most 2^28 queries or keys, got {longest}")
@@ -24,7 +24,7 @@ def _options(t: Tensors, *settings: Any) -> Options:
         raise ValueError(f"q_offset must be between -2^29 and 2^29, got {q_offset}")
     left, right = (None if side is None else min(side, 3 * LONGEST) for side in (left, right))
     scale = t.q.shape[3] ** -0.5 if scale is None else scale
-    return Options(scale, left, right, q_offset, softcap, dropout, tile, accumulator, written, allows_tf32(tile))
+    return Options(scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, written, allows_tf32(tile))
 
 
 @Operation
@@ -36,6 +36,7 @@ def attention(
     sinks: Tensor | None,
     slopes: Tensor | None,
     mask: Tensor | None,
+    keep: Tensor | None,
     key_start: Tensor | None,
     key_end: Tensor | None,
     q_offsets: Tensor | None,
@@ -46,6 +47,7 @@ def attention(
     left: int | None,
     right: int | None,
     q_offset: int | None,
+    block: int,
     softcap: float | None,
     dropout: float,
     tile: torch.dtype,
@@ -56,11 +58,11 @@ def attention(
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The result, the LSE, the rows' statistics, and the unrounded result if that is to be kept."""
-    t = Tensors(q, k, v, bias, sinks, slopes, mask, key_start, key_end, q_offsets, cu_q, cu_k, seed)
+    t = Tensors(q, k, v, bias, sinks, slopes, mask, keep, key_start, key_end, q_offsets, cu_q, cu_k, seed)
     if cu_q is not None:
         check_offsets("cu_seqlens_q", cu_q, q.shape[2])
         check_offsets("cu_seqlens_k", cu_q if cu_k is None else cu_k, k.shape[2])
-    options = _options(t, scale, left, right, q_offset, softcap, dropout, tile, accumulator, saved_dtype)
+    options = _options(t, scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, saved_dtype)
     out, lse, stats = family.run("forward", backend, t, options)
     return (out, lse, stats, nothing(out)) if saved_dtype == out_dtype else (out.to(out_dtype), lse, stats, out)
 
@@ -80,6 +82,7 @@ def _attention_backward(
     left: int | None,
     right: int | None,
     q_offset: int | None,
+    block: int,
     softcap: float | None,
     dropout: float,
     tile: torch.dtype,
@@ -93,7 +96,7 @@ def _attention_backward(
     t = Tensors._make(tensors)
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
-    options = _options(t, scale, left, right, q_offset, softcap, dropout, tile, accumulator, saved_dtype)
+    options = _options(t, scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, saved_dtype)
     grads = family.run("backward", backend, t, options._replace(deterministic=deterministic, wanted=tuple(wanted)))
     return [grad for grad in grads if grad is not None]
 

@@ -15,8 +15,8 @@ from tilewright.core.integers import cdiv, next_power_of_two
 from tilewright.core.plan import Plan
 from tilewright.ops.attention import block_lists, planning
 from tilewright.ops.attention import job as jobs
-from tilewright.ops.attention.job import Sequence, View
 from tilewright.ops.attention.bias_gradient import bias_gradient
+from tilewright.ops.attention.job import View
 from tilewright.ops.attention.problem import Options, Tensors
 from tilewright.ops.attention.softmax import Rows
 
@@ -77,7 +77,7 @@ def backward(
     if bias is not None:
         bias_gradient(plan, t, options, rows, bias, half_precision)
     if sinks is not None:
-        plan.call(_sink_gradient, sinks, t.sinks, t.stats, rows.delta, rows.grad_scale)
+        plan.call(_sink_gradient, sinks, t.sinks, t.stats, rows.delta, rows.grad_scale, options.dropout)
     return results
 
 
@@ -107,8 +107,8 @@ def prepare(plan: Plan, t: Tensors, options: Options) -> tuple[Tensors, Rows]:
     width = max(next_power_of_two(grad.shape[3]), 16)
     height = Constant(4096 // width)
     lse_grad = None if t.lse_grad is None else block_lists.table(t.lse_grad)
-    rows = Rows(t.stats, Stride(delta.numel()), None, delta, plan.zeros([1], torch.int32), grad_scale)
-    tensors = planning.view(t.out), planning.view(grad), lse_grad, rows
+    rows = Rows(t.stats, Stride(delta.numel()), None, delta, plan.counter(), grad_scale)
+    tensors = planning.view(t.out), planning.view(grad), lse_grad, rows, planning.number(1 - options.dropout, options)
     programs = delta.shape[0] * delta.shape[1] * cdiv(delta.shape[2], height.value)
     plan.launch(delta_kernel, programs, *tensors, *delta.shape[1:], height, Constant(width))
     return t._replace(grad=grad), rows
@@ -124,10 +124,12 @@ def _scale_into_float16(scaled: Tensor, scale: Tensor, grad: Tensor, lse_grad: T
     torch.mul(grad, scale.view(1), out=scaled)
 
 
-def _sink_gradient(out: Tensor, sinks: Tensor, stats: Tensor, delta: Tensor, grad_scale: Tensor | None) -> None:
+def _sink_gradient(
+    out: Tensor, sinks: Tensor, stats: Tensor, delta: Tensor, grad_scale: Tensor | None, dropout: float
+) -> None:
     shift, log_sum = stats
     probability = torch.exp2((sinks.to(stats.dtype)[:, None] - shift) * math.log2(math.e) - log_sum)
-    total = -torch.where(log_sum == math.inf, 0, probability * delta).sum((0, 2))
+    total = -torch.where(log_sum == math.inf, 0, probability * delta).sum((0, 2)) / (1 - dropout)
     out.copy_(total if grad_scale is None else total / grad_scale)
 
 
@@ -137,22 +139,21 @@ def delta_kernel(
     grad: View,
     lse_grad: Strided,
     rows: Rows,
+    kept: tl.tensor,
     heads: tl.tensor,
     length: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = rows.delta.dtype.element_ty
-    lane, block = tl.program_id(0) // tl.cdiv(length, ROWS), tl.program_id(0) % tl.cdiv(length, ROWS)
-    zero, head = 0, lane % heads
-    sequence = Sequence(lane // heads, zero, length, zero, zero, zero)
-    queries, columns = block * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    sequence, head, queries = jobs.plain_rows(heads, length, ROWS)
+    columns = tl.arange(0, WIDTH)[None, :]
     incoming = jobs.load(grad, sequence, head, queries[:, None], columns, False).to(DTYPE)
     total = tl.sum(incoming * jobs.load(out, sequence, head, queries[:, None], columns, False).to(DTYPE), 1)
     if lse_grad is not None:
         at = sequence.index * lse_grad.strides[0] + head * lse_grad.strides[1] + queries * lse_grad.strides[2]
         direct = tl.load(lse_grad.pointer + at, queries < length, other=0.0).to(DTYPE)
         total -= direct if rows.grad_scale is None else direct * tl.load(rows.grad_scale)
-    numbers = lane.to(tl.int64) * length + queries
-    tl.store(rows.delta + numbers, total, queries < length)
+    numbers = (sequence.index.to(tl.int64) * heads + head) * length + queries
+    tl.store(rows.delta + numbers, total * kept, queries < length)
     tl.store(rows.shifted + 0 * queries, 1, tl.load(rows.stats + numbers, queries < length, other=0.0) != 0)

@@ -1,6 +1,7 @@
 """Builds a launch's `Job` and `Form` from a call's tensors and options, for both kernel backends."""
 
 import dataclasses
+import functools
 import math
 from typing import TypeVar
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewright.core import ragged
-from tilewright.core.arguments import Double, Size, optional, strided, without_broadcast
+from tilewright.core.arguments import Constant, Double, Size, optional, strided, without_broadcast
 from tilewright.core.integers import cdiv, next_power_of_two
 from tilewright.core.plan import Plan
 from tilewright.ops.attention import block_lists
@@ -42,33 +43,39 @@ def sequence_count(t: Tensors) -> int:
 
 def stacked_heads(t: Tensors, rows: int) -> int:
     """How many of a group's query heads to put in a tile of `rows`, when a sequence's own queries cannot fill it."""
-    if t.cu_q is not None or (t.mask is not None and without_broadcast(t.mask).shape[1] > 1):
+    if t.cu_q is not None or t.keep is not None or (t.mask is not None and without_broadcast(t.mask).shape[1] > 1):
         return 1
     return max(min(next_power_of_two(t.q.shape[1] // t.k.shape[1]), rows // next_power_of_two(t.q.shape[2])), 1)
 
 
 def is_uneven(t: Tensors, options: Options) -> bool:
     """Whether tiles differ in their amount of work."""
-    return any(x is not None for x in (options.left, options.right, t.cu_q, t.mask, t.key_start))
+    return any(x is not None for x in (options.left, options.right, t.cu_q, t.mask, t.keep, t.key_start))
+
+
+def number(value: float, options: Options) -> float:
+    return Double(value) if options.tile == torch.float64 else float(value)
 
 
 def score_of(t: Tensors, options: Options) -> Score:
-    number = Double if options.tile == torch.float64 else float
+    real = functools.partial(number, options=options)
     mask = None if t.mask is None else without_broadcast(t.mask).view(torch.uint8)
     return Score(
-        scale=number(options.scale),
-        unit=number(math.log2(math.e) * (options.scale if is_plain(t, options) else 1.0)),
-        softcap=None if options.softcap is None else number(options.softcap),
-        softcap_input=None if options.softcap is None else number(options.scale / options.softcap),
+        scale=real(options.scale),
+        unit=real(math.log2(math.e) * (options.scale if is_plain(t, options) else 1.0)),
+        softcap=None if options.softcap is None else real(options.softcap),
+        softcap_input=None if options.softcap is None else real(options.scale / options.softcap),
         slopes=None if t.slopes is None else block_lists.table(t.slopes),
         bias=optional(t.bias, vectors=True),
         sinks=None if t.sinks is None else block_lists.table(t.sinks),
         mask=optional(mask, vectors=True),
+        keep=None if t.keep is None else block_lists.table(t.keep.view(torch.uint8)),
+        block=None if t.keep is None else Constant(options.block),
         key_start=None if t.key_start is None else block_lists.table(t.key_start),
         key_end=None if t.key_end is None else block_lists.table(t.key_end),
         seed=t.seed,
         drop_below=None if t.seed is None else int(options.dropout * 2**31),
-        keep_scale=None if t.seed is None else number(1 / (1 - options.dropout)),
+        keep_scale=None if t.seed is None else real(1 / (1 - options.dropout)),
     )
 
 

@@ -51,7 +51,7 @@ def resolve(precision: Precision | None, q: Tensor, k: Tensor, v: Tensor) -> tup
     out = out or cast or q.dtype
     if tile is None:
         if cast is not None:
-            q, k, v = [x.to(autocast_type(x) or x.dtype) for x in (q, k, v)]  # noqa: UP027
+            q, k, v = [x.to(autocast_type(x) or x.dtype) for x in (q, k, v)]
         if not q.dtype == k.dtype == v.dtype:
             raise TypeError(
                 f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; give them one type, or pass Precision(tile=...)"

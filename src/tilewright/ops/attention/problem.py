@@ -16,6 +16,7 @@ class Tensors(NamedTuple):
     sinks: Tensor | None = None
     slopes: Tensor | None = None  # [B or 1, H]
     mask: Tensor | None = None
+    keep: Tensor | None = None  # a layout's, as [B or 1, H or 1, R, C]
     key_start: Tensor | None = None  # [B or 1, Sq or 1]
     key_end: Tensor | None = None
     q_offsets: Tensor | None = None
@@ -38,6 +39,7 @@ class Options(NamedTuple):
     left: int | None
     right: int | None  # 0 for causal
     q_offset: int | None
+    block: int  # the layout's, or 0
     softcap: float | None
     dropout: float
     tile: torch.dtype
@@ -54,10 +56,11 @@ class Problem(NamedTuple):
     tile: torch.dtype
     accumulator: torch.dtype
     head_size: int
+    block: int
 
 
 def problem_of(tensors: Tensors, options: Options) -> Problem:
-    return Problem(options.tile, options.accumulator, max(tensors.q.shape[3], tensors.v.shape[3]))
+    return Problem(options.tile, options.accumulator, max(tensors.q.shape[3], tensors.v.shape[3]), options.block)
 
 
 def is_plain(tensors: Tensors, options: Options) -> bool:
@@ -70,7 +73,7 @@ def is_plain(tensors: Tensors, options: Options) -> bool:
 def laid_out_like(x: Tensor, width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape and strides of a dense `[B, H, S, width]` whose first three axes are ordered in memory like `x`'s."""
     strides, step = [1] * 4, width
-    for axis in sorted((2, 1, 0), key=lambda axis: (bool(x.stride(axis) == 0), x.stride(axis))):
+    for axis in sorted((2, 1, 0), key=lambda axis: (not x.stride()[axis], x.stride()[axis])):
         strides[axis] = step
         step = step * torch.sym_max(x.shape[axis], 1)
     return (*x.shape[:3], width), tuple(strides)

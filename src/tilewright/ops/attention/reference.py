@@ -28,12 +28,13 @@ class Chunk(NamedTuple):
 def _chunks(t: Tensors, options: Options) -> Iterator[Chunk]:
     (batch, heads, q_len, _), k_len, device = t.q.shape, t.k.shape[2], t.q.device
     budget = CHUNK_SCORES * (1 if t.q.is_cpu else 16) // max(heads, 1)
+    spans: list[tuple[slice, int, int, int, int]]
     if t.cu_q is None:
         step = max(budget // max(q_len * k_len, 1), 1)
         spans = [(slice(b, min(b + step, batch)), 0, q_len, 0, k_len) for b in range(0, batch, step)]
     else:
         cu_q, cu_k = t.cu_q.tolist(), (t.cu_q if t.cu_k is None else t.cu_k).tolist()
-        spans = [(slice(b, b + 1), *cu_q[b : b + 2], *cu_k[b : b + 2]) for b in range(len(cu_q) - 1)]
+        spans = [(slice(b, b + 1), cu_q[b], cu_q[b + 1], cu_k[b], cu_k[b + 1]) for b in range(len(cu_q) - 1)]
     for numbers, q_start, q_end, k_start, k_end in spans if heads else ():
         offset: Tensor | int = (k_end - k_start) - (q_end - q_start) if options.q_offset is None else options.q_offset
         if t.q_offsets is not None:
@@ -64,7 +65,8 @@ def _times(x: Tensor, by_key_head: Tensor) -> Tensor:
 
 def _scores(t: Tensors, options: Options, chunk: Chunk, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | float]:
     """The scores, with -inf where a key does not count, and their derivative by `q . k`."""
-    scores, slope = _times(q, k.mT) * options.scale, 1.0
+    scores = _times(q, k.mT) * options.scale
+    slope: Tensor | float = 1.0
     if options.softcap is not None:
         capped = torch.tanh(scores / options.softcap)
         scores, slope = options.softcap * capped, 1 - capped.square()
@@ -81,6 +83,9 @@ def _scores(t: Tensors, options: Options, chunk: Chunk, q: Tensor, k: Tensor) ->
         scores.masked_fill_(ahead > options.right, -math.inf)
     if t.mask is not None:
         scores.masked_fill_(_part(t.mask, chunk) == 0, -math.inf)
+    if t.keep is not None:
+        keep = t.keep[chunk.batches] if t.keep.shape[0] > 1 else t.keep
+        scores.masked_fill_(~keep[:, :, chunk.queries // options.block, keys // options.block], -math.inf)
     if t.key_start is not None and t.key_end is not None:
         start, end = (_part(x[:, None, :, None], chunk) for x in (t.key_start, t.key_end))
         scores.masked_fill_((keys < start) | (keys >= end), -math.inf)

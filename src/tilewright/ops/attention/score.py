@@ -14,7 +14,7 @@ import triton.language as tl
 
 from tilewright.core.arguments import Strided
 from tilewright.core.triton_compat import given
-from tilewright.ops.attention.job import Job
+from tilewright.ops.attention.job import Job, Sequence
 
 HIDDEN = tl.constexpr(float("-inf"))
 
@@ -28,6 +28,8 @@ class Score(NamedTuple):
     bias: Any
     sinks: Any
     mask: Any
+    keep: Any  # a layout's, unless the block lists have dealt with it
+    block: Any
     key_start: Any
     key_end: Any
     seed: Any
@@ -40,6 +42,8 @@ class Block(NamedTuple):
     heads: Any
     queries: Any
     keys: Any
+    first_secret: Any  # dropout's, for this sequence and head
+    second_secret: Any
 
 
 @triton.jit
@@ -77,9 +81,9 @@ def tanh(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def scores_of(
-    job: Job, block: Block, products: tl.tensor, bias: tl.tensor, masked: tl.tensor, F: tl.constexpr
+    job: Job, block: Block, products: tl.tensor, bias: tl.tensor, F: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """From `q . k` to scores, with `HIDDEN` for keys that do not count. Also returns the softcap's slope."""
+    """From `q . k` to scores. Also returns the softcap's slope."""
     scores, slope = products, products
     if job.score.softcap is not None:
         capped = tanh(products * job.score.softcap_input, F)
@@ -93,9 +97,14 @@ def scores_of(
         steepness = tl.load(job.score.slopes.pointer + lane + block.heads * job.score.slopes.strides[1])
         distance = (block.queries + block.sequence.offset - block.keys).to(scores.dtype)
         scores -= steepness.to(scores.dtype) * tl.abs(distance)
-    if masked:
-        scores = tl.where(visible(job, block, F), scores, HIDDEN)
     return scores, slope
+
+
+@triton.jit
+def through_softcap(job: Job, gradient: tl.tensor, slope: tl.tensor) -> tl.tensor:
+    if job.score.softcap is not None:
+        gradient *= slope
+    return gradient
 
 
 @triton.jit
@@ -105,8 +114,8 @@ def range_bound(bound: Strided, sequence: tl.tensor, queries: tl.tensor, job: Jo
 
 
 @triton.jit
-def visible(job: Job, block: Block, F: tl.constexpr) -> tl.tensor:
-    """Each query's limits are gathered into one interval, which leaves two comparisons for an element."""
+def hide(job: Job, block: Block, scores: tl.tensor) -> tl.tensor:
+    """`HIDDEN` for the keys that do not count. Each query's limits are first gathered into one interval."""
     position = block.queries + block.sequence.offset
     end = tl.where(block.queries < block.sequence.q_len, block.sequence.k_len, 0)
     if job.right is not None:
@@ -121,7 +130,12 @@ def visible(job: Job, block: Block, F: tl.constexpr) -> tl.tensor:
         counts &= block.keys >= start
     if given(job.score.mask):
         counts &= element(job.score.mask, block) != 0
-    return counts
+    if given(job.score.keep):
+        lane = block.sequence.index * job.score.keep.strides[0] + block.heads * job.score.keep.strides[1]
+        rows, columns = block.queries // job.score.block, block.keys // job.score.block
+        found = job.score.keep.pointer + lane + rows * job.score.keep.strides[2] + columns * job.score.keep.strides[3]
+        counts &= tl.load(found, counts, other=0) != 0
+    return tl.where(counts, scores, HIDDEN)
 
 
 @triton.jit
@@ -132,15 +146,26 @@ def scramble(x: tl.tensor, first_key: tl.tensor, second_key: tl.tensor) -> tl.te
 
 
 @triton.jit
-def survives(job: Job, block: Block) -> tl.tensor:
-    """Dropout's mask: the top bits of the product of an odd random word for the query and one for the key.
+def block_of(job: Job, sequence: Sequence, heads: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> Block:
+    first, second = 0, 0
+    if job.score.seed is not None:
+        seed = tl.load(job.score.seed)
+        low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+        first = scramble(heads, scramble(sequence.index, low, high), low)
+        second = scramble(heads, scramble(sequence.index, high, low + 1), high)
+    return Block(sequence, heads, queries, keys, first, second)
 
-    The words depend on the seed, the sequence, the head and the position alone, so every tiling sees the same mask.
-    An element costs one multiplication, a small part of what Philox would.
+
+@triton.jit
+def after_dropout(job: Job, block: Block, weights: tl.tensor) -> tl.tensor:
+    """Zeroes the weights that are dropped. Scaling up the others is left to the end of the sums.
+
+    The mask is the top bits of the product of an odd random word for the query and one for the key. The words depend
+    on the seed, the sequence, the head and the position alone, so every tiling sees the same mask, and an element
+    costs one multiplication, a small part of what Philox would.
     """
-    seed = tl.load(job.score.seed)
-    low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
-    first = scramble(block.heads, scramble(block.sequence.index, low, high), low)
-    second = scramble(block.heads, scramble(block.sequence.index, high, low + 1), high)
-    words = (scramble(block.queries, first, second) | 1) * (scramble(block.keys, second, first + 1) | 1)
-    return words >= job.score.drop_below.to(tl.uint32) * 2
+    if job.score.seed is not None:
+        query_words = scramble(block.queries, block.first_secret, block.second_secret) | 1
+        key_words = scramble(block.keys, block.second_secret, block.first_secret + 1) | 1
+        weights = tl.where(query_words * key_words >= job.score.drop_below.to(tl.uint32) * 2, weights, 0.0)
+    return weights

@@ -1,6 +1,6 @@
 """The softmax a block at a time, and its gradient.
 
-A row is summarised by a *shift*, its largest score, and the logarithm of its sum after the shift. The two are kept
+A row is summarised by a *shift*, at or near its largest score, and the logarithm of its sum after the shift. The two are kept
 apart: with a bias of -1e9 on a whole row, their float32 sum would lose the second. A modest shift may be
 folded into the logarithm, though, and where all of them are, the Hopper backward pass skips the subtraction.
 """
@@ -11,9 +11,8 @@ import triton
 import triton.language as tl
 
 from tilewright.core.triton_compat import given
-from tilewright.ops.attention import score
 from tilewright.ops.attention.job import Job, Sequence, row_numbers
-from tilewright.ops.attention.score import HIDDEN, Block
+from tilewright.ops.attention.score import HIDDEN
 
 MODEST = tl.constexpr(256.0)
 LN_2 = tl.constexpr(0.6931471805599453)
@@ -25,7 +24,7 @@ class Rows(NamedTuple):
     stats: Any  # the shifts, and `count` further on the logarithms
     count: Any
     lse: Any  # forward
-    delta: Any  # backward: dO . O, less the gradient of the LSE
+    delta: Any  # backward: dO . O, less the gradient of the LSE, times 1 - dropout
     shifted: Any  # backward: points to whether any shift is not 0
     grad_scale: Any  # backward: points to the factor that dO was multiplied by, or None
 
@@ -43,19 +42,14 @@ def begin(job: Job, sequence: Sequence, heads: tl.tensor, DTYPE: tl.constexpr) -
 
 @triton.jit
 def advance(
-    job: Job, block: Block, scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, X: tl.constexpr = 0
+    job: Job, scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The block's weights, the new maximum and sum, and the factor by which the output so far shrinks."""
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     shift = tl.where(new_max == HIDDEN, 0.0, new_max)
     shrink = tl.exp2((row_max - shift) * job.score.unit)
     weights = tl.exp2((scores - shift[:, None]) * job.score.unit)
-    if X:
-        weights = tl.exp2(tl.fma(scores, job.score.unit, (shift * job.score.unit * -1)[:, None]))
-    row_sum = tl.fma(row_sum, shrink, tl.sum(weights, 1))
-    if job.score.seed is not None:
-        weights = tl.where(score.survives(job, block), weights, 0.0)
-    return weights, new_max, row_sum, shrink
+    return weights, new_max, tl.fma(row_sum, shrink, tl.sum(weights, 1)), shrink
 
 
 @triton.jit
@@ -109,27 +103,21 @@ def probabilities(job: Job, shifted: tl.tensor, log_sum: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def after_dropout(job: Job, block: Block, values: tl.tensor) -> tl.tensor:
+def score_gradient(
+    job: Job, weights: tl.tensor, kept: tl.tensor, weight_grad: tl.tensor, delta: tl.tensor
+) -> tl.tensor:
+    """`kept` is `weights` after dropout, and `weight_grad` is dO . v."""
+    if job.score.seed is None:
+        return weights * (weight_grad - delta)
+    else:
+        return tl.fma(kept, weight_grad, weights * (delta * -1))
+
+
+@triton.jit
+def gradient_factor(job: Job, rows: Rows, factor: tl.tensor) -> tl.tensor:
+    """`factor`, times what every gradient's sum leaves out: dropout's scaling, and the undoing of dO's."""
     if job.score.seed is not None:
-        values = tl.where(score.survives(job, block), values * job.score.keep_scale, 0.0)
-    return values
-
-
-@triton.jit
-def score_gradient(job: Job, block: Block, weights: tl.tensor, weight_grad: tl.tensor, delta: tl.tensor) -> tl.tensor:
-    """`weight_grad` is dO . v. With `weights` through `before_softcap`, this is the gradient of `scale * q . k`."""
-    return weights * (after_dropout(job, block, weight_grad) - delta)
-
-
-@triton.jit
-def before_softcap(job: Job, weights: tl.tensor, slope: tl.tensor) -> tl.tensor:
-    if job.score.softcap is not None:
-        weights *= slope
-    return weights
-
-
-@triton.jit
-def unscaled(rows: Rows, gradient: tl.tensor) -> tl.tensor:
+        factor = factor * job.score.keep_scale
     if rows.grad_scale is not None:
-        gradient *= 1 / tl.load(rows.grad_scale)
-    return gradient
+        factor = factor / tl.load(rows.grad_scale)
+    return factor

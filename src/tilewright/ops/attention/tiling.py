@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import triton
-import triton.language as tl
 
 from tilewright.core.integers import next_power_of_two
 from tilewright.core.launch import OutOfSharedMemory
@@ -13,9 +11,13 @@ from tilewright.core.plan import Plan
 from tilewright.ops.attention.job import Form
 from tilewright.ops.attention.problem import Options, Tensors
 
-# (own rows, walked rows, warps, stages), by the most bytes in a row of Q, K or V
-FORWARD = {128: (128, 64, 4, 3), 256: (128, 64, 8, 3), 512: (64, 32, 4, 2), 1024: (32, 32, 8, 1)}
-BACKWARD = {128: (64, 64, 4, 2), 256: (64, 32, 4, 3), 512: (32, 32, 8, 2), 1024: (16, 16, 8, 1)}
+# For each kernel and the most bytes in a row of Q, K or V: own rows, walked rows, warps and stages.
+SHAPES = {
+    "forward": {128: (128, 64, 4, 3), 256: (128, 64, 8, 3), 768: (128, 32, 8, 2), 1024: (32, 32, 8, 1)},
+    "queries": {128: (128, 64, 8, 3), 256: (128, 64, 8, 2), 768: (64, 32, 4, 2), 1024: (16, 16, 8, 1)},
+    "keys": {128: (64, 64, 4, 2), 256: (64, 32, 4, 3), 768: (64, 32, 4, 2), 1024: (16, 16, 8, 1)},
+    "bias": {256: (128, 64, 8, 2), 768: (32, 32, 4, 1), 1024: (16, 16, 4, 1)},
+}
 SMALLEST = (16, 16, 8, 1)
 
 
@@ -23,31 +25,39 @@ SMALLEST = (16, 16, 8, 1)
 class TritonForm(Form):
     head_size: int = 0  # D and Dv, padded
     value_size: int = 0
+    parts: int = 1  # see `products`
     precision: str = "ieee"
     half_sums: bool = False
 
 
-Launcher = Callable[[TritonForm, dict[str, int]], None]
+def within_blocks(block: int, own: int, walked: int, stages: int) -> tuple[int, int, int, int]:
+    """Tiles no larger than a layout's blocks visit nothing that it hides."""
+    own, walked = min(own, max(block, MERGE)), min(walked, block)
+    return own, walked, max(own // 16, 1) * WARPS, stages
+
+
+MERGE, WARPS = 0, 1
 
 
 def launch_largest(
-    plan: Plan,
-    t: Tensors,
-    options: Options,
-    table: dict[int, tuple[int, int, int, int]],
-    by_keys: bool,
-    launch: Launcher,
+    plan: Plan, t: Tensors, options: Options, kernel: str, launch: Callable[[TritonForm, dict[str, int]], None]
 ) -> None:
     """Only the compiler knows how much shared memory a kernel takes, so step down until it is content."""
     head, value = (max(next_power_of_two(x.shape[3]), 16) for x in (t.q, t.v))
-    row_bytes = max(head, value) * options.tile.itemsize * (2 if options.tile.itemsize > 2 else 1)
-    own, walked, warps, stages = next((shape for most, shape in table.items() if row_bytes <= most), SMALLEST)
-    precision = "ieee" if options.tile != torch.float32 else "tf32" if options.tf32 else "tf32x3"
+    in_parts = options.tile == torch.float32 and not options.tf32 and 200 * (head + value) <= plan.target.shared_memory
+    row_bytes = max(head, value) * (6 if in_parts else 2 if options.tile.itemsize == 2 else 2 * options.tile.itemsize)
+    own, walked, warps, stages = next((shape for most, shape in SHAPES[kernel].items() if row_bytes <= most), SMALLEST)
+    if options.block and kernel != "bias":
+        own, walked, warps, stages = within_blocks(options.block, own, walked, stages)
     while True:
-        queries, keys = (walked, own) if by_keys else (own, walked)
-        half_sums = options.accumulator == torch.float16
         form = TritonForm(
-            queries, keys, by_keys, head_size=head, value_size=value, precision=precision, half_sums=half_sums
+            *((walked, own) if kernel == "keys" else (own, walked)),
+            by_keys=kernel == "keys",
+            head_size=head,
+            value_size=value,
+            parts=3 if in_parts else 1,
+            precision="tf32" if options.tf32 else "ieee",
+            half_sums=options.accumulator == torch.float16,
         )
         try:
             return launch(form, {"num_warps": warps, "num_stages": stages})
@@ -56,24 +66,6 @@ def launch_largest(
                 stages -= 1
             elif max(own, walked) > 16:
                 own, walked = (own // 2, walked) if own > walked else (own, walked // 2)
-            elif precision == "tf32x3":  # which keeps two copies of its operands
-                precision = "ieee"
             else:
                 sizes = f"head sizes {t.q.shape[3]} and {t.v.shape[3]} in {options.tile}"
                 raise ValueError(f"attention with {sizes} does not fit {plan.target.name}: {error}") from None
-
-
-@triton.jit
-def product(left: tl.tensor, right: tl.tensor, total: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """`total + left @ right`, with `left` rounded to the tiles' type. `total` may be None.
-
-    With float16 sums, the matrix units sum one block in float16. The sum over blocks stays float32, or it would overflow.
-    """
-    left = left.to(right.dtype)
-    if F.half_sums:
-        result = tl.dot(left, right, out_dtype=tl.float16).to(tl.float32)
-        return result if total is None else total + result
-    else:
-        return tl.dot(
-            left, right, total, F.precision, out_dtype=tl.float64 if right.dtype == tl.float64 else tl.float32
-        )

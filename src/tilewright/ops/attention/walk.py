@@ -64,10 +64,12 @@ def walk_of(job: Job, tile: Tile, F: tl.constexpr) -> Walk:
 
 @triton.jit
 def visit(job: Job, tile: Tile, walk: Walk, step: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The query head and the block of a step, and whether it needs a mask. A step past the end is wholly masked."""
+    """The query head and the block of a step, and whether it needs a mask. A step past the end must add nothing."""
     head, place = tile.head, step
     if given(job.lists):
-        entry = tl.load(walk.entries + step, step < walk.steps, other=1)
+        entry = tl.load(
+            walk.entries + step, step < walk.steps, other=1 if F.by_keys else 2 * tl.cdiv(job.k_len, F.keys) + 1
+        )
         place = entry >> 1
     if F.shared:
         member = (tl.cast(place, tl.uint32) // tl.maximum(walk.blocks, 1).to(tl.uint32)).to(tl.int32)

@@ -1,8 +1,8 @@
 """What happens to a finished accumulator, on both backends.
 
 An accumulator arrives as a tuple of column chunks, so that a heavy epilogue works on a few registers at a time. The
-backend brings the function that stores a chunk: `store(sink, place, values, staging, TURN, F)`, where `TURN` counts
-the tile's stores.
+backend brings two functions, and a `context` of its own for them: `store(sink, place, values, context, TURN, F)`, where
+`TURN` counts the tile's stores, and `recall(pre, place, context, CHUNK, F)`, which reads the kept pre-activation.
 """
 
 from collections.abc import Callable
@@ -96,7 +96,7 @@ def load(sink: Sink, place: Place) -> tl.tensor:
 
 @triton.jit
 def store_directly(
-    sink: Sink, place: Place, values: tl.tensor, staging: tl.tensor, TURN: tl.constexpr, F: tl.constexpr
+    sink: Sink, place: Place, values: tl.tensor, context: tl.tuple, TURN: tl.constexpr, F: tl.constexpr
 ) -> None:
     pointers, inside = addresses(sink, place)
     tl.store(pointers, values.to(sink.pointer.dtype.element_ty), inside)
@@ -110,24 +110,13 @@ def chunk_place(first: Place, CHUNK: tl.constexpr) -> Place:
 
 @triton.jit
 def finish(
-    chunks: tl.tuple,
-    first: Place,
-    outputs: Outputs,
-    space: Space,
-    store: tl.constexpr,
-    staging: tl.tensor,
-    F: tl.constexpr,
+    chunks: tl.tuple, first: Place, outputs: Outputs, store: tl.constexpr, context: tl.tuple, F: tl.constexpr
 ) -> None:
     """`first` is the place of the first chunk."""
-    if outputs.row_weights is not None:
-        finish_backward(chunks, first, outputs, space, store, staging, F)
-    else:
-        COUNT: tl.constexpr = len(chunks) // F.halves
-        for i in tl.static_range(COUNT):
-            pre = (chunks[i],)
-            if F.halves == 2:
-                pre = (chunks[i], chunks[COUNT + i])
-            finish_chunk(pre, chunk_place(first, i), outputs, store, staging, i, F)
+    COUNT: tl.constexpr = len(chunks) // F.halves
+    for i in tl.static_range(COUNT):
+        pre = (chunks[i], chunks[COUNT + i]) if F.halves == 2 else (chunks[i],)
+        finish_chunk(pre, chunk_place(first, i), outputs, store, context, i, F)
 
 
 @triton.jit
@@ -136,7 +125,7 @@ def finish_chunk(
     place: Place,
     outputs: Outputs,
     store: tl.constexpr,
-    staging: tl.tensor,
+    context: tl.tuple,
     CHUNK: tl.constexpr,
     F: tl.constexpr,
 ) -> None:
@@ -149,21 +138,18 @@ def finish_chunk(
         pre = biased
     KEPT: tl.constexpr = F.halves if given(outputs.pre) else 0
     for half in tl.static_range(KEPT):
-        store(outputs.pre[half], place, pre[half], staging, CHUNK * (KEPT + 1) + half, F)
+        store(outputs.pre[half], place, pre[half], context, CHUNK * (KEPT + 1) + half, F)
     values = activations.activate(pre, F)
     if F.accumulate:
         values += load(outputs.out[0], place).to(values.dtype)
     if F.source == "ragged_rows" and (given(outputs.bias) or F.function == "sigmoid"):
         values = tl.where(place.tile.live, values, 0.0)
-    store(outputs.out[0], place, values, staging, CHUNK * (KEPT + 1) + KEPT, F)
+    store(outputs.out[0], place, values, context, CHUNK * (KEPT + 1) + KEPT, F)
 
 
 @triton.jit
-def load_pre(outputs: Outputs, place: Place, F: tl.constexpr) -> tl.tuple:
-    pre = ()
-    for half in tl.static_range(F.halves):
-        pre += (load(outputs.pre[half], place),)
-    return pre
+def recall_directly(pre: tl.tuple, place: Place, context: tl.tuple, CHUNK: tl.constexpr, F: tl.constexpr) -> tl.tuple:
+    return [load(half, place) for half in pre]
 
 
 @triton.jit
@@ -173,24 +159,23 @@ def finish_backward(
     outputs: Outputs,
     space: Space,
     store: tl.constexpr,
-    staging: tl.tensor,
+    recall: tl.constexpr,
+    context: tl.tuple,
     F: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = chunks[0].dtype
     inside = first.rows < first.tile.row_end
     weights = tl.load(outputs.row_weights + first.rows, inside, other=0.0).to(DTYPE)
     dots = first.rows.to(DTYPE) * 0
-    upcoming = load_pre(outputs, first, F)
     for i in tl.static_range(len(chunks)):
         place = chunk_place(first, i)
-        pre = (upcoming[0].to(DTYPE), upcoming[F.halves - 1].to(DTYPE))
-        if i + 1 < len(chunks):  # in flight while this chunk is stored
-            upcoming = load_pre(outputs, chunk_place(first, i + 1), F)
+        kept = recall(outputs.pre, place, context, i, F)
+        pre = (kept[0].to(DTYPE), kept[F.halves - 1].to(DTYPE))
         value, grads = activations.differentiate(pre, chunks[i] * weights, F)
-        dots += tl.sum(tl.where(place.columns < place.column_end, chunks[i] * value, 0.0), 1)[:, None]
+        dots += tl.sum(chunks[i] * value, 1)[:, None]
         for half in tl.static_range(F.halves):
-            store(outputs.out[half], place, grads[half], staging, i * (F.halves + 1) + half, F)
-        store(outputs.weighted, place, value * weights, staging, i * (F.halves + 1) + F.halves, F)
+            store(outputs.out[half], place, grads[half], context, i * (F.halves + 1) + half, F)
+        store(outputs.weighted, place, value * weights, context, i * (F.halves + 1) + F.halves, F)
     tl.store(outputs.row_dots + (first.column // F.width).to(tl.int64) * space.m + first.rows, dots, inside)
 
 
@@ -201,15 +186,15 @@ def store_part(
     within: Place,
     parts: Sink,
     store: tl.constexpr,
-    staging: tl.tensor,
+    context: tl.tuple,
     F: tl.constexpr,
 ) -> None:
     """With a split K: keep the accumulator as it is, in [1, items, rows, columns]. `within` is relative to the tile."""
     zero, rows, columns = 0, F.rows, F.columns
-    tile = Tile(zero, item, zero, rows, zero, zero, zero, zero, within.tile.live)
+    tile = Tile(zero, item, zero, rows, zero, zero, zero, zero, zero, within.tile.live)
     first = Place(tile, within.row, within.column, within.rows, within.columns, columns)
     for i in tl.static_range(len(chunks)):
-        store(parts, chunk_place(first, i), chunks[i], staging, i, F)
+        store(parts, chunk_place(first, i), chunks[i], context, i, F)
 
 
 @triton.jit
@@ -220,14 +205,17 @@ def conclude(
     outputs: Outputs,
     space: Space,
     store: tl.constexpr,
-    staging: tl.tensor,
+    recall: tl.constexpr,
+    context: tl.tuple,
     F: tl.constexpr,
 ) -> None:
     """The end of a work item. `within` is the first chunk's place relative to the tile."""
     if space.split is not None:
-        store_part(chunks, item, within, outputs.out[0], store, staging, F)
+        store_part(chunks, item, within, outputs.out[0], store, context, F)
+    elif outputs.row_weights is not None:
+        finish_backward(chunks, absolute(within), outputs, space, store, recall, context, F)
     else:
-        finish(chunks, absolute(within), outputs, space, store, staging, F)
+        finish(chunks, absolute(within), outputs, store, context, F)
 
 
 @triton.jit

@@ -16,13 +16,15 @@ from tilewright.ops.gemm import entries, epilogue, schedule, stages, tiles
 from tilewright.ops.gemm.epilogue import Outputs, Place
 from tilewright.ops.gemm.problem import Product
 from tilewright.ops.gemm.schedule import Config
-from tilewright.ops.gemm.tiles import Space
+from tilewright.ops.gemm.tiles import Space, Tile
 
 CONFIGS = {  # by the operands' size in bytes
     2: (Config(128, 128, 520, 8), Config(64, 128, 400, 8), Config(64, 64, 280, 8)),
     4: (Config(128, 64, 40, 8), Config(64, 64, 35, 8)),
     8: (Config(64, 64, 25, 8),),
 }
+BLOCK_WIDTHS = {2: (128, 64), 4: (64,), 8: (32,)}
+SMALL_DEPTH, STAGES, SMALL_WARPS = 64, 4, 2
 DEPTH = {2: 64, 4: 16, 8: 16}
 
 
@@ -42,16 +44,25 @@ def built_in(dtype: torch.dtype) -> Sequence[Config]:
 
 def multiply(plan: Plan, product: Product, only: Config | None = None) -> Tensor | None:
     size = product.a.element_size()
-    configs = [only] if only else schedule.configs_for(plan.target, "portable", product, CONFIGS[size])
-    heavy = product.row_weights is not None  # this epilogue holds five tiles at once
-    config, split = schedule.choose(
-        plan.target, product, [c for c in configs if not heavy or c.rows == 64], DEPTH[size]
-    )
-    stage_bytes = (config.rows + config.columns) * DEPTH[size] * size
-    form = tiles.form_of(product, config, DEPTH[size], min(4, (plan.target.shared_memory - 2048) // stage_bytes))
+    depth, heavy = DEPTH[size], product.row_weights is not None  # that epilogue holds five tiles at once
+    if product.blocks:
+        configs = schedule.block_configs(product, BLOCK_WIDTHS[size], CONFIGS[size][0].tflops)
+        depth = SMALL_DEPTH if size == 2 and product.source == "sparse_out" and product.blocks.size <= 32 else depth
+    else:
+        tuned = [only] if only else schedule.configs_for(plan.target, "portable", product, CONFIGS[size])
+        configs = [config for config in tuned if not heavy or config.rows == 64]
+    config, split = schedule.choose(plan.target, product, configs, depth)
+    stage_bytes = (config.rows + config.columns) * depth * size
+    form = tiles.form_of(product, config, depth, min(STAGES, (plan.target.shared_memory - 2048) // stage_bytes))
     space = tiles.space_of(plan, product, config, split, form)
     a, b = Operand(*strided(product.a), product.a_gather), Operand(*strided(product.b), product.b_gather)
-    warps = 8 if heavy or config.rows * config.columns * size >= 32768 else 4
+    warps = (
+        8
+        if heavy or config.rows * config.columns * size >= 32768
+        else 4
+        if config.rows * config.columns > 1024
+        else SMALL_WARPS
+    )
 
     def main_loop(outputs: Outputs) -> None:
         plan.launch(gemm_kernel, space.items, a, b, outputs, space, form, num_warps=warps, num_stages=form.stages)
@@ -67,38 +78,42 @@ group_sum = entries.group_sum
 
 
 @triton.jit
-def gathered(operand: Operand, index: tl.tensor, end: tl.tensor, RAGGED: tl.constexpr) -> tl.tensor:
-    if RAGGED and operand.gather is not None:
-        index = tl.load(operand.gather + index, index < end, other=0)
-    return index
+def addresses(
+    operand: Operand, space: Space, tile: Tile, within: tl.tensor, ks: tl.tensor, SIDE: tl.constexpr, F: tl.constexpr
+) -> tl.tensor:
+    """`within` counts the tile's rows of "a" or columns of "b", and is shaped to broadcast against `ks`."""
+    inner, across, along = tiles.operand_at(space, tile, ks, SIDE, F)
+    across += within
+    if operand.gather is not None:
+        if F.source == "ragged_depth":
+            along = tl.load(operand.gather + ks, ks < tile.k_end, other=0)
+        else:
+            across = tl.load(operand.gather + across, across < tile.row_end, other=0)
+    rows, columns = (across, along) if SIDE == "a" else (along, across)
+    start = operand.pointer + tile.outer * operand.strides[0] + inner * operand.strides[1]
+    return start + rows * operand.strides[2] + columns * operand.strides[3]
 
 
 @triton.jit
 def gemm_kernel(a: Operand, b: Operand, outputs: Outputs, space: Space, F: tl.constexpr) -> None:
+    SUM: tl.constexpr = tl.float64 if a.pointer.dtype.element_ty == tl.float64 else tl.float32
     item = tl.program_id(0)
     if item < tiles.item_count(space, F):
         tile = tiles.item_at(space, item, F)
-        SUM: tl.constexpr = tl.float64 if a.pointer.dtype.element_ty == tl.float64 else tl.float32
-        BY_DEPTH: tl.constexpr = F.source == "ragged_depth"
-        rows, columns = tile.row + tl.arange(0, F.rows), tile.column + tl.arange(0, F.width)
-        a_rows = gathered(a, rows, tile.row_end, not BY_DEPTH)
-        a_start = epilogue.batch_start(a, tile) + a_rows[:, None] * a.strides[2]
-        b_start = epilogue.batch_start(b, tile) + columns[None, :] * b.strides[3]
-        first = tl.zeros([F.rows, F.width], SUM)
-        second = tl.zeros([F.rows, F.width], SUM)
+        rows, columns = tl.arange(0, F.rows)[:, None], tl.arange(0, F.width)[None, :]
+        first, second = tl.zeros([F.rows, F.width], SUM), tl.zeros([F.rows, F.width], SUM)
         for step in range(tl.maximum(tile.steps, 1)):  # a loop that may be skipped makes ptxas serialize wgmma
             ks = tile.k + step * F.depth + tl.arange(0, F.depth)
-            a_inside = (rows < tile.row_end)[:, None] & (ks < tile.k_end)[None, :]
-            b_inside = (ks < tile.k_end)[:, None] & (columns < space.n)[None, :]
-            left = tl.load(a_start + gathered(a, ks, tile.k_end, BY_DEPTH)[None, :] * a.strides[3], a_inside, other=0.0)
-            right = b_start + gathered(b, ks, tile.k_end, BY_DEPTH)[:, None] * b.strides[2]
+            a_inside = (tile.row + rows < tile.row_end) & (ks[None, :] < tile.k_end)
+            b_inside = (ks[:, None] < tile.k_end) & (tile.column + columns < space.n)
+            left = tl.load(addresses(a, space, tile, rows, ks[None, :], "a", F), a_inside, other=0.0)
+            right = addresses(b, space, tile, columns, ks[:, None], "b", F)
             first = tl.dot(left, tl.load(right, b_inside, other=0.0), first, F.precision, out_dtype=SUM)
             if F.width < F.columns:
                 right += space.n * b.strides[3]
                 second = tl.dot(left, tl.load(right, b_inside, other=0.0), second, F.precision, out_dtype=SUM)
-        chunks = (first,)
-        if F.width < F.columns:
-            chunks = (first, second)
-        zero = 0
-        within = Place(tile, zero, zero, tl.arange(0, F.rows)[:, None], tl.arange(0, F.width)[None, :], space.n)
-        epilogue.conclude(chunks, item, within, outputs, space, epilogue.store_directly, None, F)
+        zero, chunks = 0, (first, second) if F.width < F.columns else (first,)
+        within = Place(tile, zero, zero, rows, columns, space.n)
+        epilogue.conclude(
+            chunks, item, within, outputs, space, epilogue.store_directly, epilogue.recall_directly, None, F
+        )

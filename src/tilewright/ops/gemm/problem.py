@@ -32,6 +32,19 @@ class Options(NamedTuple):
     tf32: bool = False
 
 
+class Blocks(NamedTuple):
+    """Where the blocks of a sparse matrix are. Its values are a `[batch, blocks, size, size]` tensor.
+
+    For a sparse operand, each row of `work` is (head, the result's inner batch index, its row or column of blocks,
+    first entry, entries), and each of `entries` is (index into the values, block along K).
+    For a sparse result, each row of `entries` is (head, row, column).
+    """
+
+    size: int
+    entries: Tensor
+    work: Tensor | None = None
+
+
 @dataclass(frozen=True)
 class Product:
     """`out = epilogue(a @ b)`. Every matrix has two batch axes in front, which broadcast.
@@ -40,6 +53,7 @@ class Product:
     - "dense": as it stands.
     - "ragged_rows": `offsets` divide the rows of `a` and `out`, and group `g` uses `b[0, g]`.
     - "ragged_depth": `offsets` divide the summed axis, and group `g` makes `out[0, g]`.
+    - "sparse_a", "sparse_b", "sparse_out": that matrix holds only the `blocks`.
 
     The axis that `offsets` divide may be gathered: its index `i` then stands for `a_gather[i]` or `b_gather[i]`.
 
@@ -52,6 +66,7 @@ class Product:
     out: Tensor
     source: str = "dense"
     offsets: Tensor | None = None
+    blocks: Blocks | None = None
     a_gather: Tensor | None = None
     b_gather: Tensor | None = None
     split_k: int = 1
@@ -74,7 +89,7 @@ class Product:
 
     @property
     def n(self) -> int:
-        return self.b.shape[3] // (1 + self.gated)
+        return self.out.shape[3] if self.blocks else self.b.shape[3] // (1 + self.gated)
 
     @property
     def k(self) -> int:

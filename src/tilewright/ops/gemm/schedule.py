@@ -13,7 +13,7 @@ from tilewright.core.integers import cdiv
 from tilewright.core.target import Target
 from tilewright.ops.gemm.problem import Product
 
-BANDS = (4, 8, 16, 32)
+BANDS = (1, 4, 8, 16, 32)
 LEAST_STEPS = 4  # in a part, when the split is ours to choose
 PART_BYTES_PER_MICROSECOND = 2.5e6
 REDUCTION_MICROSECONDS = 3.0
@@ -64,9 +64,21 @@ def configs_for(target: Target, backend: str, product: Product, built_in: Sequen
     return [found.get((c.rows, c.columns)) or dataclasses.replace(c, tflops=c.tflops * unmeasured) for c in built_in]
 
 
+def block_configs(product: Product, widths: Sequence[int], tflops: float) -> list[Config]:
+    """For a sparse product: one block on the sparse side, and the widest of `widths` that the dense side fills."""
+    assert product.blocks is not None
+    size, dense = product.blocks.size, product.m if product.source == "sparse_b" else product.n
+    width = next((width for width in widths if width <= dense), widths[-1])
+    rows, columns = {"sparse_a": (size, width), "sparse_b": (width, size), "sparse_out": (size, size)}[product.source]
+    return [Config(rows, columns, tflops * min(rows, columns) / 128)]
+
+
 def tile_count(product: Product, config: Config) -> int:
     """For ragged rows this is an estimate: on average, each group ends in half a tile."""
     row_tiles = cdiv(product.m, config.rows)
+    if product.blocks and product.blocks.work is not None:
+        across = row_tiles if product.source == "sparse_b" else cdiv(product.n, config.columns)
+        return product.out.shape[0] * product.blocks.work.shape[0] * across
     if product.source == "ragged_rows":
         row_tiles = min(row_tiles + product.b.shape[1] // 2, product.m)
     return product.out.shape[0] * product.out.shape[1] * row_tiles * cdiv(product.n << product.gated, config.columns)

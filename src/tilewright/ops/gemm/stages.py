@@ -55,4 +55,4 @@ def add_parts_kernel(parts: tl.tensor, outputs: Outputs, space: Space, F: tl.con
         chunks += (total,)
     zero = 0
     within = Place(tiles.dense_tile(space, index, F), row, zero, rows, columns, space.n)
-    epilogue.finish(chunks, epilogue.absolute(within), outputs, space, epilogue.store_directly, None, F)
+    epilogue.finish(chunks, epilogue.absolute(within), outputs, epilogue.store_directly, None, F)

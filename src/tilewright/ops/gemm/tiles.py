@@ -14,6 +14,8 @@ from tilewright.core.plan import Plan
 from tilewright.ops.gemm.problem import GATES, Product
 from tilewright.ops.gemm.schedule import Config, Split, tile_count
 
+BAND1 = True
+
 
 @dataclass(frozen=True)
 class Form:
@@ -29,6 +31,7 @@ class Form:
     function: str  # the activation, or a gate's activation
     halves: int  # 2 if the pre-activation has a gate and a linear half
     accumulate: bool
+    block: int  # of a sparse matrix, or 0
     stages: int
     precision: str
 
@@ -45,6 +48,7 @@ def form_of(product: Product, config: Config, depth: int, stages: int) -> Form:
         function=GATES.get(product.activation, product.activation),
         halves=1 + (product.activation in GATES),
         accumulate=product.accumulate,
+        block=product.blocks.size if product.blocks else 0,
         stages=stages,
         precision="tf32" if product.tf32 else "ieee",
     )
@@ -62,6 +66,9 @@ class Space(NamedTuple):
     items: Any  # more than `tiles` when K is split
     groups: Any  # Ragged or None
     split: Any  # Split or None
+    entries: Any  # of `Blocks`, or None
+    work: Any
+    work_count: Any
 
 
 class Tile(NamedTuple):
@@ -73,6 +80,7 @@ class Tile(NamedTuple):
     k: Any
     k_end: Any
     steps: Any
+    head: Any  # the dense operands' `inner`
     live: Any  # false for the rows past the last offset
 
 
@@ -88,7 +96,10 @@ def space_of(plan: Plan, product: Product, config: Config, split: Split | None, 
     m = Size(product.m) if form.a_transposed else product.m
     k = Size(product.k) if not form.a_transposed or form.b_transposed else product.k
     items = split.items(tiles) if split else tiles
-    return Space(m, Size(product.n), k, product.out.shape[1], config.band, tiles, items, groups, split)
+    entries, work = product.blocks[1:] if product.blocks else (None, None)
+    lists = entries, work, None if work is None else work.shape[0]
+    band = 1 if product.source == "ragged_depth" and BAND1 else config.band  # whole rows at a time are written fastest
+    return Space(m, Size(product.n), k, product.out.shape[1], band, tiles, items, groups, split, *lists)
 
 
 @triton.jit
@@ -107,6 +118,8 @@ def item_at(space: Space, index: tl.tensor, F: tl.constexpr) -> Tile:
         tile = dense_tile(space, index, F)
         start, end = ragged.extent(space.groups, tile.inner)
         return over(tile, start, end, F)
+    elif space.work is not None:
+        return block_list_tile(space, index, F)
     elif space.split is not None:
         return split_part(space, index, F)
     else:
@@ -116,7 +129,7 @@ def item_at(space: Space, index: tl.tensor, F: tl.constexpr) -> Tile:
 @triton.jit
 def over(tile: Tile, k: tl.tensor, k_end: tl.tensor, F: tl.constexpr) -> Tile:
     steps = tl.cdiv(k_end - k, F.depth)
-    return Tile(tile.outer, tile.inner, tile.row, tile.row_end, tile.column, k, k_end, steps, tile.live)
+    return Tile(tile.outer, tile.inner, tile.row, tile.row_end, tile.column, k, k_end, steps, tile.head, tile.live)
 
 
 @triton.jit
@@ -126,7 +139,9 @@ def dense_tile(space: Space, index: tl.tensor, F: tl.constexpr) -> Tile:
     row, column = in_bands(index % (row_tiles * column_tiles), row_tiles, column_tiles, space.band)
     outer, inner = batch // space.inner_batches, batch % space.inner_batches
     k, live = 0, True
-    return Tile(outer, inner, row * F.rows, space.m, column * F.width, k, space.k, tl.cdiv(space.k, F.depth), live)
+    return Tile(
+        outer, inner, row * F.rows, space.m, column * F.width, k, space.k, tl.cdiv(space.k, F.depth), inner, live
+    )
 
 
 @triton.jit
@@ -137,7 +152,51 @@ def ragged_rows_tile(space: Space, index: tl.tensor, F: tl.constexpr) -> Tile:
     live = group < space.groups.groups
     zero, k_end = 0, tl.where(live, space.k, 0)
     first_row, expert = start + place * F.rows, tl.where(live, group, 0)
-    return Tile(zero, expert, first_row, end, column * F.width, zero, k_end, tl.cdiv(k_end, F.depth), live)
+    return Tile(zero, expert, first_row, end, column * F.width, zero, k_end, tl.cdiv(k_end, F.depth), expert, live)
+
+
+@triton.jit
+def block_list_tile(space: Space, index: tl.tensor, F: tl.constexpr) -> Tile:
+    """K runs through the line's entries as if they lay side by side. Lines go first, so they share the dense panel."""
+    panels = tl.cdiv(space.n, F.width) if F.source == "sparse_a" else tl.cdiv(space.m, F.rows)
+    work, panel = space.work + index % space.work_count * 5, index // space.work_count
+    line, k, length = tl.load(work + 2) * F.block, tl.load(work + 3) * F.block, tl.load(work + 4) * F.block
+    row, column = (line, panel % panels * F.width) if F.source == "sparse_a" else (panel % panels * F.rows, line)
+    live = True
+    return Tile(
+        panel // panels,
+        tl.load(work + 1),
+        row,
+        space.m,
+        column,
+        k,
+        k + length,
+        tl.cdiv(length, F.depth),
+        tl.load(work),
+        live,
+    )
+
+
+@triton.jit
+def operand_at(
+    space: Space, tile: Tile, k: tl.tensor, SIDE: tl.constexpr, F: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where the operand "a" or "b" holds the tile's `k`, which may be a scalar or a tensor of them: its inner batch
+    index, the tile's start on its other axis, and the index along K."""
+    across = tile.row if SIDE == "a" else tile.column
+    if F.source == "sparse_out":
+        entry = space.entries + tile.inner.to(tl.int64) * 3
+        return tl.load(entry), tl.load(entry + (1 if SIDE == "a" else 2)) * F.block + across, k
+    elif space.work is None:
+        return tile.head, across, k
+    elif F.source == "sparse_" + SIDE:
+        return tl.load(space.entries + k // F.block * 2, k < tile.k_end, other=0), 0 * across, k % F.block
+    else:
+        return (
+            tile.head,
+            across,
+            tl.load(space.entries + k // F.block * 2 + 1, k < tile.k_end, other=0) * F.block + k % F.block,
+        )
 
 
 @triton.jit

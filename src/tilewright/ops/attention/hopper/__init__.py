@@ -18,6 +18,8 @@ def why_not(target: Target, problem: Problem) -> str | None:
         return f"it sums in float32, not {problem.accumulator}"
     if problem.head_size > 256:
         return f"it takes head sizes up to 256, not {problem.head_size}"
+    if 0 < problem.block < 64:
+        return f"it takes layouts with blocks of 64 and 128, not {problem.block}"
     return None
 
 

@@ -27,27 +27,35 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgro
 from tilewright.core.triton_compat import given
 from tilewright.ops.attention import job as jobs
 from tilewright.ops.attention import score, softmax, walk
-from tilewright.ops.attention.hopper import query_sum, transfers
+from tilewright.ops.attention.hopper import query_sum, supply, transfers
 from tilewright.ops.attention.hopper.query_sum import QuerySum
 from tilewright.ops.attention.hopper.transfers import Rings, Sink, Sources
 from tilewright.ops.attention.job import Job, Sequence, Tile
-from tilewright.ops.attention.score import Block
 from tilewright.ops.attention.softmax import Rows
-from tilewright.ops.attention.walk import Walk
 from tilewright.sm90 import layouts, queue, ring, roles
 from tilewright.sm90.store import as_staging, drain_stores
+from tilewright.sm90.warp import uniform
 
 
 class Work(NamedTuple):
     job: Any
     rings: Any
     statistics: Any  # [stages of Q x 3, queries]
-    shifted: Any
     rows: Any
     dk: Any  # a Sink, or None
     dv: Any
     dq: Any  # a QuerySum, or None
     scratch: Any  # with `dq` the ring of dS, otherwise each consumer's staging buffers
+
+
+class Visit(NamedTuple):
+    """A consumer's time with one tile."""
+
+    tile: Any
+    path: Any
+    owned: Any  # the step of K's and V's ring
+    first: Any  # the first step of the other rings
+    shifted: Any
 
 
 @gluon.jit
@@ -59,7 +67,7 @@ def keys_kernel(
         ring.ring_for(sources.first, F.first_stages, F.consumers, 1 + 32),
         ring.ring_for(sources.second, F.second_stages, F.consumers),
         transfers.bias_rings(sources, F),
-        queue.announcements(F.consumers),
+        queue.announcements(3, F.consumers),
     )
     statistics = gl.allocate_shared_memory(
         gl.float32, [F.first_stages * 3, F.queries], gl.SwizzledSharedLayout(1, 1, 1, [0])
@@ -73,7 +81,7 @@ def keys_kernel(
     roles.specialize(
         consume,
         load,
-        (Work(job, rings, statistics, gl.load(rows.shifted) != 0, rows, dk, dv, dq, scratch), counter, sources, F),
+        (Work(job, rings, statistics, rows, dk, dv, dq, scratch), counter, sources, F),
         F.consumers,
         1,
         24,
@@ -83,9 +91,9 @@ def keys_kernel(
 @gluon.jit
 def load(work: Work, counter: gl.tensor, sources: Sources, F: gl.constexpr) -> None:
     PIECES: gl.constexpr = len(sources.first)
-    index, drawn, owned, step = gl.program_id(0), 0, 0, 0
-    while index < jobs.tile_count(work.job, F):
-        tile = jobs.tile_at(work.job, index, F)
+    index, turn, owned, step = gl.program_id(0), 0, 0, 0
+    tile, exists = supply.open_tile(work.job, work.rings, turn, index, F)
+    while exists:
         path, sequence, key = walk.walk_of(work.job, tile, F), tile.sequence, tile.block * F.keys
         for i in range(path.steps):
             head, block, _masked = walk.visit(work.job, tile, path, i, F)
@@ -111,8 +119,8 @@ def load(work: Work, counter: gl.tensor, sources: Sources, F: gl.constexpr) -> N
                 ring.fetch(work.rings.own, owned, sources.own, own)
                 owned += 1
             step += 1
-        index = queue.draw(counter, work.rings.tiles, drawn, index)
-        drawn += 1
+        index, turn = queue.draw(counter, index), turn + 1
+        tile, exists = supply.open_tile(work.job, work.rings, turn, index, F)
 
 
 @gluon.jit
@@ -131,9 +139,9 @@ def copy_statistics(
 
 @gluon.jit
 def consume(work: Work, counter: gl.tensor, sources: Sources, F: gl.constexpr, WHO: gl.constexpr) -> None:
-    index, drawn, owned, step = gl.program_id(0), 0, 0, 0
-    while index < jobs.tile_count(work.job, F):
-        tile = jobs.tile_at(work.job, index, F)
+    turn, owned, step, shifted = 0, 0, 0, uniform(gl.load(work.rows.shifted)) != 0
+    tile, exists = supply.next_tile(work.job, work.rings, turn, F)
+    while exists:
         path = walk.walk_of(work.job, tile, F)
         totals = ()  # the pieces of dK, then dV
         if given(work.dk):
@@ -141,73 +149,60 @@ def consume(work: Work, counter: gl.tensor, sources: Sources, F: gl.constexpr, W
         if given(work.dv):
             totals += transfers.zeros_for(sources.second)
         if path.steps > 0:
-            totals = sum_over_queries(work, tile, path, totals, owned, step, F, WHO)
+            totals = sum_over_queries(work, Visit(tile, path, owned, step, shifted), totals, F, WHO)
             owned += 1
             step += path.steps
         write_results(work, tile, totals, F, WHO)
-        index = queue.follow(counter, work.rings.tiles, drawn, index)
-        drawn += 1
+        turn += 1
+        tile, exists = supply.next_tile(work.job, work.rings, turn, F)
     drain_stores()
 
 
 @gluon.jit
-def sum_over_queries(
-    work: Work,
-    tile: Tile,
-    path: Walk,
-    totals: gl.tuple,
-    owned: gl.tensor,
-    first: gl.tensor,
-    F: gl.constexpr,
-    WHO: gl.constexpr,
-) -> gl.tuple:
-    ring.wait(work.rings.own, owned)
+def sum_over_queries(work: Work, visit: Visit, totals: gl.tuple, F: gl.constexpr, WHO: gl.constexpr) -> gl.tuple:
+    ring.wait(work.rings.own, visit.owned)
     if given(work.dq):
-        totals, late = one_step(work, tile, path, gl.to_tensor(0), first, owned, totals, None, F, WHO)
-        for i in range(1, path.steps):
-            totals, late = one_step(work, tile, path, i, first + i, owned, totals, late, F, WHO)
-        last = first + path.steps - 1
+        totals, late = one_step(work, visit, gl.to_tensor(0), totals, None, F, WHO)
+        for i in range(1, visit.path.steps):
+            totals, late = one_step(work, visit, i, totals, late, F, WHO)
+        last = visit.first + visit.path.steps - 1
         ring.wait(work.scratch, last)
-        k = ring.peek(work.rings.own, owned, last)[0]
-        query_sum.add(work.dq, late, query_sum.start(work.scratch, last, k, F, WHO), WHO)
+        k = ring.peek(work.rings.own, visit.owned, last)[0]
+        query_sum.add(work.dq, late, query_sum.start(work.scratch, last, k, WHO), WHO)
+        ring.release(work.rings.own, visit.owned)
         roles.meet(0)  # neither consumer reads dS any more, so it can stage the results
     else:
-        for i in range(path.steps):
-            totals, _late = one_step(work, tile, path, i, first + i, owned, totals, None, F, WHO)
-    ring.release(work.rings.own, owned)
+        for i in range(visit.path.steps):
+            totals, _late = one_step(work, visit, i, totals, None, F, WHO)
+        ring.release(work.rings.own, visit.owned)
     return totals
 
 
 @gluon.jit
 def one_step(
-    work: Work,
-    tile: Tile,
-    path: Walk,
-    i: gl.tensor,
-    step: gl.tensor,
-    owned: gl.tensor,
-    totals: gl.tuple,
-    late: gl.tensor,
-    F: gl.constexpr,
-    WHO: gl.constexpr,
+    work: Work, visit: Visit, i: gl.tensor, totals: gl.tuple, late: gl.tensor, F: gl.constexpr, WHO: gl.constexpr
 ) -> tuple[gl.tuple, gl.tensor]:
     """`late` is the block of the query sum that the previous step still owes, if any. Returns this step's."""
-    head, query_block, masked = walk.visit(work.job, tile, path, i, F)
-    queries = query_block * F.queries + layouts.column_indices(F.queries)
-    block = Block(tile.sequence, head, queries, tile.block * F.keys + 64 * WHO + layouts.row_indices(64, F.queries))
-    own, mine = ring.peek(work.rings.own, owned, step), ()
+    step, sequence = visit.first + i, visit.tile.sequence
+    own, mine = ring.peek(work.rings.own, visit.owned, step), ()
     for piece in gl.static_range(len(own)):
         mine += (own[piece].slice(64 * WHO, 64),)
     q, incoming = ring.acquire(work.rings.first, step), ring.acquire(work.rings.second, step)
     started = transfers.start_products(mine, q)
     if given(work.dk):
         weight_grad = transfers.start_products((mine[len(mine) - 1],), incoming)
+    head, query_block, masked = walk.visit(work.job, visit.tile, visit.path, i, F)
+    queries = query_block * F.queries + layouts.column_indices(F.queries)
+    keys = visit.tile.block * F.keys + 64 * WHO + layouts.row_indices(64, F.queries)
+    block, log_sum = score.block_of(work.job, sequence, head, queries, keys), statistic(work, step, 1, F)
     products = warpgroup_mma_wait(1 if given(work.dk) else 0, deps=(started,))
+
     bias = transfers.take_bias(work.job, work.rings, step, block, products, F, WHO)
-    scores, slope = score.scores_of(work.job, block, products, bias, masked, F)
-    if work.shifted:
-        scores -= statistic(work, step, 0, F)
-    weights = softmax.probabilities(work.job, scores, statistic(work, step, 1, F))
+    scores, slope = score.scores_of(work.job, block, products, bias, F)
+    if masked | visit.shifted:
+        scores = score.hide(work.job, block, scores) - statistic(work, step, 0, F)
+    weights = softmax.probabilities(work.job, scores, log_sum)
+    kept = score.after_dropout(work.job, block, weights)
     summing, operands = (), ()
     if given(work.dk):
         delta = statistic(work, step, 2, F)
@@ -216,11 +211,12 @@ def one_step(
         else:
             ring.hold_order(work.rings.first, step)
         weight_grad = warpgroup_mma_wait(0, deps=(weight_grad,))
-        score_grad = softmax.score_gradient(
-            work.job, block, softmax.before_softcap(work.job, weights, slope), weight_grad, delta
-        )
-        score_grad = score_grad.to(q[0].dtype)
-    kept = softmax.after_dropout(work.job, block, weights).to(q[0].dtype)
+        if not given(work.dv):
+            ring.release(work.rings.second, step)
+        score_grad = softmax.score_gradient(work.job, weights, kept, weight_grad, delta)
+        score_grad = score.through_softcap(work.job, score_grad, slope).to(q[0].dtype)
+
+    kept = kept.to(q[0].dtype)
     if given(work.dq):
         query_sum.put(work.scratch, step, score_grad, late is None, WHO)
     if given(work.dk):
@@ -229,17 +225,16 @@ def one_step(
         value_sum, value_operand = transfers.start_sums(kept, incoming, (totals[len(totals) - 1],))
         summing, operands = summing + value_sum, operands + value_operand
     if late is not None:  # last, so that Q and dO go back to the loader sooner
-        query_grad = query_sum.start(work.scratch, step - 1, own[0], F, WHO)
+        query_grad = query_sum.start(work.scratch, step - 1, own[0], WHO)
     if given(work.dq):
         query_sum.publish(work.scratch, step)
     totals = warpgroup_mma_wait(0 if late is None else F.consumers, deps=summing + operands)[: len(summing)]
     ring.release(work.rings.first, step)
-    ring.release(work.rings.second, step)
+    if given(work.dv):
+        ring.release(work.rings.second, step)
     if late is not None:
         query_sum.add(work.dq, late, query_grad, WHO)
-    return totals, query_sum.block_number(work.dq, work.job, tile.sequence, head, query_block, F) if given(
-        work.dq
-    ) else i
+    return totals, query_sum.block_number(work.dq, work.job, sequence, head, query_block, F) if given(work.dq) else i
 
 
 @gluon.jit
@@ -255,11 +250,11 @@ def write_results(work: Work, tile: Tile, totals: gl.tuple, F: gl.constexpr, WHO
     if given(work.dk):
         results = ()
         for i in gl.static_range(KEY_PIECES):
-            results += (softmax.unscaled(work.rows, totals[i] * work.job.score.scale),)
+            results += (totals[i] * softmax.gradient_factor(work.job, work.rows, work.job.score.scale),)
         transfers.write(work.dk, results, work.job, tile, staging_for(work, work.dk, WHO), 0, F, WHO)
     if given(work.dv):
         TURNS: gl.constexpr = transfers.store_count(work.dk.tiles, totals[:KEY_PIECES]) if given(work.dk) else 0
-        result = softmax.unscaled(work.rows, totals[KEY_PIECES])
+        result = totals[KEY_PIECES] * softmax.gradient_factor(work.job, work.rows, 1.0)
         transfers.write(work.dv, (result,), work.job, tile, staging_for(work, work.dv, WHO), TURNS, F, WHO)
 
 

@@ -14,22 +14,18 @@ from tilewright.core.integers import next_power_of_two
 from tilewright.core.target import Target
 from tilewright.ops.attention import planning
 from tilewright.ops.attention.job import Form
-from tilewright.ops.attention.problem import Options, Tensors, is_plain
+from tilewright.ops.attention.problem import Options, Tensors
 
-X = 0
-THREE = 512
-QK = 1024
-APART = 256
-NARROW = 0
-TALL = True
 STAGING_BYTES = 8192  # one buffer: 64 rows of 128 bytes
 BOOKKEEPING_BYTES = 1024  # barriers, and the arguments that are handed to each role
+RESERVED_BYTES = 1024  # by the driver, for each program
+WISHES = ("first", "second", "staging", "bias", "own", "staging", "first", "second")
 ATOMIC_FROM = 1024  # keys that a query sees, from which one backward kernel with atomics beats two without
 
 
 @dataclass(frozen=True)
 class HopperForm(Form):
-    x: int = 0
+    resident: int = 1  # programs on each multiprocessor
     consumers: int = 2  # warpgroups, each with 64 of the tile's own rows
     value_size: int = 0  # Dv, padded
     own_stages: int = 1  # for the tile's own rows: Q and dO, or K and V
@@ -58,60 +54,58 @@ def bias_matrix(t: Tensors) -> Tensor | None:
 
 def is_light(t: Tensors, options: Options) -> bool:
     """Whether the scores leave the registers to the largest tiles."""
-    return t.bias is None and t.seed is None and t.mask is None and t.slopes is None
+    return t.bias is None and t.seed is None and t.mask is None and t.slopes is None and options.softcap is None
+
+
+def head_sizes(t: Tensors) -> tuple[int, int]:
+    return sum(pieces(t.q.shape[3])), padded(t.v.shape[3])
 
 
 def forward_form(target: Target, t: Tensors, options: Options) -> HopperForm:
-    head, value = sum(pieces(t.q.shape[3])), padded(t.v.shape[3])
-    heavy = not is_light(t, options)
+    head, value = head_sizes(t)
     keys = 64 if max(head, value) == 256 or (head == 192 and t.bias is not None) else 128
-    consumers, stacked = 2, 1
-    if t.cu_q is None and t.q.shape[2] <= 64:
-        consumers, stacked = 1, planning.stacked_heads(t, 64) if bias_matrix(t) is None else 1
-    elif head == value == 64 and not heavy and t.key_start is None and (t.cu_q is not None or t.q.shape[2] > THREE):
-        consumers = 3  # the exponentials take as long as the products here, and a third warpgroup hides them
-    form = HopperForm(64 * consumers, keys, stacked_heads=stacked, consumers=consumers)
-    wishes = ["first", "second", "staging", "bias", "own", "staging", "first", "second"]
-    return fitted(target, t, form, 2 * form.queries * head, 2 * keys * head, 2 * keys * value, wishes)
+    form = HopperForm(128, keys)
+    if options.block == 64:
+        form = HopperForm(64, 64, consumers=1)
+    elif t.cu_q is None and t.q.shape[2] <= 64:
+        form = HopperForm(
+            64, keys, consumers=1, stacked_heads=planning.stacked_heads(t, 64) if bias_matrix(t) is None else 1
+        )
+    return fitted(target, t, options, form, 2 * form.queries * head, 2 * form.keys * head, 2 * form.keys * value)
 
 
 def queries_form(target: Target, t: Tensors, options: Options) -> HopperForm:
-    head, value = sum(pieces(t.q.shape[3])), padded(t.v.shape[3])
-    light = is_light(t, options) and options.softcap is None
-    keys = 128 if light and max(head, value) <= 128 and t.k.shape[2] > QK else 64
-    form = HopperForm(128, keys)
-    if head + value > 384 and bias_matrix(t) is not None:
-        form = HopperForm(64, keys, consumers=1)
-    wishes = ["first", "second", "staging", "bias", "own", "staging", "first", "second"]
-    return fitted(target, t, form, 2 * form.queries * (head + value), 2 * keys * head, 2 * keys * value, wishes)
+    head, value = head_sizes(t)
+    form = HopperForm(128, 128 if is_light(t, options) and max(head, value) <= 128 and t.k.shape[2] > 256 else 64)
+    if needs_small_tiles(t, options):
+        form = HopperForm(64, 64, consumers=1)
+    return fitted(
+        target, t, options, form, 2 * form.queries * (head + value), 2 * form.keys * head, 2 * form.keys * value
+    )
 
 
 def keys_form(target: Target, t: Tensors, options: Options, with_keys: bool, with_queries: bool) -> HopperForm:
     """For the kernel that sums dV, or dK, or both; `with_queries`, also dQ."""
-    head, value = sum(pieces(t.q.shape[3])), padded(t.v.shape[3])
-    tall = head == value == 64 and (with_queries or (is_light(t, options) and options.softcap is None))
-    form = HopperForm(NARROW or (128 if tall and (TALL or with_queries) else 64), 128, by_keys=True)
-    if head + value > 384 and bias_matrix(t) is not None:
-        form = HopperForm(64, 64, by_keys=True, consumers=1)
+    head, value = head_sizes(t)
+    crowded = head + value > 256 and not sums_keys_apart(t, options)  # dK and dV take 160 of a thread's registers
+    form = HopperForm(32 if crowded else 64, 128, by_keys=True)
+    if needs_small_tiles(t, options):
+        form = dataclasses.replace(form, keys=64, consumers=1)
     own = 2 * form.keys * (head + (value if with_keys else 0))
     first, second = form.queries * (2 * head + 12), 2 * form.queries * value
     if with_queries:  # three blocks of dS, which double as staging buffers
-        wishes = ["first", "second", "bias", "first", "second"]
-        return fitted(target, t, form, own + 6 * form.keys * form.queries, first, second, wishes)
-    wishes = ["first", "second", "staging", "bias", "own", "staging", "first", "second"]
-    return fitted(target, t, form, own, first, second, wishes)
+        wishes = ("first", "second", "bias", "first", "second")
+        return fitted(target, t, options, form, own + 6 * form.keys * form.queries, first, second, wishes)
+    return fitted(target, t, options, form, own, first, second)
+
+
+def needs_small_tiles(t: Tensors, options: Options) -> bool:
+    return options.block == 64 or (sum(head_sizes(t)) > 384 and bias_matrix(t) is not None)
 
 
 def sums_queries_atomically(t: Tensors, options: Options) -> bool:
     """One kernel does five products where two do seven, but must clear, add into and convert a float32 dQ."""
-    head, value = sum(pieces(t.q.shape[3])), padded(t.v.shape[3])
-    if options.deterministic or not all(options.wanted[:3]) or head != value or head > 128:
-        return False
-    if (
-        not (is_plain(t, options) or t.sinks is not None)
-        or not is_light(t._replace(mask=None), options)
-        or options.softcap
-    ):
+    if options.deterministic or not all(options.wanted[:3]) or head_sizes(t) != (128, 128) or options.block == 64:
         return False
     sequences = max(planning.sequence_count(t), 1) if t.cu_q is not None else 1
     seen = t.k.shape[2] // sequences
@@ -122,25 +116,39 @@ def sums_queries_atomically(t: Tensors, options: Options) -> bool:
 
 def sums_keys_apart(t: Tensors, options: Options) -> bool:
     """Whether dK and dV are too large to share one thread's registers."""
-    widths = sum(pieces(t.q.shape[3])) + padded(t.v.shape[3])
-    return widths > (APART if is_light(t, options) and options.softcap is None else 256)
+    return sum(head_sizes(t)) > (320 if is_light(t, options) else 256)
 
 
 def fitted(
-    target: Target, t: Tensors, form: HopperForm, own: int, first: int, second: int, wishes: list[str]
+    target: Target,
+    t: Tensors,
+    options: Options,
+    form: HopperForm,
+    own: int,
+    first: int,
+    second: int,
+    wishes: tuple[str, ...] = WISHES,
 ) -> HopperForm:
     """Start with one stage of each ring, of these sizes in bytes, and grant each wish for one more while it fits."""
     bias = bias_matrix(t)
+    resident = 2 if options.block == 64 and sum(head_sizes(t)) <= 256 else 1  # each fills the other's gaps
     sizes = {"own": own, "first": first, "second": second, "staging": STAGING_BYTES * form.consumers}
     sizes["bias"] = 0 if bias is None else form.queries * form.keys * bias.element_size()
     counts = {"own": 1, "first": 1, "second": 1, "bias": int(bias is not None), "staging": 0}
-    free = target.shared_memory - BOOKKEEPING_BYTES - sum(sizes[name] * count for name, count in counts.items())
+    free = (target.shared_memory + RESERVED_BYTES) // resident - RESERVED_BYTES - BOOKKEEPING_BYTES
+    free -= sum(sizes[name] * count for name, count in counts.items())
     for name in wishes:
         if 0 < sizes[name] <= free:
             counts[name] += 1
             free -= sizes[name]
-    staging = counts.pop("staging")
-    stages = {f"{name}_stages": count for name, count in counts.items()}
     return dataclasses.replace(
-        form, value_size=padded(t.v.shape[3]), half_precision=True, x=X, staging=staging, **stages
-    )  # type: ignore[arg-type]
+        form,
+        half_precision=True,
+        resident=resident,
+        value_size=padded(t.v.shape[3]),
+        own_stages=counts["own"],
+        first_stages=counts["first"],
+        second_stages=counts["second"],
+        bias_stages=counts["bias"],
+        staging=counts["staging"],
+    )

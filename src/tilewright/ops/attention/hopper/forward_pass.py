@@ -1,18 +1,19 @@
 """The forward pass on Hopper. Persistent programs draw tiles of queries, longest first, and walk over the keys.
 
 Warps
-    consumers   Two warpgroups with 64 queries each and 240 registers a thread; three with 160 at head size 64;
-                one for a few queries.
+    consumers   Two warpgroups with 64 queries each and 232 registers a thread, or one for small tiles.
     loader      One warp that draws the tiles and drives the copy engine.
 
 Barriers
-    rings       Q for each consumer, K, V, and a bias for each consumer: `full` from the copy engine, `empty` from
-                the readers.
+    rings       Q for each consumer, K, V, a bias for each consumer, and the tiles' announcements: `full` from the
+                loader's side, `empty` from the readers.
     turns       A named barrier for each consumer says whose turn it is to issue products.
 
 Timeline, with S = Q K^T and O += P V
     consumer 0    S(i+1), O(i) | softmax(i+1) | S(i+2), O(i+1) | softmax(i+2)
     consumer 1    softmax(i)   | S(i+1), O(i) | softmax(i+1)   | S(i+2), O(i+1)
+
+A tile's last O shares its turn with the next tile's first S, and its result is stored under that.
 
 Shared memory at head size 128: two stages each of Q, K and V at 32 KB, and 32 KB to stage the output.
 """
@@ -23,27 +24,22 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from tilewright.ops.attention import job as jobs
 from tilewright.ops.attention import score, softmax, walk
-from tilewright.ops.attention.hopper import transfers
+from tilewright.ops.attention.hopper import lazy_softmax, supply, transfers
+from tilewright.ops.attention.hopper.lazy_softmax import Running, by_row
 from tilewright.ops.attention.hopper.transfers import Rings, Sink, Sources
 from tilewright.ops.attention.job import Job, Tile
 from tilewright.ops.attention.score import Block
 from tilewright.ops.attention.softmax import Rows
 from tilewright.ops.attention.walk import Walk
-from tilewright.sm90 import layouts, queue, ring, roles
+from tilewright.sm90 import layouts, ring, roles
 from tilewright.sm90.store import drain_stores
+from tilewright.sm90.warp import pinned
 
 
 @gluon.jit
 def forward_kernel(job: Job, counter: gl.tensor, sources: Sources, rows: Rows, out: Sink, F: gl.constexpr) -> None:
     rings, staging = transfers.rings_by_queries(sources, F), transfers.staging_each(out, F)
-    roles.specialize(
-        consume,
-        load,
-        (job, counter, sources, rings, rows, out, staging, F),
-        F.consumers,
-        1,
-        32 if F.consumers == 3 else 24,
-    )
+    roles.specialize(consume, load, (job, counter, sources, rings, rows, out, staging, F), F.consumers, 1, 40)
 
 
 @gluon.jit
@@ -57,7 +53,7 @@ def load(
     staging: gl.tuple,
     F: gl.constexpr,
 ) -> None:
-    transfers.load_by_queries(job, counter, sources, rings, F)
+    supply.load_by_queries(job, counter, sources, rings, F)
 
 
 @gluon.jit
@@ -74,25 +70,37 @@ def consume(
 ) -> None:
     if WHO == F.consumers - 1:
         roles.end_turn(WHO, F.consumers)
-    index, drawn, owned, step = gl.program_id(0), 0, 0, 0
-    while index < jobs.tile_count(job, F):
-        tile = jobs.tile_at(job, index, F)
+    turn, step = 0, 0
+    tile, exists = supply.next_tile(job, rings, turn, F)
+    ring.wait(rings.own[WHO], turn, exists)
+    ring.wait(rings.first, step, exists)
+    products = warpgroup_mma_wait(
+        0, deps=(transfers.start_products(ring.peek(rings.own[WHO], turn), ring.peek(rings.first, step)),)
+    )
+    while exists:
         path = walk.walk_of(job, tile, F)
-        own_rows = 64 * WHO + gl.arange(0, 64, gl.SliceLayout(1, layouts.mma_layout(F.keys)))
-        heads, queries = jobs.queries_of(job, tile, own_rows, F)
-        row_max, row_sum = softmax.begin(job, tile.sequence, heads, gl.float32)
-        total = layouts.zeros(64, F.value_size)
-        if path.steps > 0:
-            total, row_max, row_sum = attend(
-                job, rings, tile, path, heads, queries, row_max, row_sum, owned, step, F, WHO
-            )
-            owned += 1
-            step += path.steps
-        factor = softmax.conclude(job, rows, tile.sequence, heads, queries, row_max, row_sum, F)
+        heads, queries = jobs.queries_of(
+            job, tile, 64 * WHO + gl.arange(0, 64, gl.SliceLayout(1, products.type.layout)), F
+        )
+        running, total, operand = attend(job, rings, tile, path, heads, queries, products, turn, step, F, WHO)
+        turn, step = turn + 1, step + gl.maximum(path.steps, 1)
+
+        upcoming, exists = supply.next_tile(job, rings, turn, F)
+        v = ring.acquire(rings.second, step - 1)[0]
+        roles.wait_for_turn(WHO, F.consumers)
+        summing = warpgroup_mma(operand, v, total, is_async=True)
+        ring.wait(rings.own[WHO], turn, exists)  # after the last tile, this product is of leftovers and is dropped
+        ring.wait(rings.first, step, exists)
+        started = transfers.start_products(ring.peek(rings.own[WHO], turn, step), ring.peek(rings.first, step))
+        roles.end_turn(WHO, F.consumers)
+        factor = softmax.conclude(
+            job, rows, tile.sequence, heads, queries, running.shift, lazy_softmax.row_sums(running), F
+        )
         drain_stores()
-        transfers.write(out, (total * by_row(factor, F),), job, tile, staging[WHO], 0, F, WHO)
-        index = queue.follow(counter, rings.tiles, drawn, index)
-        drawn += 1
+        total, operand = warpgroup_mma_wait(len(sources.first), deps=(summing, operand))
+        ring.release(rings.second, step - 1)
+        transfers.write(out, (total * by_row(factor, total),), job, tile, staging[WHO], 0, F, WHO)
+        tile, products = upcoming, warpgroup_mma_wait(0, deps=(started,))
     drain_stores()
 
 
@@ -104,49 +112,40 @@ def attend(
     path: Walk,
     heads: gl.tensor,
     queries: gl.tensor,
-    row_max: gl.tensor,
-    row_sum: gl.tensor,
-    owned: gl.tensor,
+    products: gl.tensor,
+    turn: gl.tensor,
     first: gl.tensor,
     F: gl.constexpr,
     WHO: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """One tile's walk, in which each block's softmax runs under the previous block's product with V."""
-    q = ring.acquire(rings.own[WHO], owned)
-    DTYPE: gl.constexpr = q[0].dtype
-    products = transfers.start_products(q, ring.acquire(rings.first, first))
+) -> tuple[Running, gl.tensor, gl.tensor]:
+    """A tile's walk, from its first `products` up to its last weights, which are left to be multiplied by V."""
+    DTYPE: gl.constexpr = rings.second.buffers[0].dtype
     block, masked = block_at(job, tile, path, 0, heads, queries, F)
-    products = warpgroup_mma_wait(0, deps=(products,))
-    ring.release(rings.first, first)
-    weights, row_max, row_sum, _shrink = weigh(job, rings, first, block, masked, products, row_max, row_sum, F, WHO)
-    operand = layouts.as_operand(weights, DTYPE, F.value_size)
+    scores = scores_at(job, rings, turn, first, path.steps <= 1, block, masked, products, F, WHO)
+    running, weights = lazy_softmax.begin(job, tile.sequence, heads, scores)
+    operand = layouts.as_operand(score.after_dropout(job, block, weights), DTYPE, F.value_size)
     total = layouts.zeros(64, F.value_size)
     for i in range(1, path.steps):
+        step = first + i
         block, masked = block_at(job, tile, path, i, heads, queries, F)
-        k = ring.acquire(rings.first, first + i)
-        if not F.x & 4:
-            roles.wait_for_turn(WHO, F.consumers)
-        started = transfers.start_products(ring.peek(rings.own[WHO], owned, first + i) if F.value_size > 128 else q, k)
-        summing = warpgroup_mma(operand, ring.acquire(rings.second, first + i - 1)[0], total, is_async=True)
-        if not F.x & 4:
-            roles.end_turn(WHO, F.consumers)
+        k, v = ring.acquire(rings.first, step), ring.acquire(rings.second, step - 1)[0]
+        roles.wait_for_turn(WHO, F.consumers)
+        started = transfers.start_products(ring.peek(rings.own[WHO], turn, step), k)
+        summing = warpgroup_mma(operand, v, total, is_async=True)
+        roles.end_turn(WHO, F.consumers)
         products = warpgroup_mma_wait(1, deps=(started,))
-        ring.release(rings.first, first + i)
-        weights, row_max, row_sum, shrink = weigh(
-            job, rings, first + i, block, masked, products, row_max, row_sum, F, WHO
-        )
-        if F.x & 1:
-            ring.hold_order(rings.second, first + i - 1)
+        scores = scores_at(job, rings, turn, step, i == path.steps - 1, block, masked, products, F, WHO)
         total, operand = warpgroup_mma_wait(0, deps=(summing, operand))
-        ring.release(rings.second, first + i - 1)
-        operand = layouts.as_operand(weights, DTYPE, F.value_size)
-        total *= by_row(shrink, F)
-    ring.release(rings.own[WHO], owned)
-    last = first + path.steps - 1
-    summing = warpgroup_mma(operand, ring.acquire(rings.second, last)[0], total, is_async=True)
-    total, operand = warpgroup_mma_wait(0, deps=(summing, operand))
-    ring.release(rings.second, last)
-    return total, row_max, row_sum
+        weights, sums = lazy_softmax.attempt(job, running, scores)
+        ring.release(rings.second, step - 1)
+        operand = pinned(layouts.as_operand(score.after_dropout(job, block, weights), DTYPE, F.value_size))
+        if lazy_softmax.has_failed(sums):
+            running, weights, shrink = lazy_softmax.retry(job, running, scores, sums)
+            operand = layouts.as_operand(score.after_dropout(job, block, weights), DTYPE, F.value_size)
+            total *= by_row(shrink, total)
+        else:
+            running = lazy_softmax.accept(running, sums)
+    return running, total, operand
 
 
 @gluon.jit
@@ -155,28 +154,31 @@ def block_at(
 ) -> tuple[Block, gl.tensor]:
     head, key_block, masked = walk.visit(job, tile, path, gl.to_tensor(i), F)
     keys = key_block * F.keys + layouts.column_indices(F.keys)
-    return Block(tile.sequence, heads[:, None] if F.stacked_heads > 1 else head, queries[:, None], keys), masked
+    return score.block_of(
+        job, tile.sequence, heads[:, None] if F.stacked_heads > 1 else head, queries[:, None], keys
+    ), masked
 
 
 @gluon.jit
-def weigh(
+def scores_at(
     job: Job,
     rings: Rings,
+    turn: gl.tensor,
     step: gl.tensor,
+    last: gl.tensor,
     block: Block,
     masked: gl.tensor,
     products: gl.tensor,
-    row_max: gl.tensor,
-    row_sum: gl.tensor,
     F: gl.constexpr,
     WHO: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
-    bias = transfers.take_bias(job, rings, step, block, products, F, WHO)
-    scores, _slope = score.scores_of(job, block, products, bias, masked, F)
-    return softmax.advance(job, block, scores, row_max, row_sum, F.x & 2)
-
-
-@gluon.jit
-def by_row(values: gl.tensor, F: gl.constexpr) -> gl.tensor:
-    """One value for each query, shaped to multiply the output."""
-    return gl.convert_layout(values, gl.SliceLayout(1, layouts.mma_layout(F.value_size)), True)[:, None]
+) -> gl.tensor:
+    """Gives back the operands of `products`, and makes scores of them."""
+    ring.release(rings.first, step)
+    if last:
+        ring.release(rings.own[WHO], turn)
+    scores, _slope = score.scores_of(
+        job, block, products, transfers.take_bias(job, rings, step, block, products, F, WHO), F
+    )
+    if masked:
+        scores = score.hide(job, block, scores)
+    return scores

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilewright.core.arguments import Descriptor, without_broadcast
@@ -80,9 +79,10 @@ def differentiate(plan: Plan, t: Tensors, options: Options, grads: Gradients, ro
 
 
 def launch(plan: Plan, kernel: Any, t: Tensors, options: Options, job: Job, form: HopperForm, *arguments: Any) -> None:
-    programs = min(job.tiles, plan.target.multiprocessors)
-    counter = plan.zeros([1], torch.int32) if planning.is_uneven(t, options) else None
-    plan.launch(kernel, programs, job, counter, *arguments, form, num_warps=4, **planning.COMPILE)
+    programs = min(job.tiles, plan.target.multiprocessors * form.resident)
+    counter = plan.counter() if planning.is_uneven(t, options) else None
+    limit = {"maxnreg": 256 // form.resident} if form.resident > 1 else {}
+    plan.launch(kernel, programs, job, counter, *arguments, form, num_warps=4, **limit, **planning.COMPILE)
 
 
 def loadable(plan: Plan, t: Tensors) -> Tensors:

@@ -1,4 +1,4 @@
-"""dQ as a float32 sum in global memory, which every tile of keys adds to with atomics.
+"""dQ at head size 128 as a float32 sum in global memory, which every tile of keys adds to with atomics.
 
 The order of those additions varies from run to run. Each consumer makes a 64 x 64 share of a block of dQ from both
 consumers' dS, and adds it straight from its registers. The sum is laid out in the order of the threads, so that each
@@ -48,7 +48,7 @@ def allocate(plan: Plan, job: Job, form: Form) -> QuerySum:
 
 
 def convert(plan: Plan, t: Tensors, options: Options, form: Form, total: QuerySum, rows: Rows, out: Tensor) -> None:
-    unmasked = Tensors(t.q, t.k, t.v, cu_q=t.cu_q, cu_k=t.cu_k), options._replace(left=None, right=None)
+    unmasked = Tensors(t.q, t.k, t.v, cu_q=t.cu_q, cu_k=t.cu_k, seed=t.seed), options._replace(left=None, right=None)
     job, form = planning.job_of(plan, *unmasked, Form(form.queries, form.keys))
     plan.launch(convert_kernel, job.tiles, job._replace(together=1), total, rows, planning.view(out), form)
 
@@ -93,25 +93,13 @@ def publish(scores: Ring, step: gl.tensor) -> None:
 
 
 @gluon.jit
-def start(
-    scores: Ring, step: gl.tensor, k: gl.shared_memory_descriptor, F: gl.constexpr, WHO: gl.constexpr
-) -> gl.base_value:
-    """The consumer's share of dS^T K: half of the channels at head size 128, half of the queries at 64."""
-    halves = ring.peek(scores, step)
-    total = warpgroup_mma(
-        *factors(halves[0], k.slice(0, 64), F, WHO), layouts.zeros(64, 64), use_acc=False, is_async=True
-    )
-    return warpgroup_mma(*factors(halves[1], k.slice(64, 64), F, WHO), total, is_async=True)
-
-
-@gluon.jit
-def factors(
-    score_grad: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor, F: gl.constexpr, WHO: gl.constexpr
-) -> gl.tuple:
-    if F.queries == 64:
-        return score_grad.permute((1, 0)), k.slice(64 * WHO, 64, dim=1)
-    else:
-        return score_grad.slice(64 * WHO, 64, dim=1).permute((1, 0)), k
+def start(scores: Ring, step: gl.tensor, k: gl.shared_memory_descriptor, WHO: gl.constexpr) -> gl.base_value:
+    """The consumer's half of the channels of dS^T K."""
+    halves, total = ring.peek(scores, step), layouts.zeros(64, 64)
+    for i in gl.static_range(2):
+        keys = k.slice(64 * i, 64).slice(64 * WHO, 64, dim=1)
+        total = warpgroup_mma(halves[i].permute((1, 0)), keys, total, use_acc=i > 0, is_async=True)
+    return total
 
 
 @gluon.jit
@@ -128,14 +116,17 @@ def convert_kernel(job: Job, total: QuerySum, rows: Rows, out: View, F: tl.const
         tile = jobs.tile_at(job, tl.program_id(0), F)
         block = block_number(total, job, tile.sequence, tile.head, tile.block, F).to(tl.int64)
         shares = tl.load(total.pointer + block * 2 * SHARE + tl.arange(0, 2 * SHARE)).reshape([2, 4, 8, 8, 4, 2, 2])
-        if F.queries == 64:
-            values = shares.permute(1, 5, 3, 0, 2, 4, 6).reshape([64, 128])
-        else:
-            values = shares.permute(0, 1, 5, 3, 2, 4, 6).reshape([128, 64])
+        values = shares.permute(1, 5, 3, 0, 2, 4, 6).reshape([64, 128])
         queries, columns = (
             tile.block * F.queries + tl.arange(0, F.queries)[:, None],
             tl.arange(0, values.shape[1])[None, :],
         )
         jobs.store(
-            out, tile.sequence, tile.head, queries, columns, softmax.unscaled(rows, values * job.score.scale), False
+            out,
+            tile.sequence,
+            tile.head,
+            queries,
+            columns,
+            values * softmax.gradient_factor(job, rows, job.score.scale),
+            False,
         )

@@ -7,11 +7,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from tilewright.ops.attention import job as jobs
-from tilewright.ops.attention import score, walk
+from tilewright.ops.attention import score
 from tilewright.ops.attention.job import Job, Sequence, Tile
 from tilewright.ops.attention.score import Block
 from tilewright.sm90 import descriptors, layouts, queue, ring
-from tilewright.sm90.ring import Ring
 from tilewright.sm90.store import store_staged
 
 
@@ -69,7 +68,7 @@ def rings_by_queries(sources: Sources, F: gl.constexpr) -> Rings:
         ring.ring_for(sources.first, F.first_stages, F.consumers),
         ring.ring_for(sources.second, F.second_stages, F.consumers),
         bias_rings(sources, F),
-        queue.announcements(F.consumers),
+        queue.announcements(3, F.consumers),
     )
 
 
@@ -142,43 +141,8 @@ def take_bias(
     else:
         tile = ring.acquire(rings.bias[WHO], step)[0]
         bias = (tile.permute((1, 0)) if F.by_keys else tile).load(products.type.layout)
-        ring.release(rings.bias[WHO], step)
+        ring.release_after_loads(rings.bias[WHO], step)
         return bias
-
-
-@gluon.jit
-def load_by_queries(job: Job, counter: gl.tensor, sources: Sources, rings: Rings, F: gl.constexpr) -> None:
-    """The loader of the kernels whose tiles own queries."""
-    PIECES: gl.constexpr = len(sources.first)
-    index, drawn, owned, step = gl.program_id(0), 0, 0, 0
-    while index < jobs.tile_count(job, F):
-        tile = jobs.tile_at(job, index, F)
-        path, key_head = walk.walk_of(job, tile, F), tile.head // job.group
-        query = tile.block * (F.queries // F.stacked_heads)
-        if path.steps > 0:
-            for who in gl.static_range(F.consumers):
-                own = places(sources.own, PIECES, job, tile.sequence, tile.head, query + 64 * who, False, F)
-                ring.fetch(rings.own[who], owned, sources.own, own)
-            owned += 1
-        for i in range(path.steps):
-            _head, block, _masked = walk.visit(job, tile, path, i, F)
-            key = block * F.keys
-            ring.fetch(
-                rings.first,
-                step,
-                sources.first,
-                places(sources.first, PIECES, job, tile.sequence, key_head, key, True, F),
-            )
-            fetch_bias(sources, rings, step, tile.sequence, tile.head, query, key, F)
-            ring.fetch(
-                rings.second,
-                step,
-                sources.second,
-                places(sources.second, 1, job, tile.sequence, key_head, key, True, F),
-            )
-            step += 1
-        index = queue.draw(counter, rings.tiles, drawn, index)
-        drawn += 1
 
 
 @gluon.jit

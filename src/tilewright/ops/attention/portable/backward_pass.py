@@ -5,30 +5,29 @@ import triton.language as tl
 
 from tilewright.core.plan import Plan
 from tilewright.ops.attention import job as jobs
-from tilewright.ops.attention import planning, score, softmax, walk
+from tilewright.ops.attention import planning, products, score, softmax, tiling, walk
 from tilewright.ops.attention.job import Job, View
 from tilewright.ops.attention.passes import Gradients
-from tilewright.ops.attention import tiling
-from tilewright.ops.attention.tiling import TritonForm, product
 from tilewright.ops.attention.problem import Options, Tensors
-from tilewright.ops.attention.score import Block
 from tilewright.ops.attention.softmax import Rows
+from tilewright.ops.attention.tiling import TritonForm
 
 
 def differentiate(plan: Plan, t: Tensors, options: Options, grads: Gradients, rows: Rows) -> None:
     assert t.grad is not None
-    inputs = [planning.view(x) for x in (t.q, t.k, t.v, t.grad)]
+    operands = t.q, t.k, t.v, t.grad
     dq, dk, dv = (None if x is None else planning.view(x) for x in (grads.q, grads.k, grads.v))
 
     def launch(form: TritonForm, compile_options: dict[str, int]) -> None:
         kernel, outputs, share = (keys_kernel, (dk, dv), grads.share) if form.by_keys else (queries_kernel, (dq,), 1)
         job, form = planning.job_of(plan, t, options, form, share)
+        inputs = [products.operand(plan, x, form.parts) for x in operands]
         plan.launch(kernel, job.tiles, job, *inputs, *outputs, rows, form, **compile_options, **planning.COMPILE)
 
     if dq is not None:
-        tiling.launch_largest(plan, t, options, tiling.BACKWARD, False, launch)
+        tiling.launch_largest(plan, t, options, "queries", launch)
     if dk is not None or dv is not None:
-        tiling.launch_largest(plan, t, options, tiling.BACKWARD, True, launch)
+        tiling.launch_largest(plan, t, options, "keys", launch)
 
 
 @triton.jit
@@ -38,24 +37,27 @@ def queries_kernel(job: Job, q: View, k: View, v: View, grad: View, dq: View, ro
         sequence, key_head, path = tile.sequence, tile.head // job.group, walk.walk_of(job, tile, F)
         queries = tile.block * F.queries + tl.arange(0, F.queries)[:, None]
         channels, value_channels = tl.arange(0, F.head_size)[None, :], tl.arange(0, F.value_size)[None, :]
-        own = jobs.load(q, sequence, tile.head, queries, channels, False)
-        incoming = jobs.load(grad, sequence, tile.head, queries, value_channels, False)
+        own = products.load(q, sequence, tile.head, queries, channels, False, F)
+        incoming = products.load(grad, sequence, tile.head, queries, value_channels, False, F)
         shift, log_sum, delta = softmax.recall(job, rows, sequence, tile.head, queries, F)
         total = tl.zeros([F.queries, F.head_size], shift.dtype)
         for step in range(tl.maximum(path.steps, 1)):
             _, key_block, masked = walk.visit(job, tile, path, step, F)
             keys = key_block * F.keys + tl.arange(0, F.keys)
-            block = Block(sequence, tile.head, queries, keys[None, :])
-            others = jobs.load(k, sequence, key_head, keys[:, None], channels, True)
-            values = jobs.load(v, sequence, key_head, keys[:, None], value_channels, True)
-            products = product(own, tl.trans(others), None, F)
-            scores, slope = score.scores_of(job, block, products, score.bias_of(job, block), masked, F)
-            weights = softmax.before_softcap(job, softmax.probabilities(job, scores - shift, log_sum), slope)
+            block = score.block_of(job, sequence, tile.head, queries, keys[None, :])
+            others = products.load(k, sequence, key_head, keys[:, None], channels, True, F)
+            values = products.load(v, sequence, key_head, keys[:, None], value_channels, True, F)
+            dots = products.pairs(own, others, F)
+            scores, slope = score.scores_of(job, block, dots, score.bias_of(job, block), F)
+            if masked:
+                scores = score.hide(job, block, scores)
+            weights = softmax.probabilities(job, scores - shift, log_sum)
+            weight_grad = products.pairs(incoming, values, F)
             score_grad = softmax.score_gradient(
-                job, block, weights, product(incoming, tl.trans(values), None, F), delta
+                job, weights, score.after_dropout(job, block, weights), weight_grad, delta
             )
-            total = product(score_grad, others, total, F)
-        result = tl.where(path.steps > 0, softmax.unscaled(rows, total * job.score.scale), 0.0)
+            total = products.add_weighted(total, score.through_softcap(job, score_grad, slope), others, F)
+        result = tl.where(path.steps > 0, total * softmax.gradient_factor(job, rows, job.score.scale), 0.0)
         jobs.store(dq, sequence, tile.head, queries, channels, result, False)
 
 
@@ -70,30 +72,31 @@ def keys_kernel(
         sequence, path = tile.sequence, walk.walk_of(job, tile, F)
         keys = tile.block * F.keys + tl.arange(0, F.keys)[:, None]
         channels, value_channels = tl.arange(0, F.head_size)[None, :], tl.arange(0, F.value_size)[None, :]
-        own = jobs.load(k, sequence, tile.head // job.group, keys, channels, True)
-        values = jobs.load(v, sequence, tile.head // job.group, keys, value_channels, True)
+        own = products.load(k, sequence, tile.head // job.group, keys, channels, True, F)
+        values = products.load(v, sequence, tile.head // job.group, keys, value_channels, True, F)
         key_total, value_total = tl.zeros([F.keys, F.head_size], SUM), tl.zeros([F.keys, F.value_size], SUM)
         for step in range(tl.maximum(path.steps, 1)):
             head, query_block, masked = walk.visit(job, tile, path, step, F)
             queries = query_block * F.queries + tl.arange(0, F.queries)
-            block = Block(sequence, head, queries[None, :], keys)
-            others = jobs.load(q, sequence, head, queries[:, None], channels, False)
-            incoming = jobs.load(grad, sequence, head, queries[:, None], value_channels, False)
+            block = score.block_of(job, sequence, head, queries[None, :], keys)
+            others = products.load(q, sequence, head, queries[:, None], channels, False, F)
+            incoming = products.load(grad, sequence, head, queries[:, None], value_channels, False, F)
             shift, log_sum, delta = softmax.recall(job, rows, sequence, head, queries, F)
-            products = product(own, tl.trans(others), None, F)
-            scores, slope = score.scores_of(job, block, products, score.bias_of(job, block), masked, F)
+            dots = products.pairs(own, others, F)
+            scores, slope = score.scores_of(job, block, dots, score.bias_of(job, block), F)
+            if masked:
+                scores = score.hide(job, block, scores)
             weights = softmax.probabilities(job, scores - shift[None, :], log_sum[None, :])
+            kept = score.after_dropout(job, block, weights)
             if dv is not None:
-                value_total = product(softmax.after_dropout(job, block, weights), incoming, value_total, F)
+                value_total = products.add_weighted(value_total, kept, incoming, F)
             if dk is not None:
-                weight_grad = product(values, tl.trans(incoming), None, F)
-                weights = softmax.before_softcap(job, weights, slope)
-                key_total = product(
-                    softmax.score_gradient(job, block, weights, weight_grad, delta[None, :]), others, key_total, F
-                )
+                weight_grad = products.pairs(values, incoming, F)
+                score_grad = softmax.score_gradient(job, weights, kept, weight_grad, delta[None, :])
+                key_total = products.add_weighted(key_total, score.through_softcap(job, score_grad, slope), others, F)
         if dk is not None:
-            result = tl.where(path.steps > 0, softmax.unscaled(rows, key_total * job.score.scale), 0.0)
-            jobs.store(dk, sequence, tile.head // job.share, keys, channels, result, True)
+            key_total = tl.where(path.steps > 0, key_total * softmax.gradient_factor(job, rows, job.score.scale), 0.0)
+            jobs.store(dk, sequence, tile.head // job.share, keys, channels, key_total, True)
         if dv is not None:
-            value_result = tl.where(path.steps > 0, softmax.unscaled(rows, value_total), 0.0)
-            jobs.store(dv, sequence, tile.head // job.share, keys, value_channels, value_result, True)
+            value_total = tl.where(path.steps > 0, value_total * softmax.gradient_factor(job, rows, 1.0), 0.0)
+            jobs.store(dv, sequence, tile.head // job.share, keys, value_channels, value_total, True)

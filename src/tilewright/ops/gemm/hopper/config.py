@@ -19,6 +19,7 @@ from tilewright.sm90 import descriptors
 DEPTH = 64  # one 128-byte swizzled row of shared memory
 MOST_STAGES = 8
 STAGING_BYTES = 16384  # for each consumer
+BACKWARD_CHUNK = 32
 CONFIGS = (
     Config(128, 256, 700),
     Config(256, 128, 680, 8),
@@ -35,6 +36,8 @@ def built_in(dtype: torch.dtype) -> Sequence[Config]:
 def multiply(plan: Plan, product: Product, only: Config | None = None) -> Tensor | None:
     product = loadable(plan, product)
     configs = [only] if only else schedule.configs_for(plan.target, "hopper", product, CONFIGS)
+    if product.blocks:
+        configs = schedule.block_configs(product, (256, 128, 64), 600)
     config, split = schedule.choose(plan.target, product, [c for c in configs if suits(c, product)], DEPTH)
     consumers = min(config.rows // 64, 2)
     free = plan.target.shared_memory - consumers * STAGING_BYTES - 1024
@@ -44,7 +47,7 @@ def multiply(plan: Plan, product: Product, only: Config | None = None) -> Tensor
     a = operand(product, product.a, product.a_gather, form.a_transposed, (form.rows, DEPTH))
     b = operand(product, product.b, product.b_gather, form.b_transposed, (DEPTH, form.width))
     element_bytes = 4 if split else product.out.element_size()
-    chunk = min(32 if product.row_weights is not None else 128 // element_bytes, form.width)
+    chunk = min(BACKWARD_CHUNK if product.row_weights is not None else 128 // element_bytes, form.width)
 
     def describe(out: Tensor) -> Descriptor | None:
         if not descriptors.describable(out):
@@ -53,10 +56,18 @@ def multiply(plan: Plan, product: Product, only: Config | None = None) -> Tensor
             return descriptors.describe_bounded(out[0, 0], (form.rows // consumers, chunk))
         return descriptors.describe(out, (form.rows // consumers, chunk))
 
+    pre = None
+    if product.row_weights is not None and product.pre is not None:
+        halves = product.pre[0, 0].chunk(form.halves, 1)
+        if all(map(descriptors.describable, halves)):
+            pre = tuple(descriptors.describe(half, (64, 64)) for half in halves)
+
     def main_loop(outputs: Outputs) -> None:
         buffers = STAGING_BYTES // (form.rows // consumers * chunk * element_bytes)
         programs = min(space.items, plan.target.multiprocessors)
-        plan.launch(gemm_kernel, programs, a, b, outputs, space, form, Constant(chunk), Constant(buffers), num_warps=4)
+        plan.launch(
+            gemm_kernel, programs, a, b, pre, outputs, space, form, Constant(chunk), Constant(buffers), num_warps=4
+        )
 
     return stages.around(plan, product, space, form, describe, main_loop)
 
@@ -66,7 +77,7 @@ def suits(config: Config, product: Product) -> bool:
         return False
     if product.b_gather is not None:  # the loader has the registers to gather 128 columns
         return config.columns <= 128
-    return product.a_gather is None or config.rows <= 128
+    return config.rows <= 128 or (product.a_gather is None and product.row_weights is None)
 
 
 def loadable(plan: Plan, product: Product) -> Product:
@@ -74,7 +85,7 @@ def loadable(plan: Plan, product: Product) -> Product:
     by_depth = product.source == "ragged_depth"
     a_gather, b_gather = product.a_gather, product.b_gather
     a, b = without_broadcast(product.a, 2), without_broadcast(product.b, 2)
-    a_transposed = by_depth or (column_major(a) and product.source == "dense")
+    a_transposed = by_depth or (column_major(a) and product.source != "ragged_rows")
     b_transposed = not by_depth and (column_major(b) or (product.gated and product.n % 8 != 0))
     a, a_gather = loadable_rows(plan, a.mT if a_transposed else a, a_gather)
     b, b_gather = loadable_rows(plan, b.mT if b_transposed else b, b_gather)

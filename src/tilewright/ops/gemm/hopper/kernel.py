@@ -15,23 +15,50 @@ Shared memory
 The loader runs on into the next item while the consumers are in their epilogue.
 """
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
 
+from tilewright.core.triton_compat import given
 from tilewright.ops.gemm import epilogue, tiles
 from tilewright.ops.gemm.epilogue import Outputs, Place, Sink
 from tilewright.ops.gemm.hopper import loaders
 from tilewright.ops.gemm.hopper.loaders import Operand
 from tilewright.ops.gemm.tiles import Space
 from tilewright.sm90 import descriptors, layouts, ring, roles
+from tilewright.sm90.compat import barrier
 from tilewright.sm90.ring import Ring
 from tilewright.sm90.store import drain_stores, store_staged
 
 
+class Operands(NamedTuple):
+    a: Any
+    b: Any
+    pre: Any  # descriptors for the halves of the pre-activation, if the epilogue gets it through the ring
+
+
+class Context(NamedTuple):
+    """What a consumer's epilogue needs."""
+
+    staging: Any
+    pre: Any
+    stages: Any
+    step: Any  # the first after the tile's products
+    consumer: Any
+
+
 @gluon.jit
 def gemm_kernel(
-    a: Operand, b: Operand, outputs: Outputs, space: Space, F: gl.constexpr, CHUNK: gl.constexpr, BUFFERS: gl.constexpr
+    a: Operand,
+    b: Operand,
+    pre: gl.tuple,
+    outputs: Outputs,
+    space: Space,
+    F: gl.constexpr,
+    CHUNK: gl.constexpr,
+    BUFFERS: gl.constexpr,
 ) -> None:
     """The epilogue works on `CHUNK` columns at a time, and rotates through `BUFFERS` staging buffers."""
     CONSUMERS: gl.constexpr = 1 if F.rows == 64 else 2
@@ -48,7 +75,7 @@ def gemm_kernel(
     roles.specialize(
         consume,
         load,
-        (a, b, stages, staging, outputs, space, F, CHUNK),
+        (Operands(a, b, pre), stages, staging, outputs, space, F, CHUNK),
         CONSUMERS,
         4 if GATHERS else 1,
         56 if GATHERS else 40,
@@ -57,8 +84,7 @@ def gemm_kernel(
 
 @gluon.jit
 def load(
-    a: Operand,
-    b: Operand,
+    operands: Operands,
     stages: Ring,
     staging: gl.tuple,
     outputs: Outputs,
@@ -66,7 +92,7 @@ def load(
     F: gl.constexpr,
     CHUNK: gl.constexpr,
 ) -> None:
-    loaders.load(a, b, stages, space, F)
+    loaders.load(operands.a, operands.b, operands.pre, stages, space, F)
 
 
 @gluon.jit
@@ -79,8 +105,7 @@ def staging_for(outputs: Outputs, BUFFERS: gl.constexpr) -> gl.shared_memory_des
 
 @gluon.jit
 def consume(
-    a: Operand,
-    b: Operand,
+    operands: Operands,
     stages: Ring,
     staging: gl.tuple,
     outputs: Outputs,
@@ -90,24 +115,32 @@ def consume(
     WHO: gl.constexpr,
 ) -> None:
     ROWS: gl.constexpr = F.rows // len(staging)
-    step = 0
+    EPILOGUE_STEPS: gl.constexpr = F.columns // 64 if given(operands.pre) else 0
+    step, consumer, row, column = 0, WHO, WHO * ROWS, 0
     for item in range(gl.program_id(0), tiles.item_count(space, F), gl.num_programs(0)):
         tile = tiles.item_at(space, item, F)
-        if WHO == 0 or space.split is not None or tile.row + WHO * ROWS < tile.row_end:
-            result = accumulate(stages, step, tile.steps, WHO * ROWS, ROWS, F)
-            row, column = WHO * ROWS, 0
-            within = Place(
-                tile, row, column, row + layouts.row_indices(ROWS, CHUNK), layouts.column_indices(CHUNK), space.n
-            )
+        if WHO == 0 or space.split is not None or tile.row + row < tile.row_end:
+            chunks = layouts.column_chunks(accumulate(stages, step, tile.steps, WHO * ROWS, ROWS, F), CHUNK)
+            rows, columns = row + layouts.row_indices(ROWS, CHUNK), layouts.column_indices(CHUNK)
+            context = Context(staging[WHO], operands.pre, stages, step + tile.steps, consumer)
             drain_stores()
             epilogue.conclude(
-                layouts.column_chunks(result, CHUNK), item, within, outputs, space, store, staging[WHO], F
+                chunks,
+                item,
+                Place(tile, row, column, rows, columns, space.n),
+                outputs,
+                space,
+                store,
+                recall,
+                context,
+                F,
             )
         else:  # no rows here, so the other consumer has the tensor cores to itself
-            for i in range(tile.steps):
+            for i in range(tile.steps + EPILOGUE_STEPS):
                 ring.wait(stages, step + i)
+                barrier()
                 ring.release(stages, step + i)
-        step += tile.steps
+        step += tile.steps + EPILOGUE_STEPS
     drain_stores()
 
 
@@ -129,19 +162,30 @@ def accumulate(
 
 
 @gluon.jit
-def store(
-    sink: Sink,
-    place: Place,
-    values: gl.tensor,
-    staging: gl.shared_memory_descriptor,
-    TURN: gl.constexpr,
-    F: gl.constexpr,
-) -> None:
+def store(sink: Sink, place: Place, values: gl.tensor, context: Context, TURN: gl.constexpr, F: gl.constexpr) -> None:
     if sink.tiles is None:
-        epilogue.store_directly(sink, place, values, staging, TURN, F)
-    elif F.source == "ragged_rows":
-        store_staged(
-            sink.tiles, descriptors.bounded((), place.row, place.tile.row_end, place.column), values, staging, TURN
-        )
+        epilogue.store_directly(sink, place, values, context, TURN, F)
     else:
-        store_staged(sink.tiles, (place.tile.outer, place.tile.inner, place.row, place.column), values, staging, TURN)
+        if F.source == "ragged_rows":
+            coordinates = descriptors.bounded((), place.row, place.tile.row_end, place.column)
+        else:
+            coordinates = place.tile.outer, place.tile.inner, place.row, place.column
+        store_staged(sink.tiles, coordinates, values, context.staging, TURN)
+
+
+@gluon.jit
+def recall(pre: gl.tuple, place: Place, context: Context, CHUNK: gl.constexpr, F: gl.constexpr) -> gl.tuple:
+    if given(context.pre):
+        WIDTH: gl.constexpr = place.columns.shape[1]
+        step, halves = context.step + CHUNK * WIDTH // 64, ()
+        ring.wait(context.stages, step)
+        for half in gl.static_range(F.halves):
+            block = loaders.pre_block(
+                context.pre, context.stages, ring.slot_of(context.stages, step), context.consumer, half, F
+            )
+            halves += (block.slice(CHUNK * WIDTH % 64, WIDTH, dim=1).load(layouts.mma_layout(WIDTH)),)
+        if (CHUNK + 1) * WIDTH % 64 == 0:
+            ring.release_after_loads(context.stages, step)
+        return halves
+    else:
+        return epilogue.recall_directly(pre, place, context, CHUNK, F)

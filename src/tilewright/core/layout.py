@@ -1,0 +1,163 @@
+"""`BlockLayout`: which blocks of a matrix exist."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+BLOCKS = (16, 32, 64, 128)
+SHADES = "·░▒▓█"
+DRAWN_SIDE, DRAWN_HEADS = 64, 4
+
+
+class BlockLayout:
+    """The blocks that a block-sparse matrix keeps.
+
+    Its *values* are `[B, nnz, block, block]`, ordered by head, then block row, then block column. A layout does not
+    change: it copies `keep`. Making one reads nothing on the host.
+
+    Args:
+        keep: Boolean or 0/1, as `[R, C]`, `[H, R, C]` or, for attention only, `[B, H, R, C]`.
+        block: A block's side: 16, 32, 64 or 128.
+    """
+
+    def __init__(self, keep: Tensor, block: int) -> None:
+        if not isinstance(keep, Tensor):
+            raise TypeError(f"keep must be a tensor, got {type(keep).__name__}")
+        if not 2 <= keep.ndim <= 4:
+            raise ValueError(f"keep must have shape [R, C], [H, R, C] or [B, H, R, C], got {list(keep.shape)}")
+        if block not in BLOCKS:
+            raise ValueError(f"block must be 16, 32, 64 or 128, got {block!r}")
+        self._keep, self._block = (keep != 0).contiguous(), int(block)
+        self._copies = {keep.device: self._keep}
+        self._nnz: int | None = None
+        if keep.is_cpu and not torch.compiler.is_compiling():
+            if keep.dtype != torch.bool and (keep != self._keep).any():
+                raise ValueError(f"keep must hold only 0 and 1, got {keep[keep != self._keep][0].item()}")
+            self._nnz = _count(self._keep)
+
+    @property
+    def keep(self) -> Tensor:
+        return self._keep
+
+    @property
+    def block(self) -> int:
+        return self._block
+
+    @property
+    def nnz(self) -> int:
+        """The kept blocks of all heads. On a GPU, the first use waits for it."""
+        if self._nnz is None:
+            self._nnz = _count(self._keep)
+        return self._nnz
+
+    @property
+    def density(self) -> float:
+        return self.nnz / max(self._keep.numel(), 1)
+
+    def keep_on(self, device: torch.device) -> Tensor:
+        """`keep`, copied to each device once."""
+        if device not in self._copies:
+            self._copies[device] = self._keep.to(device)
+        return self._copies[device]
+
+    def to(self, device: torch.device | str | int) -> "BlockLayout":
+        keep = self._keep.to(device)
+        return self if keep is self._keep else BlockLayout(keep, self._block)
+
+    def by_head(self, device: torch.device) -> Tensor:
+        """`keep` as `[H, R, C]`, which is what the operations on values take."""
+        if self._keep.ndim == 4:
+            raise ValueError(
+                f"a layout with a batch axis serves attention only, and this one is {list(self._keep.shape)}"
+            )
+        keep = self.keep_on(device)
+        return keep if keep.ndim == 3 else keep.unsqueeze(0)
+
+    def pack(self, dense: Tensor) -> Tensor:
+        """The kept blocks of `[B, H, R * block, C * block]`, as values."""
+        keep, side = self.by_head(dense.device), self._block
+        heads, rows, columns = keep.shape
+        if dense.ndim != 4 or dense.shape[1:] != (heads, rows * side, columns * side):
+            raise self.misfit("dense", dense, f"[B, {heads}, {rows * side}, {columns * side}]")
+        blocks = dense.unflatten(3, (columns, side)).unflatten(2, (rows, side)).transpose(3, 4)
+        return blocks[:, *torch.nonzero_static(keep, size=self.nnz).unbind(1)]
+
+    def unpack(self, values: Tensor) -> Tensor:
+        """The dense matrix, with zeros where no block is kept."""
+        self.check_values(values)
+        keep, side = self.by_head(values.device), self._block
+        blocks = values.new_zeros(values.shape[0], *keep.shape, side, side)
+        blocks[:, *torch.nonzero_static(keep, size=self.nnz).unbind(1)] = values
+        return blocks.transpose(3, 4).flatten(4, 5).flatten(2, 3)
+
+    def check_values(self, values: Tensor) -> None:
+        if values.ndim != 4 or values.shape[1:] != (self.nnz, self._block, self._block):
+            raise self.misfit("values", values, f"[B, {self.nnz}, {self._block}, {self._block}]")
+
+    def misfit(self, name: str, tensor: Tensor, needed: str) -> ValueError:
+        own = f"a layout of shape {list(self._keep.shape)} with blocks of {self._block}"
+        return ValueError(f"{own} needs {name} to be {needed}, got {list(tensor.shape)}")
+
+    def plot(self, axes: Any = None) -> Any:
+        """Draw each head with Matplotlib, or only the first one on `axes`, and return the figure."""
+        try:
+            from matplotlib import pyplot
+        except ImportError as error:
+            raise ImportError("BlockLayout.plot needs Matplotlib: pip install 'tilewright[plot]'") from error
+        heads = self._heads()[: 16 if axes is None else 1]
+        panels = [axes]
+        if axes is None:
+            across = min(len(heads), 4)
+            down = -(-len(heads) // across)
+            panels = list(
+                pyplot.subplots(down, across, figsize=(3 * across, 3 * down), squeeze=False, layout="constrained")[
+                    1
+                ].flat
+            )
+        for index, panel in enumerate(panels):
+            panel.set_visible(index < len(heads))
+            if index < len(heads):
+                panel.imshow(heads[index].numpy(), cmap="Blues", vmin=-0.05, vmax=1.2, interpolation="nearest")
+                panel.set(title=f"head {index}" if len(heads) > 1 else "", xlabel="key block", ylabel="query block")
+        return panels[0].figure
+
+    def _heads(self) -> Tensor:
+        return self._keep[None].flatten(0, -3).cpu()
+
+    def __repr__(self) -> str:
+        return f"BlockLayout(shape={list(self._keep.shape)}, block={self._block}, nnz={self.nnz}, density={self.density:.1%})"
+
+    def __str__(self) -> str:
+        """The first few heads. Where a character stands for several blocks, its shade is the share that is kept."""
+        lines, heads = [repr(self)], self._heads()
+        step = max(-(-max(heads.shape[1:]) // DRAWN_SIDE), 1)
+        for index, head in enumerate(heads[:DRAWN_HEADS] if heads.numel() else ()):
+            share = torch.nn.functional.avg_pool2d(head[None].float(), step, ceil_mode=True)[0]
+            shades = torch.where(share == 1, 4, (share * 3).ceil()).int().tolist()
+            lines += [f"head {index}"] * (len(heads) > 1) + ["".join(SHADES[shade] for shade in row) for row in shades]
+        return "\n".join(lines + [f"and {len(heads) - DRAWN_HEADS} more heads"] * (len(heads) > DRAWN_HEADS))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": 1, "keep": self._keep, "block": self._block}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("version") != 1:
+            raise ValueError(f"this layout was saved in format {state.get('version')!r}, and this release reads 1")
+        BlockLayout.__init__(self, state["keep"], state["block"])
+
+
+BlockLayout.__module__ = "tilewright"  # pickles name the public path, which will not move
+torch.serialization.add_safe_globals([BlockLayout])
+
+
+def _count(keep: Tensor) -> int:
+    return int(keep.sum())
+
+
+_count._dynamo_marked_constant = True  # type: ignore[attr-defined]  # assume_constant_result, without importing Dynamo
+
+
+def check_layout(layout: object) -> None:
+    if not isinstance(layout, BlockLayout):
+        raise TypeError(f"layout must be a tilewright.BlockLayout, got {type(layout).__name__}")

@@ -1,0 +1,80 @@
+"""The loader's side of the attention kernels: choosing tiles, and the loop for tiles that own queries."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewright.ops.attention import job as jobs
+from tilewright.ops.attention import walk
+from tilewright.ops.attention.hopper import transfers
+from tilewright.ops.attention.hopper.transfers import Rings, Sources
+from tilewright.ops.attention.job import Job, Tile
+from tilewright.sm90 import queue, ring
+
+LOOK_AHEAD = gl.constexpr(3)  # steps: enough to hide the counter's and Q's latency, too few to upset the balance
+
+
+@gluon.jit
+def open_tile(job: Job, rings: Rings, turn: gl.tensor, index: gl.tensor, F: gl.constexpr) -> tuple[Tile, gl.tensor]:
+    """Announce the `index`-th tile, and say whether there is one. If not, the first stands in, so that it is safe to ask about."""
+    exists = index < jobs.tile_count(job, F)
+    sequence, head, block = 0, 0, 0
+    if exists:
+        sequence, head, block = jobs.place_of(job, index, F)
+    queue.announce(rings.tiles, turn, (sequence, head, gl.where(exists, block, -1)))
+    return Tile(jobs.sequence_at(job, sequence, F), head, block), exists
+
+
+@gluon.jit
+def next_tile(job: Job, rings: Rings, turn: gl.tensor, F: gl.constexpr) -> tuple[Tile, gl.tensor]:
+    """The same, for a consumer."""
+    sequence, head, block = queue.listen(rings.tiles, turn)
+    return Tile(jobs.sequence_at(job, sequence, F), head, gl.maximum(block, 0)), block >= 0
+
+
+@gluon.jit
+def fetch_queries(
+    job: Job, sources: Sources, rings: Rings, turn: gl.tensor, tile: Tile, exists: gl.tensor, F: gl.constexpr
+) -> None:
+    if exists:
+        for who in gl.static_range(F.consumers):
+            query = tile.block * (F.queries // F.stacked_heads) + 64 * who
+            places = transfers.places(sources.own, len(sources.first), job, tile.sequence, tile.head, query, False, F)
+            ring.fetch(rings.own[who], turn, sources.own, places)
+
+
+@gluon.jit
+def load_by_queries(job: Job, counter: gl.tensor, sources: Sources, rings: Rings, F: gl.constexpr) -> None:
+    """Every tile takes at least one step, which is masked and loads only zeros if the tile sees nothing."""
+    index, turn, step = gl.program_id(0), 0, 0
+    tile, exists = open_tile(job, rings, turn, index, F)
+    fetch_queries(job, sources, rings, turn, tile, exists, F)
+    while exists:
+        path, key_head, upcoming = walk.walk_of(job, tile, F), tile.head // job.group, tile
+        turn += 1
+        for i in range(gl.maximum(path.steps, 1)):
+            _head, block, _masked = walk.visit(job, tile, path, i, F)
+            key = gl.where(path.steps > 0, block * F.keys, tile.sequence.k_len)
+            ring.fetch(
+                rings.first,
+                step,
+                sources.first,
+                transfers.places(sources.first, len(sources.first), job, tile.sequence, key_head, key, True, F),
+            )
+            transfers.fetch_bias(
+                sources, rings, step, tile.sequence, tile.head, tile.block * F.queries, block * F.keys, F
+            )
+            ring.fetch(
+                rings.second,
+                step,
+                sources.second,
+                transfers.places(sources.second, 1, job, tile.sequence, key_head, key, True, F),
+            )
+            step += 1
+            if i == gl.maximum(path.steps - LOOK_AHEAD, 0):
+                index = queue.draw(counter, index)
+                upcoming, exists = open_tile(job, rings, turn, index, F)
+                if F.own_stages > 1:
+                    fetch_queries(job, sources, rings, turn, upcoming, exists, F)
+        tile = upcoming
+        if F.own_stages == 1:
+            fetch_queries(job, sources, rings, turn, tile, exists, F)

@@ -1,0 +1,120 @@
+"""`sdd`, `dsd`, `dds` and `softmax`. The letters say whether the result, the left and the right factor are sparse."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tilewright.core.backends import forced_backend
+from tilewright.core.checks import FLOATS, INDICES, autocast_type, check_shape, check_tensor
+from tilewright.core.layout import BlockLayout, check_layout
+from tilewright.ops.gemm.common import operand_type
+from tilewright.ops.sparse import operations
+
+MASKS = (torch.bool, torch.uint8)
+
+
+def sdd(a: Tensor, b: Tensor, layout: BlockLayout) -> Tensor:
+    """The kept blocks of `a [B, H, M, K] @ b [B, H, K, N]`, as values `[B, nnz, block, block]`."""
+    dtype, (heads, rows, columns) = operand_type("a", a, "b", b, master_weight=False), _sides(layout, a, False)
+    _check_dense(layout, "a", a, "[B, H, M, K]", (None, heads, rows, None))
+    _check_dense(layout, "b", b, "[B, H, K, N]", (a.shape[0], heads, a.shape[3], columns))
+    return _product(a, b, layout, dtype, "sdd", False)
+
+
+def dsd(values: Tensor, layout: BlockLayout, b: Tensor, *, transpose: bool = False) -> Tensor:
+    """The sparse matrix, or with `transpose` its transpose, times `b [B, H, K, N]`."""
+    dtype = operand_type("values", values, "b", b, master_weight=False)
+    heads, _, columns = _sides(layout, b, transpose)
+    layout.check_values(values)
+    _check_dense(layout, "b", b, "[B, H, K, N]", (values.shape[0], heads, columns, None))
+    return _product(values, b, layout, dtype, "dsd", transpose)
+
+
+def dds(a: Tensor, values: Tensor, layout: BlockLayout, *, transpose: bool = False) -> Tensor:
+    """`a [B, H, M, K]` times the sparse matrix, or with `transpose` its transpose."""
+    dtype = operand_type("a", a, "values", values, master_weight=False)
+    heads, rows, _ = _sides(layout, a, transpose)
+    layout.check_values(values)
+    _check_dense(layout, "a", a, "[B, H, M, K]", (values.shape[0], heads, None, rows))
+    return _product(a, values, layout, dtype, "dds", transpose)
+
+
+def softmax(
+    values: Tensor,
+    layout: BlockLayout,
+    *,
+    scale: float = 1.0,
+    bias: Tensor | tuple[Tensor, ...] | None = None,
+    mask: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    causal: bool = False,
+    q_offset: int | Tensor | None = None,
+) -> Tensor:
+    """Normalise each row of a sparse `[B, H, M, N]` matrix over its kept entries. A wholly hidden row gives 0.
+
+    Args:
+        values: `[B, nnz, block, block]`.
+        layout: Where they lie.
+        scale: Multiplies the values first.
+        bias: Dense, and broadcast to `[B, H, M, N]`; or up to three such tensors. Added next, with a gradient.
+        mask: Boolean, broadcast likewise. Entries count where it is true.
+        key_mask: Boolean `[B, N]`. Columns count where it is true.
+        causal: Entry `(i, j)` counts where `j <= i + q_offset`.
+        q_offset: An integer or `[B]`, by default `N - M`.
+    """
+    check_tensor("values", values, FLOATS)
+    heads, rows, columns = _sides(layout, values, False)
+    layout.check_values(values)
+    whole = (values.shape[0], heads, rows, columns)
+    given = [] if bias is None else list(bias) if isinstance(bias, (tuple, list)) else [bias]
+    if len(given) > 3:
+        raise ValueError(f"bias may be up to three tensors, got {len(given)}")
+    biases = [_broadcast(layout, "bias", x, FLOATS, values, whole) for x in given] + [None] * (3 - len(given))
+    if mask is not None:
+        mask = _broadcast(layout, "mask", mask, MASKS, values, whole)
+    if key_mask is not None:
+        check_tensor("key_mask", key_mask, MASKS, values)
+        _check_dense(layout, "key_mask", key_mask, "[B, N]", (values.shape[0], columns))
+        key_mask = key_mask[:, None, None]
+    if isinstance(scale, Tensor) or not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be a finite number, got {scale!r}")
+    if q_offset is not None and not causal:
+        raise ValueError("q_offset has no meaning without causal=True")
+    q_offsets = None
+    if isinstance(q_offset, Tensor):
+        check_tensor("q_offset", q_offset, INDICES, values)
+        check_shape("q_offset", q_offset, "[B]", (values.shape[0],))
+        q_offsets, q_offset = q_offset, None
+    values, keep = values.to(autocast_type(values) or values.dtype), layout.by_head(values.device)
+    settings = float(scale), causal, columns - rows if q_offset is None else q_offset, forced_backend()
+    result: Tensor = operations.sparse_softmax(values, *biases, keep, mask, key_mask, q_offsets, *settings)
+    return result
+
+
+def _sides(layout: BlockLayout, beside: Tensor, transpose: bool) -> tuple[int, int, int]:
+    """The heads, rows and columns of the sparse matrix as it is used."""
+    check_layout(layout)
+    heads, rows, columns = layout.by_head(beside.device).shape
+    return heads, (columns if transpose else rows) * layout.block, (rows if transpose else columns) * layout.block
+
+
+def _check_dense(layout: BlockLayout, name: str, x: Tensor, meaning: str, shape: tuple[int | None, ...]) -> None:
+    if x.ndim != len(shape) or any(want is not None and got != want for got, want in zip(x.shape, shape, strict=True)):
+        raise layout.misfit(name, x, f"{meaning} = [{', '.join('*' if size is None else str(size) for size in shape)}]")
+
+
+def _broadcast(
+    layout: BlockLayout, name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], beside: Tensor, whole: tuple[int, ...]
+) -> Tensor:
+    check_tensor(name, x, dtypes, beside)
+    widened = x[(None,) * (4 - x.ndim)]
+    if x.ndim > 4 or any(got != 1 and got != want for got, want in zip(widened.shape, whole, strict=True)):
+        raise layout.misfit(name, x, f"broadcast to [B, H, M, N] = {list(whole)}")
+    return widened
+
+
+def _product(a: Tensor, b: Tensor, layout: BlockLayout, dtype: torch.dtype, name: str, transpose: bool) -> Tensor:
+    settings = layout.block, layout.nnz, name, bool(transpose), forced_backend()
+    result: Tensor = operations.product(a.to(dtype), b.to(dtype), layout.by_head(a.device), *settings)
+    return result

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import DEVICE
+from tilewright.core.target import target_of
+
+ragged = pytest.importorskip("tilewright.core.ragged")
+
+
+def assert_cut(values, rows, block):
+    offsets = torch.tensor(values, device=DEVICE)
+    plan = ragged.Plan(target_of(DEVICE), (offsets,))
+    plan.finish(ragged.cut(plan, plan.inputs[0], rows, block))
+    found = plan.run((offsets,))
+    bounds = [0]
+    for value in [*values[1:], rows]:
+        bounds.append(min(max(value, bounds[-1]), rows))
+    owners = [group for group in range(len(values)) for _ in range(bounds[group], bounds[group + 1], block)]
+    assert found.bounds.tolist() == bounds
+    assert found.first_tiles[-1] == len(owners) <= ragged.most_tiles(rows, len(values) - 1, block)
+    assert found.owners[: len(owners)].tolist() == owners
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    st.lists(st.integers(-100, 1200), min_size=1, max_size=9),
+    st.booleans(),
+    st.integers(0, 1000),
+    st.sampled_from([64, 192]),
+)
+def test_any_offsets_become_valid_groups_and_tiles(values, ordered, rows, block):
+    assert_cut(sorted(values) if ordered else values, rows, block)
+
+
+def test_more_groups_and_tiles_than_one_chunk():
+    assert_cut([50 * group for group in range(1500)], 80_000, 64)

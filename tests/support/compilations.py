@@ -1,0 +1,92 @@
+"""What is compiled for each chip, on a machine that need not have it: python -m tests.support.compilations 90 hopper"""
+
+import json
+import sys
+from functools import partial
+
+import torch
+
+import tilewright as tw
+from tests.support.absent_gpu import absent_gpu, report
+from tilewright.ops.gemm import candidates
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+
+def both_passes(out):
+    out.backward(torch.empty_like(out))
+
+
+def attention(d=128, dv=None, heads=(2, 2), length=2048, queries=None, dtype=torch.bfloat16, **options):
+    shapes = (heads[0], queries or length, d), (heads[1], length, d), (heads[1], length, dv or d)
+    both_passes(tw.attention(*(empty(1, *shape, dtype=dtype) for shape in shapes), **options))
+
+
+def packed():
+    both_passes(
+        tw.attention_varlen(*(empty(4096, 2, 128) for _ in range(3)), torch.tensor([0, 100, 4096]), causal=True)
+    )
+
+
+def every_tile_shape(backend, dtype):
+    a = torch.empty(512, 512, dtype=dtype)
+    for config in candidates.legal(backend, dtype):
+        candidates.bind(backend, config, a, a.T)()
+
+
+def linear(_):
+    both_passes(tw.linear(empty(16384, 768), empty(3072, 768, dtype=torch.float32), empty(3072), activation="swiglu"))
+
+
+def moe(_):
+    ids = torch.randint(8, (8192, 4))
+    both_passes(
+        tw.moe(
+            empty(8192, 1024), ids, empty(8192, 4), empty(8, 1536, 1024), empty(8, 1024, 768), down_bias=empty(8, 1024)
+        )
+    )
+
+
+BOUNDS = torch.zeros(2048, dtype=torch.int32)
+WORK = {
+    "tile-shapes": partial(every_tile_shape, dtype=torch.bfloat16),
+    "linear": linear,
+    "moe": moe,
+    "attention-64": lambda _: attention(64, causal=True),
+    "attention-128": lambda _: attention(causal=True),
+    "attention-256": lambda _: attention(256, causal=True),
+    "attention-options": lambda _: attention(
+        length=1024,
+        softcap=5.0,
+        dropout=0.1,
+        bias=empty(1, 2, 1024, 1024),
+        mask=torch.ones(1, 1, 1, 1024, dtype=torch.bool),
+    ),
+}
+ONLY = {
+    "hopper": {
+        "attention-192": lambda _: attention(192, 128, causal=True),
+        "attention-short-groups": lambda _: attention(heads=(4, 1), length=512, causal=True),
+        "attention-generation": lambda _: attention(heads=(4, 1), queries=1, deterministic=True),
+        "attention-ranges": lambda _: attention(key_range=(BOUNDS, BOUNDS), sinks=empty(2), window=(900, 0)),
+        "attention-packed": lambda _: packed(),
+    },
+    "portable": {
+        "tile-shapes-float32": partial(every_tile_shape, dtype=torch.float32),
+        "tile-shapes-float64": partial(every_tile_shape, dtype=torch.float64),
+        "attention-512": lambda _: attention(512),
+        "attention-float32": lambda _: attention(dtype=torch.float32, causal=True),
+        "attention-float64": lambda _: attention(64, dtype=torch.float64),
+    },
+}
+
+if __name__ == "__main__":
+    arch, backend = int(sys.argv[1]), sys.argv[2]
+    reports = {}
+    for name, work in (WORK | ONLY[backend]).items():
+        with absent_gpu(arch) as kernels, tw.backend(backend):
+            work(backend)
+        reports[name] = [report(kernel)._asdict() for kernel in kernels]
+    print(json.dumps(reports))

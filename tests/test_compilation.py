@@ -1,0 +1,27 @@
+"""Every shipped configuration compiles for each chip, fits its shared memory, and spills little."""
+
+import json
+
+import pytest
+
+from tests.support.process import run_python
+
+SHARED_MEMORY = pytest.importorskip("tests.support.absent_gpu").SHARED_MEMORY
+SPILL_BUDGET = 512  # bytes in a whole kernel
+
+
+@pytest.mark.compiles
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("arch", "name"), [(90, "hopper"), *((arch, "portable") for arch in SHARED_MEMORY)])
+def test_kernels_compile(arch, name):
+    done = run_python("-m", "tests.support.compilations", arch, name, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stderr[-3000:]
+    reports = json.loads(done.stdout)
+    assert all(reports.values())
+    faults = [
+        (work, kernel)
+        for work, kernels in reports.items()
+        for kernel in kernels
+        if kernel["shared"] > SHARED_MEMORY[arch] or kernel["spilled"] > SPILL_BUDGET or kernel["serialized"]
+    ]
+    assert faults == []
