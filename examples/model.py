@@ -3,6 +3,7 @@
 Both versions have the same parameters, created in the same order, so one seed gives both the same start.
 """
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,8 @@ class Size:
     key_heads: int
     inner: int
     experts: int = 0
+    pattern: str = ""  # of block-sparse attention
+    block: int = 128
 
     @property
     def top_k(self) -> int:
@@ -57,6 +60,19 @@ class TorchMoE(tw.nn.MoE):
         return rows[order.argsort()].view(*x.shape[:-1], self.top_k, -1).sum(-2, dtype=dtype), balance_loss
 
 
+@functools.cache
+def sparse_layout(size: Size, length: int, device: torch.device) -> tw.BlockLayout:
+    drawn = {"generator": torch.Generator().manual_seed(0)} if size.pattern == "bigbird" else {}
+    return getattr(tw.sparse.patterns, size.pattern)(length, size.block, causal=True, device=device, **drawn)
+
+
+@functools.cache
+def sparse_mask(size: Size, length: int, device: torch.device) -> Tensor:
+    """The same pattern, spelled out for stock PyTorch."""
+    blocks = torch.arange(length, device=device) // size.block
+    return sparse_layout(size, length, device).keep[0, blocks[:, None], blocks].tril()
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.chunk(2, -1)
     return x * cos.to(x.dtype) + torch.cat([-second, first], -1) * sin.to(x.dtype)
@@ -79,8 +95,10 @@ class Block(nn.Module):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.stock:
-            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        return tw.attention(q, k, v, causal=True)
+            mask = sparse_mask(self.size, q.shape[2], q.device) if self.size.pattern else None
+            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+        layout = sparse_layout(self.size, q.shape[2], q.device) if self.size.pattern else None
+        return tw.attention(q, k, v, causal=True, layout=layout)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor | float]:
         heads = (self.size.heads, self.size.key_heads, self.size.key_heads)

@@ -19,6 +19,7 @@ from torch import Tensor
 
 import tilewright as tw
 
+PATTERNS = ("sliding_window", "fixed", "variable", "longformer", "bigbird")
 UNTIMED_STEPS = 3  # these compile the kernels
 PROMPT, SAMPLE = 64, 200  # bytes
 
@@ -31,15 +32,15 @@ class Run(NamedTuple):
     learning_rate: float
 
 
-def sized_for(device: torch.device, experts: int) -> Run:
+def sized_for(device: torch.device, experts: int, pattern: str) -> Run:
     if device.type == "cpu":
-        run = Run(Size(128, 2, 2, 1, 256), 8, 128, 200, 4e-3)
+        run = Run(Size(128, 2, 2, 1, 256, block=16), 8, 128, 200, 4e-3)
     elif (gigabytes := torch.cuda.get_device_properties(device).total_memory / 1e9) < 15:
         run = Run(Size(768, 8, 6, 2, 2048), 4, 1024, 200, 3e-4)
     else:
         run = Run(Size(1536, 12, 12, 4, 4096), 8 if gigabytes > 35 else 2, 2048, 100, 1e-4)
     layers = max(run.size.layers // 3, 2) if experts else run.size.layers  # experts multiply a layer's parameters
-    return run._replace(size=dataclasses.replace(run.size, experts=experts, layers=layers))
+    return run._replace(size=dataclasses.replace(run.size, experts=experts, layers=layers, pattern=pattern))
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -59,6 +60,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=at_least(1), metavar="N", help="default: 200 on a CPU, 100 on a large GPU")
     parser.add_argument("--kernels", choices=("tilewright", "torch"), default="tilewright")
     parser.add_argument("--experts", type=at_least(0), default=0, metavar="N", help="replace each MLP with N experts")
+    parser.add_argument(
+        "--sparse", choices=PATTERNS, metavar="PATTERN", help=f"block-sparse attention: {', '.join(PATTERNS)}"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the losses and the speed here")
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args()
@@ -165,7 +169,7 @@ def main() -> None:
     arguments = parse_arguments()
     sys.stdout.reconfigure(errors="replace")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    run = sized_for(device, arguments.experts)
+    run = sized_for(device, arguments.experts, arguments.sparse or "")
     run = run._replace(steps=arguments.steps or run.steps)
     tokens = load_tokens(arguments.data, run.length).to(device)
     if arguments.json:

@@ -8,7 +8,7 @@ import torch
 
 from tests.support import DEVICE
 
-os.environ["TILEWRIGHT_CACHE_DIR"] = os.path.join(tempfile.gettempdir(), "tilewright-tests-have-no-table")  # noqa: PTH118
+os.environ["TILEWRIGHT_CACHE_DIR"] = os.path.join(tempfile.gettempdir(), "tilewright-tests-have-no-table")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -46,3 +46,10 @@ def kernels(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def memory_for_the_other_workers():
+    yield
+    if torch.cuda.memory_reserved() > 2**29:
+        torch.cuda.empty_cache()

@@ -37,7 +37,7 @@ def test_explain_needs_one_of_our_operations():
 
 
 def test_a_forced_backend_that_cannot_serve_gives_its_reason():
-    with tw.backend("hopper"), pytest.raises(ValueError, match="hopper backend cannot serve this call: .+"):
+    with tw.backend("hopper"), pytest.raises(ValueError, match=r"hopper backend cannot serve this call: .+"):
         tw.matmul(randn(4, 4, dtype=torch.float32), randn(4, 4, dtype=torch.float32))
     with (
         pytest.raises(ValueError, match="must be one of hopper, portable, reference, got 'cudnn'"),

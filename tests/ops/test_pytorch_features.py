@@ -11,6 +11,9 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import tilewright as tw
 from tests.support import DEVICE, gradients, identical, offsets_of, randn
 
+LAYOUT = tw.BlockLayout(torch.ones(2, 2).tril(), 64).to(DEVICE)
+assert LAYOUT.nnz == 3
+
 # name: (function, its inputs for a length n, with the floating-point ones first)
 CALLS = {
     "attention": (
@@ -56,6 +59,17 @@ CALLS = {
             make(3, 16, 24),
             torch.randint(3, (n, 2), device=DEVICE),
         ),
+    ),
+    "sdd": (lambda a, b: tw.sparse.sdd(a, b, LAYOUT), lambda n, make: (make(2, 1, 128, n), make(2, 1, n, 128))),
+    "softmax-dsd": (
+        lambda values, b, bias: tw.sparse.dsd(
+            tw.sparse.softmax(values, LAYOUT, scale=0.5, bias=bias, causal=True), LAYOUT, b
+        ),
+        lambda n, make: (make(2, 3, 64, 64), make(2, 1, 128, n), make(128, 128)),
+    ),
+    "attention-layout": (
+        lambda q, k, v: tw.attention(q, k, v, layout=LAYOUT),
+        lambda n, make: (make(1, 2, 128, n), make(1, 2, 128, n), make(1, 2, 128, n)),
     ),
 }
 every_operation = pytest.mark.parametrize("name", CALLS)
@@ -257,7 +271,7 @@ def test_a_new_thread_and_a_side_stream(name):
 
 
 @pytest.mark.gpu
-@every_operation
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "attention-layout"])  # its n is a head size
 def test_lengths_cause_no_recompilation(name):
     from tilewright.core.launch import binaries
 

@@ -49,6 +49,13 @@ def moe(_):
     )
 
 
+def sparse(block):
+    layout = tw.sparse.patterns.bigbird(32 * block, block, random=0)
+    q = empty(1, 1, 32 * block, 128)
+    both_passes(tw.sparse.dsd(tw.sparse.softmax(tw.sparse.sdd(q, q.mT, layout), layout, causal=True), layout, q))
+    both_passes(tw.attention(q, q, q, layout=layout))
+
+
 BOUNDS = torch.zeros(2048, dtype=torch.int32)
 WORK = {
     "tile-shapes": partial(every_tile_shape, dtype=torch.bfloat16),
@@ -71,11 +78,13 @@ ONLY = {
         "attention-short-groups": lambda _: attention(heads=(4, 1), length=512, causal=True),
         "attention-generation": lambda _: attention(heads=(4, 1), queries=1, deterministic=True),
         "attention-ranges": lambda _: attention(key_range=(BOUNDS, BOUNDS), sinks=empty(2), window=(900, 0)),
+        "sparse-64": lambda _: sparse(64),
         "attention-packed": lambda _: packed(),
     },
     "portable": {
         "tile-shapes-float32": partial(every_tile_shape, dtype=torch.float32),
         "tile-shapes-float64": partial(every_tile_shape, dtype=torch.float64),
+        "sparse-16": lambda _: sparse(16),
         "attention-512": lambda _: attention(512),
         "attention-float32": lambda _: attention(dtype=torch.float32, causal=True),
         "attention-float64": lambda _: attention(64, dtype=torch.float64),

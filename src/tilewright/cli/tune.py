@@ -59,7 +59,10 @@ def search(target: Target, backend: str, dtype: torch.dtype, layout: str) -> tup
         error = ((call() - expected).norm() / expected.norm()).item()
         if not error < LARGEST_ERROR[dtype]:
             shared.fail(f"{backend} computes wrong results with {config} (error {error:.2g}); no table was written")
-    times = timing.side_by_side(dict(calls), rounds=6, round_ms=5.0)
-    best = {(c.rows, c.columns): c for c in sorted(times, key=lambda config: -times[config])}
-    measured = [dataclasses.replace(c, tflops=round(2 * m * n * k / times[c] / 1e9, 1)) for c in best.values()]
-    return candidates.table_key(backend, a, b), [dataclasses.asdict(config) for config in reversed(measured)]
+    measured = []
+    for _, bands in itertools.groupby(calls, lambda config: (config.rows, config.columns)):
+        # One shape at a time, so that each runs at the clock that its own power draw allows.
+        times = timing.side_by_side({config: calls[config] for config in bands}, rounds=4, round_ms=4.0)
+        best = min(times, key=times.__getitem__)
+        measured.append(dataclasses.replace(best, tflops=round(2 * m * n * k / times[best] / 1e9, 1)))
+    return candidates.table_key(backend, a, b), [dataclasses.asdict(config) for config in measured]

@@ -190,5 +190,5 @@ def warn_once(message: str) -> None:
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    available = torch.amp.is_autocast_available(device.type)
+    available = torch.amp.autocast_mode.is_autocast_available(device.type)
     return torch.autocast(device.type, enabled=False) if available else contextlib.nullcontext()

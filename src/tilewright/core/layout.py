@@ -88,7 +88,8 @@ class BlockLayout:
         self.check_values(values)
         keep, side = self.by_head(values.device), self._block
         blocks = values.new_zeros(values.shape[0], *keep.shape, side, side)
-        blocks[:, *torch.nonzero_static(keep, size=self.nnz).unbind(1)] = values
+        head, row, column = torch.nonzero_static(keep, size=self.nnz).unbind(1)
+        blocks[:, head, row, column] = values
         return blocks.transpose(3, 4).flatten(4, 5).flatten(2, 3)
 
     def check_values(self, values: Tensor) -> None:
@@ -126,7 +127,8 @@ class BlockLayout:
         return self._keep[None].flatten(0, -3).cpu()
 
     def __repr__(self) -> str:
-        return f"BlockLayout(shape={list(self._keep.shape)}, block={self._block}, nnz={self.nnz}, density={self.density:.1%})"
+        kept = f"nnz={self.nnz}, density={self.density:.1%}"
+        return f"BlockLayout(shape={list(self._keep.shape)}, block={self._block}, {kept})"
 
     def __str__(self) -> str:
         """The first few heads. Where a character stands for several blocks, its shade is the share that is kept."""

@@ -69,7 +69,7 @@ def variable(
     causal: bool = False,
     device: Device = None,
 ) -> BlockLayout:
-    """Separate windows of the sizes in `local`, the last size repeating; global columns; `random` blocks in each row."""
+    """Windows of the sizes in `local`, the last size repeating; global columns; `random` blocks in each row."""
     row, column = _grid(length, block, heads, device)
     _at_least(1, local=min(local, default=0))
     ends = torch.tensor([*local, *[local[-1]] * len(column)], device=device).cumsum(0)
@@ -149,7 +149,7 @@ def _with_globals(keep: Tensor, is_global: Tensor, rows: bool) -> Tensor:
 def _random(
     row: Tensor, column: Tensor, heads: int, count: int, causal: bool, generator: torch.Generator | None
 ) -> Tensor:
-    """`count` different blocks in each row, or all that there are. Drawn on the generator's device, by default the CPU."""
+    """`count` different blocks in each row, or all there are. Drawn on the generator's device, or else the CPU."""
     _at_least(0, random=count)
     if count == 0:
         return row < 0

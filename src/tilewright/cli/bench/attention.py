@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import tilewright as tw
 from tilewright.cli.bench.contest import Contest, Prepare, backward, forward, random
 
-Attend = Callable[..., Tensor]
+Attend = Callable[..., Any]
 DOCUMENTS = (37, 4096, 512, 1300, 2900, 128, 777, 3000, 1634, 2000)
 SDPA = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
@@ -52,9 +52,11 @@ def contest(which: str, flop: float, inputs: list[Tensor], ours: Attend, peers: 
 
 
 def sdpa(*names: str, **options: Any) -> dict[str, Attend]:
+    function: Attend = F.scaled_dot_product_attention
+
     def attend(name: str, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
         with sdpa_kernel(SDPA[name]):
-            return F.scaled_dot_product_attention(q, k, v, *mask, enable_gqa=q.shape[1] != k.shape[1], **options)
+            return function(q, k, v, *mask, enable_gqa=q.shape[1] != k.shape[1], **options)
 
     return {name: partial(attend, name) for name in names}
 

@@ -24,9 +24,11 @@ def product(mode: str, block: int) -> Contest:
 
     layout = tw.BlockLayout(random_keep(SIDE // block, SIDE // block), block)
     values, a, b = random(1, layout.nnz, block, block), random(1, 1, SIDE, SIDE), random(1, 1, SIDE, SIDE)
-    warnings.filterwarnings("ignore", ".*(Sparse BSR tensor support|bsr_dense_addmm).*")
+    warnings.filterwarnings("ignore", ".*(Sparse BSR tensor support|Sparse invariant|bsr_dense_addmm).*")
     rows = torch.nn.functional.pad(layout.keep.sum(1).cumsum(0), (1, 0))
-    bsr = torch.sparse_bsr_tensor(rows, layout.keep.nonzero()[:, 1].contiguous(), values[0], (SIDE, SIDE))
+    bsr = torch.sparse_bsr_tensor(
+        rows, layout.keep.nonzero()[:, 1].contiguous(), values[0], (SIDE, SIDE), check_invariants=True
+    )
     if mode == "sdd":
         ours = forward(tw.sparse.sdd, a, b.mT, layout)
         peers = {"sampled_addmm": forward(_triton_ops.sampled_addmm, bsr, a[0, 0], b[0, 0].T, beta=0.0)}

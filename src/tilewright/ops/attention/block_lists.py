@@ -1,4 +1,4 @@
-"""Reduces a mask, key ranges and a layout, on the device, to each tile's list of the blocks that are not wholly hidden."""
+"""Reduces a mask, key ranges and a layout, on the device, to each tile's list of the blocks that it can see."""
 
 from typing import Any, NamedTuple
 

@@ -104,7 +104,7 @@ def tile_at(job: Job, index: tl.tensor, F: tl.constexpr) -> Tile:
 
 @triton.jit
 def place_of(job: Job, index: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's sequence, head and block. Under a causal mask, late queries and early keys have the most work, so those come first."""
+    """A tile's sequence, head and block. Late queries and early keys come first: causal gives them the most work."""
     if F.packed:
         groups = job.k_groups if F.by_keys else job.q_groups
         blocks = ragged.tile_count(groups)

@@ -1,7 +1,7 @@
 """The softmax a block at a time, and its gradient.
 
-A row is summarised by a *shift*, at or near its largest score, and the logarithm of its sum after the shift. The two are kept
-apart: with a bias of -1e9 on a whole row, their float32 sum would lose the second. A modest shift may be
+A row is summarised by a *shift*, at or near its largest score, and the logarithm of its sum after the shift. The two
+are kept apart: with a bias of -1e9 on a whole row, their float32 sum would lose the second. A modest shift may be
 folded into the logarithm, though, and where all of them are, the Hopper backward pass skips the subtraction.
 """
 

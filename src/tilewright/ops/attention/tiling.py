@@ -30,15 +30,6 @@ class TritonForm(Form):
     half_sums: bool = False
 
 
-def within_blocks(block: int, own: int, walked: int, stages: int) -> tuple[int, int, int, int]:
-    """Tiles no larger than a layout's blocks visit nothing that it hides."""
-    own, walked = min(own, max(block, MERGE)), min(walked, block)
-    return own, walked, max(own // 16, 1) * WARPS, stages
-
-
-MERGE, WARPS = 0, 1
-
-
 def launch_largest(
     plan: Plan, t: Tensors, options: Options, kernel: str, launch: Callable[[TritonForm, dict[str, int]], None]
 ) -> None:
@@ -47,8 +38,9 @@ def launch_largest(
     in_parts = options.tile == torch.float32 and not options.tf32 and 200 * (head + value) <= plan.target.shared_memory
     row_bytes = max(head, value) * (6 if in_parts else 2 if options.tile.itemsize == 2 else 2 * options.tile.itemsize)
     own, walked, warps, stages = next((shape for most, shape in SHAPES[kernel].items() if row_bytes <= most), SMALLEST)
-    if options.block and kernel != "bias":
-        own, walked, warps, stages = within_blocks(options.block, own, walked, stages)
+    if options.block and kernel != "bias":  # visiting only kept blocks beats merging their rows into masked tiles
+        own, walked = min(own, options.block), min(walked, options.block)
+        warps = min(warps, own // 16 * max(row_bytes // 256, 1))
     while True:
         form = TritonForm(
             *((walked, own) if kernel == "keys" else (own, walked)),

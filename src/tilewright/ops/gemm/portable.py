@@ -1,5 +1,6 @@
 """The GEMM main loop in plain Triton: one program for each work item."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,9 +24,8 @@ CONFIGS = {  # by the operands' size in bytes
     4: (Config(128, 64, 40, 8), Config(64, 64, 35, 8)),
     8: (Config(64, 64, 25, 8),),
 }
-BLOCK_WIDTHS = {2: (128, 64), 4: (64,), 8: (32,)}
-SMALL_DEPTH, STAGES, SMALL_WARPS = 64, 4, 2
-DEPTH = {2: 64, 4: 16, 8: 16}
+BLOCK_WIDTHS = {2: (256, 128, 64), 4: (128, 64), 8: (64, 32)}  # the first only for blocks up to 32
+DEPTH = {2: 64, 4: 32, 8: 16}
 
 
 class Operand(NamedTuple):
@@ -43,25 +43,24 @@ def built_in(dtype: torch.dtype) -> Sequence[Config]:
 
 
 def multiply(plan: Plan, product: Product, only: Config | None = None) -> Tensor | None:
-    size = product.a.element_size()
-    depth, heavy = DEPTH[size], product.row_weights is not None  # that epilogue holds five tiles at once
+    size, small = product.a.element_size(), product.blocks is not None and product.blocks.size <= 32
+    depth, most_stages, heavy = DEPTH[size], 4, product.row_weights is not None  # that epilogue holds five tiles
     if product.blocks:
-        configs = schedule.block_configs(product, BLOCK_WIDTHS[size], CONFIGS[size][0].tflops)
-        depth = SMALL_DEPTH if size == 2 and product.source == "sparse_out" and product.blocks.size <= 32 else depth
+        configs = schedule.block_configs(product, BLOCK_WIDTHS[size][not small :], CONFIGS[size][0].tflops)
+        if small and size == 2:  # these wait for L2, and do best with many programs on a multiprocessor
+            depth, most_stages = (128, 3) if product.source == "sparse_out" else (64, 2)
     else:
         tuned = [only] if only else schedule.configs_for(plan.target, "portable", product, CONFIGS[size])
         configs = [config for config in tuned if not heavy or config.rows == 64]
     config, split = schedule.choose(plan.target, product, configs, depth)
     stage_bytes = (config.rows + config.columns) * depth * size
-    form = tiles.form_of(product, config, depth, min(STAGES, (plan.target.shared_memory - 2048) // stage_bytes))
+    form = tiles.form_of(product, config, depth, min(most_stages, plan.target.shared_memory // 5 * 4 // stage_bytes))
+    if size == 4 and not product.tf32 and not plan.target.interpreted:
+        form = dataclasses.replace(form, precision="bf16x6")  # as accurate as float32 arithmetic, on the matrix units
     space = tiles.space_of(plan, product, config, split, form)
     a, b = Operand(*strided(product.a), product.a_gather), Operand(*strided(product.b), product.b_gather)
     warps = (
-        8
-        if heavy or config.rows * config.columns * size >= 32768
-        else 4
-        if config.rows * config.columns > 1024
-        else SMALL_WARPS
+        8 if heavy or config.rows * config.columns * size >= 32768 else 4 if config.rows * config.columns > 1024 else 2
     )
 
     def main_loop(outputs: Outputs) -> None:

@@ -14,6 +14,7 @@ from tilewright.core.target import Target
 from tilewright.ops.gemm.problem import Product
 
 BANDS = (1, 4, 8, 16, 32)
+PANELS = 2  # of a sparse product's dense operand, walked side by side
 LEAST_STEPS = 4  # in a part, when the split is ours to choose
 PART_BYTES_PER_MICROSECOND = 2.5e6
 REDUCTION_MICROSECONDS = 3.0
@@ -70,7 +71,14 @@ def block_configs(product: Product, widths: Sequence[int], tflops: float) -> lis
     size, dense = product.blocks.size, product.m if product.source == "sparse_b" else product.n
     width = next((width for width in widths if width <= dense), widths[-1])
     rows, columns = {"sparse_a": (size, width), "sparse_b": (width, size), "sparse_out": (size, size)}[product.source]
-    return [Config(rows, columns, tflops * min(rows, columns) / 128)]
+    return [
+        Config(
+            rows,
+            columns,
+            tflops * min(rows, columns) / 128,
+            16 if product.source == "sparse_out" else min(PANELS, cdiv(dense, width)),
+        )
+    ]
 
 
 def tile_count(product: Product, config: Config) -> int:
@@ -95,9 +103,11 @@ def choose(target: Target, product: Product, configs: Sequence[Config], depth: i
         step = 2 * area * depth * target.multiprocessors / (config.tflops * 1e6)
         if split is None:
             return cdiv(tiles, target.multiprocessors) * (steps + 1) * step
-        waves = 1 if split.whole < tiles else cdiv(split.items(tiles), target.multiprocessors)
+        longest = cdiv(split.items(tiles), target.multiprocessors) * (split.steps + 1)
+        if split.whole < tiles:
+            longest = split.steps + 1 if split.parts > 1 else longest - split.steps + split.piece_steps
         moved = 2 * 4 * area * split.items(tiles)
-        return float(waves * (split.steps + 1) * step + moved / PART_BYTES_PER_MICROSECOND + REDUCTION_MICROSECONDS)
+        return float(longest * step + moved / PART_BYTES_PER_MICROSECOND + REDUCTION_MICROSECONDS)
 
     choices = [
         (config, split)
@@ -119,6 +129,10 @@ def splits(split_k: int, steps: int, tiles: int, programs: int) -> Iterator[Spli
     for parts in {2, 3, 4, 5, 6, 7, 8, programs // tiles}:
         if 1 < parts <= steps // LEAST_STEPS and tiles < 2 * programs:
             yield even(parts)
+    spare = tiles % programs  # in a last wave that is mostly idle
+    if tiles > programs and 0 < spare <= programs // 2 and steps >= 2 * LEAST_STEPS:
+        piece_steps = max(cdiv(steps, programs // spare), LEAST_STEPS)
+        yield Split(1, steps, tiles - spare, cdiv(steps, piece_steps), piece_steps)
     parts = cdiv(programs, tiles)
     spare = parts * tiles - programs  # last parts that have no program of their own
     if parts > 1 and 0 < spare <= tiles // 2:

@@ -14,8 +14,6 @@ from tilewright.core.plan import Plan
 from tilewright.ops.gemm.problem import GATES, Product
 from tilewright.ops.gemm.schedule import Config, Split, tile_count
 
-BAND1 = True
-
 
 @dataclass(frozen=True)
 class Form:
@@ -92,14 +90,13 @@ def space_of(plan: Plan, product: Product, config: Config, split: Split | None, 
         if by_rows:
             tiles = ragged.most_tiles(product.m, groups.groups, form.rows) * cdiv(product.n, form.width)
     plan.config |= {"tile": (form.rows, form.columns, form.depth), "stages": form.stages, "layout": product.layout}
-    plan.config["split_k"] = split.parts if split else 1
+    plan.config["split_k"] = split.parts - 1 + split.pieces if split else 1
     m = Size(product.m) if form.a_transposed else product.m
     k = Size(product.k) if not form.a_transposed or form.b_transposed else product.k
     items = split.items(tiles) if split else tiles
     entries, work = product.blocks[1:] if product.blocks else (None, None)
     lists = entries, work, None if work is None else work.shape[0]
-    band = 1 if product.source == "ragged_depth" and BAND1 else config.band  # whole rows at a time are written fastest
-    return Space(m, Size(product.n), k, product.out.shape[1], band, tiles, items, groups, split, *lists)
+    return Space(m, Size(product.n), k, product.out.shape[1], config.band, tiles, items, groups, split, *lists)
 
 
 @triton.jit
@@ -157,9 +154,10 @@ def ragged_rows_tile(space: Space, index: tl.tensor, F: tl.constexpr) -> Tile:
 
 @triton.jit
 def block_list_tile(space: Space, index: tl.tensor, F: tl.constexpr) -> Tile:
-    """K runs through the line's entries as if they lay side by side. Lines go first, so they share the dense panel."""
+    """K runs through the line's entries as if they lay side by side. A few dense panels at a time stay in L2."""
     panels = tl.cdiv(space.n, F.width) if F.source == "sparse_a" else tl.cdiv(space.m, F.rows)
-    work, panel = space.work + index % space.work_count * 5, index // space.work_count
+    panel, number = in_bands(index, space.items // space.work_count, space.work_count, space.band)
+    work = space.work + number * 5
     line, k, length = tl.load(work + 2) * F.block, tl.load(work + 3) * F.block, tl.load(work + 4) * F.block
     row, column = (line, panel % panels * F.width) if F.source == "sparse_a" else (panel % panels * F.rows, line)
     live = True

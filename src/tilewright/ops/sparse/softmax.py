@@ -17,14 +17,13 @@ from tilewright.ops.gemm.rowwise import widened
 from tilewright.ops.sparse.problem import Logits, Normalisation
 
 HIDDEN = tl.constexpr(float("-inf"))
-SHAPE = (8, 256, 4)
 
 
 @dataclass(frozen=True)
 class Form:
     block: int
-    rows: int
-    chunk: int
+    rows: int = 4
+    chunk: int = 512
 
 
 class Lines(NamedTuple):
@@ -57,12 +56,10 @@ class Strip(NamedTuple):
 
 
 def _launch(plan: Plan, kernel: Any, t: Logits, *arguments: Any) -> None:
-    form, (heads, each, _) = Form(t.values.shape[2], *SHAPE[:2]), t.keep.shape
+    form, (heads, each, _) = Form(t.values.shape[2]), t.keep.shape
     programs = t.values.shape[0] * heads * each * form.block // form.rows if t.values.numel() else 0
     lines = Lines(t.starts, t.entries, heads, each)
-    plan.launch(
-        kernel, programs, lines, strided(t.values), *arguments, form, num_warps=SHAPE[2], enable_fp_fusion=False
-    )
+    plan.launch(kernel, programs, lines, strided(t.values), *arguments, form, enable_fp_fusion=False)
 
 
 def _scale(t: Logits, options: Normalisation) -> float:

@@ -1,7 +1,8 @@
 """dQ on Hopper, without atomics. A tile owns queries and walks over the keys, as in the forward pass.
 
 Warps
-    consumers   Two warpgroups with 64 queries each, whose dQ stays in registers. 240 registers a thread.
+    consumers   Two warpgroups (one for small tiles) with 64 queries each, whose dQ stays in registers.
+                240 registers a thread.
     loader      One warp, the forward pass's.
 
 Barriers

@@ -15,7 +15,7 @@ LOOK_AHEAD = gl.constexpr(3)  # steps: enough to hide the counter's and Q's late
 
 @gluon.jit
 def open_tile(job: Job, rings: Rings, turn: gl.tensor, index: gl.tensor, F: gl.constexpr) -> tuple[Tile, gl.tensor]:
-    """Announce the `index`-th tile, and say whether there is one. If not, the first stands in, so that it is safe to ask about."""
+    """Announce the `index`-th tile, and say whether it exists. If not, a harmless one stands in."""
     exists = index < jobs.tile_count(job, F)
     sequence, head, block = 0, 0, 0
     if exists:

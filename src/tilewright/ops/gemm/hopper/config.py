@@ -19,7 +19,7 @@ from tilewright.sm90 import descriptors
 DEPTH = 64  # one 128-byte swizzled row of shared memory
 MOST_STAGES = 8
 STAGING_BYTES = 16384  # for each consumer
-BACKWARD_CHUNK = 32
+BACKWARD_CHUNK = 32  # columns; the backward epilogue holds five of them beside the accumulator
 CONFIGS = (
     Config(128, 256, 700),
     Config(256, 128, 680, 8),
