@@ -13,6 +13,7 @@ from tilewright.core import tuning
 from tilewright.core.integers import round_up
 from tilewright.core.target import Target, target_of
 
+NOISE = 1.03  # a band must win by more than this to replace the built-in one
 LARGEST_ERROR = {torch.bfloat16: 4e-3, torch.float32: 1e-5}  # relative to the reference, in norm
 
 
@@ -59,10 +60,9 @@ def search(target: Target, backend: str, dtype: torch.dtype, layout: str) -> tup
         error = ((call() - expected).norm() / expected.norm()).item()
         if not error < LARGEST_ERROR[dtype]:
             shared.fail(f"{backend} computes wrong results with {config} (error {error:.2g}); no table was written")
-    measured = []
-    for _, bands in itertools.groupby(calls, lambda config: (config.rows, config.columns)):
-        # One shape at a time, so that each runs at the clock that its own power draw allows.
-        times = timing.side_by_side({config: calls[config] for config in bands}, rounds=4, round_ms=4.0)
-        best = min(times, key=times.__getitem__)
+    times, measured = timing.side_by_side(dict(calls), rounds=6, round_ms=5.0), []
+    for usual in candidates.built_in(backend, dtype):
+        best = min((c for c in times if (c.rows, c.columns) == (usual.rows, usual.columns)), key=times.__getitem__)
+        best = best if times[best] * NOISE < times[usual] else usual
         measured.append(dataclasses.replace(best, tflops=round(2 * m * n * k / times[best] / 1e9, 1)))
     return candidates.table_key(backend, a, b), [dataclasses.asdict(config) for config in measured]

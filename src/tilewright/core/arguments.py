@@ -19,7 +19,7 @@ class Stride(int):
 
 
 class AlignedStride(Stride):
-    """A stride of a whole number of 16-byte units."""
+    """A stride of a whole number of 16-byte units, or of 8 elements if that is less."""
 
     elements_per_unit: int
 
@@ -60,7 +60,7 @@ def misalignment(tensor: torch.Tensor) -> int:
 
 def strided(tensor: torch.Tensor, *, vectors: bool = False) -> Strided:
     """With `vectors`, a broadcast axis among the last two has the stride `None`, so that kernels can skip it."""
-    unit = 16 // tensor.element_size()
+    unit = min(16 // tensor.element_size(), 8)
     steps = [0 if size == 1 else step for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
     inner = range(max(tensor.ndim - 2, 0), tensor.ndim)
     contiguous = next((axis for axis in reversed(inner) if steps[axis] == 1), None)

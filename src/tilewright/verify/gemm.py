@@ -218,5 +218,6 @@ CASES = [
     moe("no-tokens", 0, 3, 2, 16, 16),
     moe("float32", 40, 3, 2, 24, 40, bias=True, dtype=torch.float32),
     moe("float64", 40, 3, 2, 24, 40, "relu2", dtype=torch.float64),
+    moe("wide", 600, 3, 2, 128, 4096, large=True),
     moe("large", 4100, 8, 4, 1024, 768, master=True, large=True),
 ]

@@ -5,8 +5,12 @@ import triton.language as tl
 
 
 @triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-x))
+def sigmoid(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    if F.half_precision:  # five instructions, where an exact exponential and division take about twenty
+        root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+        return root * root
+    else:
+        return 1 / (1 + tl.exp(-x))
 
 
 @triton.jit
@@ -21,17 +25,17 @@ def value_and_slope(x: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor
         positive = tl.where(x <= 0, 0.0, x)
         return positive * positive, 2 * positive
     elif F.function == "sigmoid":
-        s = sigmoid(x)
+        s = sigmoid(x, F)
         return s, s * (1 - s)
     elif F.function == "silu":
-        s = sigmoid(x)
+        s = sigmoid(x, F)
         return x * s, s * (1 + x * (1 - s))
     elif F.function == "gelu":
         cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         return x * cdf, cdf + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
     else:
         tl.static_assert(F.function == "gelu_tanh")
-        s = sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))  # (1 + tanh(u)) / 2 = sigmoid(2 u)
+        s = sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x), F)  # (1 + tanh(u)) / 2 = sigmoid(2 u)
         return x * s, s + x * s * (1 - s) * 1.5957691216057308 * (1 + 0.134145 * x * x)
 
 

@@ -22,6 +22,7 @@ SUM_ROWS, SUM_COLUMNS = tl.constexpr(64), tl.constexpr(64)
 class Form:
     function: str
     halves: int
+    half_precision: bool
     rows: int
     columns: int
 
@@ -42,7 +43,9 @@ def at(matrix: Strided, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
 def activation_backward(plan: Plan, grad: Tensor, pre: Tensor, activation: str, dtype: torch.dtype) -> Tensor:
     (m, n), out = grad.shape, plan.empty(pre.shape, dtype)
     columns = min(max(next_power_of_two(n), 64), 512)
-    form = Form(GATES.get(activation, activation), 1 + (activation in GATES), 2048 // columns, columns)
+    form = Form(
+        GATES.get(activation, activation), 1 + (activation in GATES), dtype.itemsize == 2, 2048 // columns, columns
+    )
     programs = cdiv(m, form.rows) * cdiv(n, columns)
     plan.launch(activation_backward_kernel, programs, strided(grad), strided(pre), strided(out), m, Size(n), form)
     return out

@@ -14,7 +14,8 @@ from tilewright.core.target import Target
 from tilewright.ops.gemm.problem import Product
 
 BANDS = (1, 4, 8, 16, 32)
-PANELS = 2  # of a sparse product's dense operand, walked side by side
+PANELS = 8  # of a sparse product's dense operand, walked side by side
+PREFERENCE = 1.03  # for each earlier, larger shape: its lighter traffic pays more on long runs than tuning can see
 LEAST_STEPS = 4  # in a part, when the split is ours to choose
 PART_BYTES_PER_MICROSECOND = 2.5e6
 REDUCTION_MICROSECONDS = 3.0
@@ -101,6 +102,8 @@ def choose(target: Target, product: Product, configs: Sequence[Config], depth: i
         config, split = choice
         tiles, area = tile_count(product, config), config.rows * config.columns
         step = 2 * area * depth * target.multiprocessors / (config.tflops * 1e6)
+        if tiles > target.multiprocessors:
+            step *= PREFERENCE ** configs.index(config)
         if split is None:
             return cdiv(tiles, target.multiprocessors) * (steps + 1) * step
         longest = cdiv(split.items(tiles), target.multiprocessors) * (split.steps + 1)

@@ -28,6 +28,7 @@ class Form:
     b_transposed: bool
     function: str  # the activation, or a gate's activation
     halves: int  # 2 if the pre-activation has a gate and a linear half
+    half_precision: bool
     accumulate: bool
     block: int  # of a sparse matrix, or 0
     stages: int
@@ -45,6 +46,7 @@ def form_of(product: Product, config: Config, depth: int, stages: int) -> Form:
         b_transposed=product.layout[1] == "t",
         function=GATES.get(product.activation, product.activation),
         halves=1 + (product.activation in GATES),
+        half_precision=product.out.element_size() == 2,
         accumulate=product.accumulate,
         block=product.blocks.size if product.blocks else 0,
         stages=stages,

@@ -19,7 +19,7 @@ from tilewright.sm90 import descriptors
 DEPTH = 64  # one 128-byte swizzled row of shared memory
 MOST_STAGES = 8
 STAGING_BYTES = 16384  # for each consumer
-BACKWARD_CHUNK = 32  # columns; the backward epilogue holds five of them beside the accumulator
+GATHER_AHEAD_FROM = 4096  # uses of each element; the loader's gather slows a product by about a tenth
 CONFIGS = (
     Config(128, 256, 700),
     Config(256, 128, 680, 8),
@@ -47,7 +47,7 @@ def multiply(plan: Plan, product: Product, only: Config | None = None) -> Tensor
     a = operand(product, product.a, product.a_gather, form.a_transposed, (form.rows, DEPTH))
     b = operand(product, product.b, product.b_gather, form.b_transposed, (DEPTH, form.width))
     element_bytes = 4 if split else product.out.element_size()
-    chunk = min(BACKWARD_CHUNK if product.row_weights is not None else 128 // element_bytes, form.width)
+    chunk = min(128 // element_bytes, form.width)
 
     def describe(out: Tensor) -> Descriptor | None:
         if not descriptors.describable(out):
@@ -87,17 +87,18 @@ def loadable(plan: Plan, product: Product) -> Product:
     a, b = without_broadcast(product.a, 2), without_broadcast(product.b, 2)
     a_transposed = by_depth or (column_major(a) and product.source != "ragged_rows")
     b_transposed = not by_depth and (column_major(b) or (product.gated and product.n % 8 != 0))
-    a, a_gather = loadable_rows(plan, a.mT if a_transposed else a, a_gather)
-    b, b_gather = loadable_rows(plan, b.mT if b_transposed else b, b_gather)
+    a, a_gather = loadable_rows(plan, a.mT if a_transposed else a, a_gather, b.shape[3])
+    b, b_gather = loadable_rows(plan, b.mT if b_transposed else b, b_gather, product.m)
     a, b = a.mT if a_transposed else a, b.mT if b_transposed else b
     return dataclasses.replace(product, a=a, b=b, a_gather=a_gather, b_gather=b_gather)
 
 
-def loadable_rows(plan: Plan, stored: Tensor, gather: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    if gather is not None and (stored.shape[3] % 8 or not stored.numel()):  # the loader gathers whole 16-byte units
-        rows = plan.empty((1, 1, gather.shape[0], stored.shape[3]), stored.dtype)
-        plan.call(lambda x, index, out: torch.index_select(x, 2, index, out=out), stored, gather, rows)
-        stored, gather = rows, None
+def loadable_rows(plan: Plan, stored: Tensor, gather: Tensor | None, uses: int) -> tuple[Tensor, Tensor | None]:
+    whole_units = stored.shape[3] % 8 == 0 and stored.numel() > 0  # the loader gathers 16 bytes at a time
+    if gather is not None and (not whole_units or uses >= GATHER_AHEAD_FROM):
+        rows = plan.empty((gather.shape[0], stored.shape[3]), stored.dtype)
+        plan.call(lambda x, index, out: torch.index_select(x, 0, index, out=out), stored[0, 0], gather, rows)
+        stored, gather = rows[None, None], None
     stored = descriptors.made_describable(plan, stored)
     strides = [8 if size == 1 else step for size, step in zip(stored.shape[:3], stored.stride(), strict=False)]
     return stored.as_strided(stored.shape, (*strides, 1)), gather  # axes of size 1 must not confuse `column_major`
