@@ -7,7 +7,8 @@ import pytest
 from tests.support.process import run_python
 
 SHARED_MEMORY = pytest.importorskip("tests.support.absent_gpu").SHARED_MEMORY
-SPILL_BUDGET = 512  # bytes in a whole kernel
+SPILL_BUDGET = 512  # bytes in a whole kernel, with both copies of a consumer and the rarely taken masked branch
+STACKED_OPTIONS = {"attention-options": 1024, "attention-ranges": 1024}  # three or four options at once
 
 
 @pytest.mark.compiles
@@ -22,6 +23,8 @@ def test_kernels_compile(arch, name):
         (work, kernel)
         for work, kernels in reports.items()
         for kernel in kernels
-        if kernel["shared"] > SHARED_MEMORY[arch] or kernel["spilled"] > SPILL_BUDGET or kernel["serialized"]
+        if kernel["shared"] > SHARED_MEMORY[arch]
+        or kernel["spilled"] > STACKED_OPTIONS.get(work, SPILL_BUDGET)
+        or kernel["serialized"]
     ]
-    assert faults == []
+    assert not faults, "\n".join(map(str, faults))

@@ -258,6 +258,7 @@ CASES = [
     dense("long-full", (3, 16, 16, 2100, 2200), d=128, dtype=torch.float16, large=True),
     dense("long-groups", (2, 32, 8, 2100, 2100), "causal", d=128, large=True),
     dense("long-many-tiles", (40, 8, 2, 300, 300), "causal", d=128, large=True),
+    dense("long-short-sequences", (40, 8, 2, 500, 500), "causal", d=128, large=True),
     dense("long-one-key-head", (1, 8, 1, 2100, 2100), "causal", d=96, large=True),
     dense("long-192-128", LONG, "causal", d=192, dv=128, large=True),
     dense("long-256", LONG, "causal", d=256, large=True),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -100,8 +101,9 @@ def measure(name: str, build: Callable[[], Contest], backend: str | None = None)
         calls = {OURS: contest.ours()}
         for peer, prepare in contest.peers.items():
             try:
-                call = prepare()
-                call()
+                with warnings.catch_warnings(action="ignore"):  # a refusal is reported, so its warnings add nothing
+                    call = prepare()
+                    call()
                 calls[peer] = call
             except Exception as refusal:  # a peer may refuse in any way, and the row is still worth having
                 result.refused[peer] = f"{type(refusal).__name__}: {refusal}".splitlines()[0]

@@ -1,6 +1,6 @@
 """What the API hands to a backend, and the shapes of what comes back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -72,7 +72,8 @@ def is_plain(tensors: Tensors, options: Options) -> bool:
 
 def laid_out_like(x: Tensor, width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape and strides of a dense `[B, H, S, width]` whose first three axes are ordered in memory like `x`'s."""
-    strides, step = [1] * 4, width
+    strides = [1] * 4
+    step: Any = width  # symbolic under torch.compile
     for axis in sorted((2, 1, 0), key=lambda axis: (not x.stride()[axis], x.stride()[axis])):
         strides[axis] = step
         step = step * torch.sym_max(x.shape[axis], 1)

@@ -15,8 +15,22 @@ from tilewright.ops.attention.problem import Options, Tensors
 SHAPES = {
     "forward": {128: (128, 64, 4, 3), 256: (128, 64, 8, 3), 768: (128, 32, 8, 2), 1024: (32, 32, 8, 1)},
     "queries": {128: (128, 64, 8, 3), 256: (128, 64, 8, 2), 768: (64, 32, 4, 2), 1024: (16, 16, 8, 1)},
-    "keys": {128: (64, 64, 4, 2), 256: (64, 32, 4, 3), 768: (64, 32, 4, 2), 1024: (16, 16, 8, 1)},
+    "keys": {
+        128: (64, 64, 4, 2),
+        256: (64, 32, 4, 3),
+        384: (64, 32, 4, 2),
+        512: (32, 32, 8, 2),
+        768: (64, 32, 4, 2),
+        1024: (16, 16, 8, 1),
+    },
     "bias": {256: (128, 64, 8, 2), 768: (32, 32, 4, 1), 1024: (16, 16, 4, 1)},
+}
+# Chips before Hopper, and consumer ones, hold both operands of a product in registers, so wide rows get small tiles.
+SHAPES_IN_REGISTERS = {
+    "forward": {128: (128, 64, 4, 3), 256: (128, 64, 8, 3), 768: (64, 16, 4, 2)},
+    "queries": {128: (128, 64, 8, 3), 256: (64, 32, 4, 2), 512: (32, 32, 8, 2)},
+    "keys": {128: (64, 64, 4, 2), 256: (64, 32, 4, 3), 512: (32, 32, 8, 2)},
+    "bias": {256: (64, 64, 8, 2), 768: (32, 32, 8, 1)},
 }
 SMALLEST = (16, 16, 8, 1)
 
@@ -37,7 +51,10 @@ def launch_largest(
     head, value = (max(next_power_of_two(x.shape[3]), 16) for x in (t.q, t.v))
     in_parts = options.tile == torch.float32 and not options.tf32 and 200 * (head + value) <= plan.target.shared_memory
     row_bytes = max(head, value) * (6 if in_parts else 2 if options.tile.itemsize == 2 else 2 * options.tile.itemsize)
-    own, walked, warps, stages = next((shape for most, shape in SHAPES[kernel].items() if row_bytes <= most), SMALLEST)
+    from_shared_memory = plan.target.arch in (90, 100) or plan.target.interpreted
+    shapes = (SHAPES if from_shared_memory else SHAPES_IN_REGISTERS)[kernel]
+    registers = {} if from_shared_memory or torch.version.hip else {"maxnreg": 255}  # or ptxas may settle for far fewer
+    own, walked, warps, stages = next((shape for most, shape in shapes.items() if row_bytes <= most), SMALLEST)
     if options.block and kernel != "bias":  # visiting only kept blocks beats merging their rows into masked tiles
         own, walked = min(own, options.block), min(walked, options.block)
         warps = min(warps, own // 16 * max(row_bytes // 256, 1))
@@ -52,7 +69,7 @@ def launch_largest(
             half_sums=options.accumulator == torch.float16,
         )
         try:
-            return launch(form, {"num_warps": warps, "num_stages": stages})
+            return launch(form, {"num_warps": warps, "num_stages": stages} | registers)
         except OutOfSharedMemory as error:
             if stages > 2 or (stages > 1 and walked <= 32):
                 stages -= 1

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.core.arguments import Descriptor, without_broadcast
+from tilewright.core.integers import cdiv
 from tilewright.core.plan import Plan
 from tilewright.ops.attention import planning
 from tilewright.ops.attention.hopper import config, query_sum
@@ -80,9 +81,25 @@ def differentiate(plan: Plan, t: Tensors, options: Options, grads: Gradients, ro
 
 def launch(plan: Plan, kernel: Any, t: Tensors, options: Options, job: Job, form: HopperForm, *arguments: Any) -> None:
     programs = min(job.tiles, plan.target.multiprocessors * form.resident)
-    counter = plan.counter() if planning.is_uneven(t, options) else None
+    counter = None
+    if in_even_rounds(t, options, job, form, programs):
+        job = job._replace(together=programs // 3)
+    elif planning.is_uneven(t, options):
+        counter = plan.counter()
     limit = {"maxnreg": 256 // form.resident} if form.resident > 1 else {}
     plan.launch(kernel, programs, job, counter, *arguments, form, num_warps=4, **limit, **planning.COMPILE)
+
+
+def in_even_rounds(t: Tensors, options: Options, job: Job, form: HopperForm, programs: int) -> bool:
+    """Whether many short causal sequences can do without the counter, whose clearing and latency would show.
+
+    With as many heads side by side as a third of the programs, a round covers three places in a sequence, and each
+    program meets every place in turn, unless 3 divides their number.
+    """
+    only_causal = not form.by_keys and not planning.is_uneven(t, options._replace(right=None))
+    blocks = cdiv(job.q_len, form.queries)
+    short_and_many = blocks in (2, 4) and job.tiles >= 8 * programs and programs % 3 == 0
+    return only_causal and options.right is not None and t.q_offsets is None and short_and_many
 
 
 def loadable(plan: Plan, t: Tensors) -> Tensors:
