@@ -8,7 +8,8 @@ from tests.support.process import run_python
 
 SHARED_MEMORY = pytest.importorskip("tests.support.absent_gpu").SHARED_MEMORY
 SPILL_BUDGET = 512  # bytes in a whole kernel, with both copies of a consumer and the rarely taken masked branch
-STACKED_OPTIONS = {"attention-options": 1024, "attention-ranges": 1024}  # three or four options at once
+# The kernel for dK and dV is over that budget in these, as docs/performance.md says. It must get no worse.
+OVER_BUDGET = {(90, "attention-options"): 1280, (90, "attention-ranges"): 576, (90, "attention-float32"): 736}
 
 
 @pytest.mark.compiles
@@ -24,7 +25,7 @@ def test_kernels_compile(arch, name):
         for work, kernels in reports.items()
         for kernel in kernels
         if kernel["shared"] > SHARED_MEMORY[arch]
-        or kernel["spilled"] > STACKED_OPTIONS.get(work, SPILL_BUDGET)
+        or kernel["spilled"] > OVER_BUDGET.get((arch, work), SPILL_BUDGET)
         or kernel["serialized"]
     ]
     assert not faults, "\n".join(map(str, faults))
