@@ -6,6 +6,8 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder as Builder
 from triton.runtime.interpreter import TensorHandle
 
+from tilewright.core.arguments import Double
+
 
 def widened(value):
     if value.dtype.scalar != tl.bfloat16:
@@ -51,6 +53,7 @@ def mend():
     Builder.get_bf16 = lambda self, value: rounded(np.array([value]))
     interpreter._patch_lang_tensor = mended_patch_tensor
     patch_once_a_launch()
+    pass_doubles_whole()
     np.seterr(all="ignore")  # a GPU does not warn about the infinities that the kernels count on
 
 
@@ -68,3 +71,15 @@ def patch_once_a_launch():
         return launch(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = remembering_patch, forgetting_launch
+
+
+def pass_doubles_whole():
+    """The interpreter rounds a float argument to float32 once a kernel assigns it to a variable."""
+    convert = interpreter._implicit_cvt
+
+    def converted(argument, *rest, **more):
+        if isinstance(argument, Double):
+            return tl.tensor(TensorHandle(np.array([argument], np.float64), tl.float64), tl.float64)
+        return convert(argument, *rest, **more)
+
+    interpreter._implicit_cvt = converted

@@ -133,8 +133,8 @@ class Plan:
             return lambda slots: same_kind(value, [part(slots) for part in parts])
         if not isinstance(value, Tensor):
             plain = value.value if isinstance(value, Constant) else value
-            if isinstance(plain, int | float) and not isinstance(plain, bool):
-                plain = int(plain) if isinstance(plain, int) else float(plain)
+            if isinstance(plain, int) and not isinstance(plain, bool):
+                plain = int(plain)
             return lambda slots: plain
         slot, offset = self._locate(value)
         root, shape, strides, elements = self._roots[slot], value.shape, value.stride(), offset // value.element_size()

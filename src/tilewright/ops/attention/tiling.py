@@ -51,7 +51,7 @@ def launch_largest(
     head, value = (max(next_power_of_two(x.shape[3]), 16) for x in (t.q, t.v))
     in_parts = options.tile == torch.float32 and not options.tf32 and 200 * (head + value) <= plan.target.shared_memory
     row_bytes = max(head, value) * (6 if in_parts else 2 if options.tile.itemsize == 2 else 2 * options.tile.itemsize)
-    from_shared_memory = plan.target.arch in (90, 100) or plan.target.interpreted
+    from_shared_memory = plan.target.arch == 90 or (plan.target.arch == 100 and not in_parts) or plan.target.interpreted
     shapes = (SHAPES if from_shared_memory else SHAPES_IN_REGISTERS)[kernel]
     registers = {} if from_shared_memory or torch.version.hip else {"maxnreg": 255}  # or ptxas may settle for far fewer
     own, walked, warps, stages = next((shape for most, shape in shapes.items() if row_bytes <= most), SMALLEST)
