@@ -1,20 +1,19 @@
 """Compiles kernels for a GPU that this machine need not have, and reads the compiler's report on them."""
 
 import contextlib
+import io
+import os
 import re
-import subprocess
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import torch
-import triton
+from triton import knobs
+from triton.backends.nvidia.compiler import CUDABackend
 
 from tilewright.core import backends, launch, target
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
-TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 
 
 class Report(NamedTuple):
@@ -23,6 +22,22 @@ class Report(NamedTuple):
     spilled: int
     shared: int
     serialized: bool  # ptxas gave up on overlapping wgmma
+
+
+@contextlib.contextmanager
+def keeping_logs():
+    """Puts what ptxas says into each kernel's metadata. Those kernels are cached apart from the ones without it."""
+    assemble = CUDABackend.make_cubin
+
+    def assemble_with_log(self, source, metadata, *rest):
+        with contextlib.redirect_stdout(io.StringIO()) as log:
+            binary = assemble(self, source, metadata, *rest)
+        metadata["ptxas_log"] = log.getvalue()
+        return binary
+
+    with mock.patch.object(CUDABackend, "make_cubin", assemble_with_log), knobs.nvidia.scope(), knobs.cache.scope():
+        knobs.nvidia.dump_ptxas_log, knobs.cache.dir = True, os.path.join(knobs.cache.dir, "with-logs")
+        yield
 
 
 @contextlib.contextmanager
@@ -36,22 +51,16 @@ def absent_gpu(arch):
             reached.append(self.binary.compiled)
 
     backends.forget_plans()
-    with mock.patch.object(target, "target_of", lambda device: gpu), mock.patch.object(launch.Launch, "__call__", note):
+    with (
+        mock.patch.object(target, "target_of", lambda device: gpu),
+        mock.patch.object(launch.Launch, "__call__", note),
+        keeping_logs(),
+    ):
         yield reached
     backends.forget_plans()
 
 
 def report(kernel):
-    cached = Path(next(iter(kernel.metadata_group.values()))).with_name("ptxas.log")
-    if not cached.exists():
-        ptx = kernel.asm["ptx"]
-        ptxas = TOOLS / ("ptxas-blackwell" if kernel.metadata.target.arch >= 100 else "ptxas")
-        flags = ["-v", "--gpu-name=" + re.search(r"\.target (\w+)", ptx)[1]]
-        flags += [] if kernel.metadata.enable_fp_fusion else ["--fmad=false"]
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "k.ptx").write_text(ptx)
-            done = subprocess.run([ptxas, *flags, "k.ptx"], cwd=folder, capture_output=True, text=True, check=True)
-        cached.write_text(done.stderr)
-    log = cached.read_text()
+    log = kernel.metadata.ptxas_log
     registers, spilled = (int(re.search(text, log)[1]) for text in (r"Used (\d+) reg", r"(\d+) bytes spill stores"))
     return Report(kernel.name, registers, spilled, kernel.metadata.shared, bool(re.search(r"C751\d", log)))

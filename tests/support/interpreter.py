@@ -1,5 +1,8 @@
 """Mends Triton's CPU interpreter, which computes on bfloat16's raw bits and truncates where a GPU rounds."""
 
+import dataclasses
+import functools
+
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
@@ -53,6 +56,7 @@ def mend():
     Builder.get_bf16 = lambda self, value: rounded(np.array([value]))
     interpreter._patch_lang_tensor = mended_patch_tensor
     patch_once_a_launch()
+    skip_idle_work()
     pass_doubles_whole()
     np.seterr(all="ignore")  # a GPU does not warn about the infinities that the kernels count on
 
@@ -71,6 +75,22 @@ def patch_once_a_launch():
         return launch(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = remembering_patch, forgetting_launch
+
+
+def skip_idle_work():
+    """It computes overflow checks that it never reads, rebuilds a table for each cast, and scans element by element."""
+    builder, numpy_type = interpreter.interpreter_builder, functools.cache(interpreter._get_np_dtype)
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    interpreter._get_np_dtype = lambda dtype: np.dtype(np.uint64) if dtype.scalar.is_ptr() else numpy_type(dtype.scalar)
+
+    def doubling_scan(self, inputs):
+        ((data, dtype),) = [(np.moveaxis(x.handle.data, self.axis, 0).copy(), x.dtype) for x in inputs]
+        for power in range(len(data).bit_length() - 1):
+            earlier, own = (self.to_tensor(x, dtype) for x in (np.roll(data, 2**power, 0), data.copy()))
+            data[2**power :] = self.combine_fn.fn(earlier, own).handle.data[2**power :]
+        return [self.to_tensor(np.moveaxis(data, 0, self.axis), dtype)]
+
+    interpreter.ScanOps.generic_scan = doubling_scan
 
 
 def pass_doubles_whole():
