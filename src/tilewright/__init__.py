@@ -1,6 +1,6 @@
 """GPU kernels for training transformers in PyTorch."""
 
-from tilewright import compat, nn, sparse
+from tilewright import compat, distributed, hf, nn, sparse
 from tilewright.core.backends import Explanation, backend, explain
 from tilewright.core.layout import BlockLayout
 from tilewright.ops.attention.api import attention, attention_varlen
@@ -19,9 +19,11 @@ __all__ = [
     "attention_varlen",
     "backend",
     "compat",
+    "distributed",
     "explain",
     "grouped_linear",
     "grouped_weight_grad",
+    "hf",
     "linear",
     "matmul",
     "moe",

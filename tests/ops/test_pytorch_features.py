@@ -112,12 +112,8 @@ def test_opcheck(name):
         torch.library.opcheck(operation, detached, test_utils=("test_schema", "test_faketensor"))
 
 
-@every_operation
-def test_fake_results_have_the_real_shapes_and_strides(name, backend):
-    function, inputs = call_of(name)
-    with Recorder() as recorder:
-        function(*inputs).sum().backward()
-    for operation, args in recorder.calls:
+def assert_fakes_are_true(calls):
+    for operation, args in calls:
         on_meta = torch.utils._pytree.tree_map_only(
             torch.Tensor, lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), args
         )
@@ -126,6 +122,14 @@ def test_fake_results_have_the_real_shapes_and_strides(name, backend):
         assert [(x.shape, x.stride(), x.dtype) for x in real] == [(x.shape, x.stride(), x.dtype) for x in fake], (
             operation
         )
+
+
+@every_operation
+def test_fake_results_have_the_real_shapes_and_strides(name, backend):
+    function, inputs = call_of(name)
+    with Recorder() as recorder:
+        function(*inputs).sum().backward()
+    assert_fakes_are_true(recorder.calls)
 
 
 @every_operation

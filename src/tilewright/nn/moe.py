@@ -6,17 +6,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewright import distributed
 from tilewright.core.checks import sum_type
+from tilewright.distributed import groups
 from tilewright.nn.linear import Device
-from tilewright.ops.gemm.common import activation_name, width_before
+from tilewright.ops.gemm.common import activation_name, width_before, with_axes
 from tilewright.ops.moe.api import moe
+
+
+class Router(torch.nn.Linear):
+    """Gives each expert's probability, computed in float32 whatever the weight's type, and also under autocast."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        dtype = sum_type(input.dtype)
+        with torch.autocast(input.device.type, enabled=False):
+            return F.linear(input.to(dtype), self.weight.to(dtype)).softmax(-1)
 
 
 class MoE(torch.nn.Module):
     """A softmax router that sends each token to `top_k` of `experts` MLPs, dropping none.
 
-    The router computes in float32 whatever the parameters' type, and also under autocast. With `normalize`, each
-    token's chosen weights sum to 1.
+    With `normalize`, each token's chosen weights sum to 1. With a process `group`, each of its ranks holds the whole
+    router and an equal run of the experts, and tokens travel to their experts: see `tilewright.distributed.moe`.
     """
 
     def __init__(
@@ -28,6 +39,7 @@ class MoE(torch.nn.Module):
         *,
         activation: str = "swiglu",
         normalize: bool = True,
+        group: groups.Group | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -37,26 +49,40 @@ class MoE(torch.nn.Module):
         width = width_before(activation, intermediate)
         activation_name(activation, width)
         self.experts, self.top_k, self.activation, self.normalize = experts, top_k, activation, normalize
-        self.router = torch.nn.Linear(hidden, experts, bias=False, device=device, dtype=dtype)
-        self.up = torch.nn.Parameter(torch.empty(experts, width, hidden, device=device, dtype=dtype))
-        self.down = torch.nn.Parameter(torch.empty(experts, hidden, intermediate, device=device, dtype=dtype))
+        self._group_name = (
+            None if group is None else groups.resolve(group).group_name
+        )  # unlike a group, it can be copied
+        ranks = 1 if group is None else group.size()
+        if experts % ranks:
+            raise ValueError(f"{experts} experts do not divide among {ranks} ranks")
+        self.router = Router(hidden, experts, bias=False, device=device, dtype=dtype)
+        self.up = torch.nn.Parameter(torch.empty(experts // ranks, width, hidden, device=device, dtype=dtype))
+        self.down = torch.nn.Parameter(torch.empty(experts // ranks, hidden, intermediate, device=device, dtype=dtype))
         self.reset_parameters()
 
+    @property
+    def group(self) -> groups.Group | None:
+        return None if self._group_name is None else groups.named(self._group_name)
+
     def reset_parameters(self) -> None:
-        """Each expert starts as a pair of `torch.nn.Linear`s would."""
+        """Each expert starts as a pair of `torch.nn.Linear`s would.
+
+        Every rank draws all the ranks' experts and keeps its own, so that one seed gives them different experts and
+        leaves their generators in step.
+        """
+        own, ranks = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
         for weight in (self.up, self.down):
             bound = max(weight.shape[2], 1) ** -0.5
-            torch.nn.init.uniform_(weight, -bound, bound)
+            for rank in range(ranks):
+                torch.nn.init.uniform_(weight if rank == own else torch.empty_like(weight), -bound, bound)
 
     def route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For `[T, H]`: each token's experts, their weights, and the balance loss."""
-        dtype, count = sum_type(tokens.dtype), max(tokens.shape[0], 1)
-        with torch.autocast(tokens.device.type, enabled=False):
-            probabilities = F.linear(tokens.to(dtype), self.router.weight.to(dtype)).softmax(1)
-            weights, ids = probabilities.topk(self.top_k)
-            load = torch.zeros_like(probabilities).scatter(1, ids, 1.0).sum(0) / (count * self.top_k)
-            balance_loss = self.experts * (load * probabilities.sum(0) / count).sum()
-            return ids, weights / weights.sum(1, keepdim=True) if self.normalize else weights, balance_loss
+        probabilities, count = self.router(tokens), max(tokens.shape[0], 1)
+        weights, ids = probabilities.topk(self.top_k)
+        load = torch.zeros_like(probabilities).scatter(1, ids, 1.0).sum(0) / (count * self.top_k)
+        balance_loss = self.experts * (load * probabilities.sum(0) / count).sum()
+        return ids, weights / weights.sum(1, keepdim=True) if self.normalize else weights, balance_loss
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the Switch Transformer's balance loss, which is 1 when the load is even."""
@@ -64,7 +90,15 @@ class MoE(torch.nn.Module):
             raise ValueError(f"x must have shape [..., {self.router.in_features}], got {list(x.shape)}")
         tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         ids, weights, balance_loss = self.route(tokens)
-        return moe(tokens, ids, weights, self.up, self.down, activation=self.activation).view(x.shape), balance_loss
+        if self._group_name is None:
+            out = moe(tokens, ids, weights, self.up, self.down, activation=self.activation)
+        else:
+            out = self._on_every_rank(tokens, ids, weights)
+        return with_axes(out, x.shape[:-1]), balance_loss
+
+    @groups.never_compiled
+    def _on_every_rank(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return distributed.moe(tokens, ids, weights, self.up, self.down, group=self.group, activation=self.activation)
 
     def extra_repr(self) -> str:
         settings = f"top_k={self.top_k}, activation={self.activation!r}, normalize={self.normalize}"

@@ -70,9 +70,8 @@ def attention(
     Returns:
         `[B, H, Sq, Dv]`, laid out in memory like `q`; with `return_lse`, that and the LSE.
     """
-    _check_operands(q, k, v, "[B, H, S, D]", 4)
+    check_batches(q, k, v)
     batch, heads, q_len, _ = q.shape
-    check_shape("k", k, "[B, Hk, Sk, D]", (batch, None, None, q.shape[3]))
     for name, value, dtypes in (("bias", bias, FLOATS), ("mask", mask, (torch.bool, torch.uint8))):
         if value is not None:
             check_tensor(name, value, dtypes, q)
@@ -139,6 +138,11 @@ def attention_varlen(
     return (out, lse.squeeze(0)) if return_lse else out
 
 
+def check_batches(q: Tensor, k: Tensor, v: Tensor) -> None:
+    _check_operands(q, k, v, "[B, H, S, D]", 4)
+    check_shape("k", k, "[B, Hk, Sk, D]", (q.shape[0], None, None, q.shape[3]))
+
+
 def _check_operands(q: Tensor, k: Tensor, v: Tensor, axes: str, ndim: int) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, x, FLOATS, q)
@@ -178,7 +182,7 @@ def _keep(layout: BlockLayout, q: Tensor, k: Tensor) -> Tensor:
     return keep
 
 
-def _band(causal: bool, window: Window | None) -> Window:
+def band_of(causal: bool, window: Window | None) -> Window:
     if window is None:
         return None, 0 if causal else None
     if not isinstance(window, (tuple, list)) or len(window) != 2:
@@ -200,6 +204,21 @@ def _slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
     return slopes.unsqueeze(0) if slopes.ndim == 1 else slopes
 
 
+def check_scoring(q: Tensor, scale: float | None, softcap: float | None, dropout: float, sinks: Tensor | None) -> None:
+    for name, number in (("scale", scale), ("softcap", softcap), ("dropout", dropout)):
+        if isinstance(number, (Tensor, str)):
+            raise TypeError(f"{name} must be a number, got {type(number).__name__}")
+    if scale is not None and not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be finite, got {scale}")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite (None is no cap), got {softcap}")
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+    if sinks is not None:
+        check_tensor("sinks", sinks, FLOATS, q)
+        check_shape("sinks", sinks, "[H]", (q.shape[1],))
+
+
 def _attend(
     t: Tensors,
     batch: int,
@@ -213,19 +232,8 @@ def _attend(
     precision: Precision | None,
     deterministic: bool | None,
 ) -> tuple[Tensor, Tensor]:
-    for name, number in (("scale", scale), ("softcap", softcap), ("dropout", dropout)):
-        if isinstance(number, (Tensor, str)):
-            raise TypeError(f"{name} must be a number, got {type(number).__name__}")
-    if scale is not None and not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be finite, got {scale}")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap must be positive and finite (None is no cap), got {softcap}")
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
-    if t.sinks is not None:
-        check_tensor("sinks", t.sinks, FLOATS, t.q)
-        check_shape("sinks", t.sinks, "[H]", (t.q.shape[1],))
-    left, right = _band(causal, window)
+    check_scoring(t.q, scale, softcap, dropout, t.sinks)
+    left, right = band_of(causal, window)
     slopes = None if t.slopes is None else _slopes(t.slopes, t.q, batch)
     q, k, v, (tile, accumulator, out_dtype, saved_dtype) = resolve(precision, t.q, t.k, t.v)
     seed = torch.randint(2**62, (1,), device=q.device) if dropout > 0 else None

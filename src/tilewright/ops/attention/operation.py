@@ -15,7 +15,7 @@ LONGEST = 2**28  # so that a position plus a window still fits 32 bits
 family = Family("tilewright.ops.attention", problem_of)
 
 
-def _options(t: Tensors, *settings: Any) -> Options:
+def options_of(t: Tensors, *settings: Any) -> Options:
     scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, written = settings
     longest = max(t.q.shape[2], t.k.shape[2])
     if longest > LONGEST:
@@ -62,7 +62,7 @@ def attention(
     if cu_q is not None:
         check_offsets("cu_seqlens_q", cu_q, q.shape[2])
         check_offsets("cu_seqlens_k", cu_q if cu_k is None else cu_k, k.shape[2])
-    options = _options(t, scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, saved_dtype)
+    options = options_of(t, scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, saved_dtype)
     out, lse, stats = family.run("forward", backend, t, options)
     return (out, lse, stats, nothing(out)) if saved_dtype == out_dtype else (out.to(out_dtype), lse, stats, out)
 
@@ -96,7 +96,7 @@ def _attention_backward(
     t = Tensors._make(tensors)
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
-    options = _options(t, scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, saved_dtype)
+    options = options_of(t, scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, saved_dtype)
     grads = family.run("backward", backend, t, options._replace(deterministic=deterministic, wanted=tuple(wanted)))
     return [grad for grad in grads if grad is not None]
 

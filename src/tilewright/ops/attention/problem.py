@@ -48,6 +48,7 @@ class Options(NamedTuple):
     tf32: bool = False
     deterministic: bool = False
     wanted: tuple[bool, ...] = ()  # the gradients of q, k, v, bias and sinks
+    partial: bool = False  # `out` and `stats` cover more keys than these
 
 
 class Problem(NamedTuple):

@@ -102,6 +102,14 @@ def _softmax(t: Tensors, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return scores.div_(total.masked_fill(total == 0, 1)), largest[..., 0], total[..., 0]
 
 
+def _share(t: Tensors, options: Options, rows: tuple[slice, ...], scores: Tensor) -> Tensor:
+    """The same probabilities where these keys are only some of a row's, from its statistics."""
+    assert t.stats is not None
+    shift, log_sum, unit = t.stats[0][rows], t.stats[1][rows], options.scale if is_plain(t, options) else 1
+    exponents = (scores / unit - shift[..., None]) * (unit / math.log(2)) - log_sum[..., None]
+    return torch.nn.functional.pad(exponents.exp2(), (0, 1))
+
+
 def _dropout_factor(t: Tensors, options: Options, chunk: Chunk, like: Tensor) -> Tensor | float:
     """The kernels' hash in int64 arithmetic, so that a seed gives one mask on every backend."""
     if t.seed is None:
@@ -142,7 +150,7 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
-    assert t.grad is not None
+    assert t.out is not None and t.grad is not None
     wide, key_heads = sum_type(options.tile), t.k.shape[1]
     dq, dk, dv = (empty_like(x, wide).zero_() for x in (t.q, t.k, t.v))
     dbias = t.bias.new_zeros(t.bias.shape, dtype=wide) if t.bias is not None and options.wanted[3] else None
@@ -151,10 +159,12 @@ def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
         rows, keys = (chunk.batches, slice(None), chunk.rows), (chunk.batches, slice(None), chunk.keys)
         (q, k, v), grad = _operands(t, options, chunk), t.grad[rows].to(wide)
         scores, slope = _scores(t, options, chunk, q, k)
-        probabilities, sink = _softmax(t, scores)[0].split([k.shape[2], 1], 3)
+        softmax = _share(t, options, rows, scores) if options.partial else _softmax(t, scores)[0]
+        probabilities, sink = softmax.split([k.shape[2], 1], 3)
         kept = _dropout_factor(t, options, chunk, probabilities)
         probability_grad = _times(grad, v.mT) * kept
-        delta = (probabilities * probability_grad).sum(3, keepdim=True)
+        terms = grad * t.out[rows] if options.partial else probabilities * probability_grad
+        delta = terms.sum(3, keepdim=True, dtype=wide)
         if t.lse_grad is not None:
             delta -= t.lse_grad[rows].to(wide)[..., None]
         score_grad = probabilities * (probability_grad - delta)

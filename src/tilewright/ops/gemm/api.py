@@ -97,7 +97,7 @@ def _product(
         a = a.to(dtype)
     if a.ndim != 2 and b.ndim == 2:  # one tall product, whose gradient for `b` needs no sum over a batch
         rows = _product(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b, bias, activation, dtype, out_dtype, split_k)
-        return rows.view(*a.shape[:-1], rows.shape[1])
+        return common.with_axes(rows, a.shape[:-1])
     result: Tensor
     if activation:
         keep_pre = common.needs_gradient(a, b, bias)

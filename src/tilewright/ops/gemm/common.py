@@ -42,6 +42,12 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])  # noqa: C419
 
 
+def with_axes(rows: Tensor, leading: tuple[int, ...]) -> Tensor:
+    """A result's rows with their axes back, and not as a view: FSDP2 loses its hook on a view that is added to."""
+    shaped: Tensor = torch.ops.aten._unsafe_view.default(rows, (*leading, rows.shape[1]))
+    return shaped
+
+
 def check_out_dtype(out_dtype: torch.dtype | None, out: Tensor | None = None) -> None:
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"out_dtype must be a float type of 16 to 64 bits, got {out_dtype}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tilewright.core.backends import Family, forced_backend
@@ -14,6 +15,8 @@ from tilewright.ops.gemm.problem import width_after
 from tilewright.ops.moe import unfused
 from tilewright.ops.moe.problem import Options, Tensors, gradient_of
 from tilewright.ops.moe.routing import route
+
+Activation = str | Callable[[Tensor], Tensor] | None
 
 family = Family("tilewright.ops.moe", lambda tensors, options: tensors.x.dtype)
 
@@ -27,7 +30,7 @@ def moe(
     *,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    activation: str | Callable[[Tensor], Tensor] | None = "swiglu",
+    activation: Activation = "swiglu",
 ) -> Tensor:
     """Each token's weighted sum of `down(activation(up(x)))` over its experts. No token is dropped.
 
@@ -42,21 +45,7 @@ def moe(
         activation: A name, as in `matmul`, which is fused. Or a function of each row, which gets
             `[T * top_k, width]` in no stated order.
     """
-    dtype = common.operand_type("x", x, "up", up, master_weight=True)
-    common.operand_type("x", x, "down", down, master_weight=True)
-    check_shape("x", x, "[T, H]", (None, None))
-    check_tensor("expert_ids", expert_ids, INDICES, x)
-    check_shape("expert_ids", expert_ids, "[T, top_k]", (x.shape[0], None))
-    check_tensor("expert_weights", expert_weights, FLOATS, x)
-    check_shape("expert_weights", expert_weights, "[T, top_k]", tuple(expert_ids.shape))
-    check_shape("up", up, "[E, width, H]", (None, None, x.shape[1]))
-    name = "" if callable(activation) else common.activation_name(activation, up.shape[1])
-    inner = None if callable(activation) else width_after(name, up.shape[1])
-    check_shape("down", down, "[E, H, I]", (up.shape[0], x.shape[1], inner))
-    for bias_name, bias, weight in (("up_bias", up_bias, up), ("down_bias", down_bias, down)):
-        if bias is not None:
-            check_tensor(bias_name, bias, FLOATS, x)
-            check_shape(bias_name, bias, "[E, width]", tuple(weight.shape[:2]))
+    dtype, name = check_arguments(x, expert_ids, expert_weights, up, down, up_bias, down_bias, activation)
     x, backend = x.to(dtype), forced_backend()
     offsets, tokens, rows = route(expert_ids, up.shape[0])
     if callable(activation) or expert_ids.numel() == 0 or up.numel() == 0:
@@ -72,6 +61,35 @@ def moe(
     tensors = Tensors(x, expert_ids, expert_weights, offsets, tokens, rows, up, down, up_bias, down_bias)
     result = _moe(*tensors[:10], name, keep_pre, backend)[0]
     return result
+
+
+def check_arguments(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: Activation,
+) -> tuple[torch.dtype, str]:
+    """Returns the type to multiply in, and the name of the activation if it is fused."""
+    dtype = common.operand_type("x", x, "up", up, master_weight=True)
+    common.operand_type("x", x, "down", down, master_weight=True)
+    check_shape("x", x, "[T, H]", (None, None))
+    check_tensor("expert_ids", expert_ids, INDICES, x)
+    check_shape("expert_ids", expert_ids, "[T, top_k]", (x.shape[0], None))
+    check_tensor("expert_weights", expert_weights, FLOATS, x)
+    check_shape("expert_weights", expert_weights, "[T, top_k]", tuple(expert_ids.shape))
+    check_shape("up", up, "[E, width, H]", (None, None, x.shape[1]))
+    name = "" if callable(activation) else common.activation_name(activation, up.shape[1])
+    inner = None if callable(activation) else width_after(name, up.shape[1])
+    check_shape("down", down, "[E, H, I]", (up.shape[0], x.shape[1], inner))
+    for bias_name, bias, weight in (("up_bias", up_bias, up), ("down_bias", down_bias, down)):
+        if bias is not None:
+            check_tensor(bias_name, bias, FLOATS, x)
+            check_shape(bias_name, bias, "[E, width]", tuple(weight.shape[:2]))
+    return dtype, name
 
 
 @Operation

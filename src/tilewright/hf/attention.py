@@ -1,0 +1,114 @@
+"""The function for Transformers' `AttentionInterface`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from tilewright.hf.documents import Marks, Packed, settle
+from tilewright.hf.masks import Keys, Mask
+from tilewright.ops.attention.api import attention, attention_varlen
+
+REFUSED = {
+    "output_attentions": "it never stores the probabilities",
+    "head_mask": "it never stores the probabilities",
+    "indices": "it cannot attend to a list of keys for each query",
+    "block_indices": "it cannot attend to a list of blocks for each query",
+    **dict.fromkeys(("read_index", "write_index", "block_table"), "it has no paged cache for continuous batching"),
+}
+
+
+def attend(
+    module: Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | Mask | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    """Takes `[B, H, S, D]` and returns `[B, Sq, H, Dv]`. A mask has the last word on causality and windows."""
+    for name, reason in REFUSED.items():
+        if keywords.get(name) is not None and keywords[name] is not False:
+            raise ValueError(
+                f"{type(module).__name__} passes {name}, which tilewright's attention cannot honour, because "
+                f'{reason}: use attn_implementation="eager" for this call'
+            )
+    shape = (query.shape[0], 1, query.shape[2], key.shape[2])
+    positions = keywords.get("position_ids")
+    bias = None if position_bias is None else _as_4d(position_bias)
+    if isinstance(attention_mask, Mask):
+        mask = attention_mask
+        _check_lengths(module, mask, shape)
+    elif attention_mask is None:
+        mask = Mask("", shape, _declared(module, shape, keywords), None, None)
+    elif attention_mask.dtype == torch.bool:
+        mask, positions = Mask("", shape, Keys(mask=_as_4d(attention_mask)), None, None), None
+    elif attention_mask.is_floating_point():
+        mask, positions = Mask("", shape, Keys(), None, None), None
+        bias = _as_4d(attention_mask) if bias is None else bias + attention_mask
+    else:
+        raise TypeError(f"a 4-D attention_mask must be boolean or additive floats, got {attention_mask.dtype}")
+    positions = positions if isinstance(positions, Tensor) and _attends_to_itself(module, mask) else None
+    marks = Marks(positions, keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k"))
+    found = settle(mask, marks, query.device, may_pack=bias is None)
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "dropout": dropout}
+    options["sinks"] = _sinks(module, query, s_aux, sinks)
+    if isinstance(found, Packed):
+        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+        offsets = found.offsets.to(q.device)
+        out = attention_varlen(q, k, v, offsets, causal=True, window=(found.left, 0), **options)
+        return out.unflatten(0, (shape[0], shape[2])).contiguous(), None
+    out = attention(query, key, value, bias=bias, **_on(query.device, found), **options)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _as_4d(x: Tensor) -> Tensor:
+    return x[(None,) * (4 - x.ndim)]
+
+
+def _sinks(module: Module, query: Tensor, *named: Tensor | None) -> Tensor | None:
+    given = [x for x in named if x is not None]
+    if len(given) > 1 or any(x.numel() != query.shape[1] for x in given):
+        raise ValueError(
+            f"{type(module).__name__} passes sinks of shape {' and '.join(str(list(x.shape)) for x in given)}, but "
+            f"tilewright's attention takes one for each of its {query.shape[1]} heads"
+        )
+    return given[0].flatten() if given else None
+
+
+def _on(device: torch.device, keys: Keys) -> dict[str, Any]:
+    """A model that is spread over several GPUs makes its mask on the first."""
+    moved = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in zip(Keys._fields, keys, strict=True)}
+    return moved | {"key_range": keys.key_range and (keys.key_range[0].to(device), keys.key_range[1].to(device))}
+
+
+def _check_lengths(module: Module, mask: Mask, shape: tuple[int, ...]) -> None:
+    """A tensor of the wrong shape would not broadcast, but a band fits any lengths."""
+    if (mask.keys.causal or mask.keys.window or mask.keys.key_range) and mask.shape[2:] != shape[2:]:
+        raise ValueError(
+            f"{type(module).__name__} has {shape[2]} queries and {shape[3]} keys, but its mask was made for "
+            f"{mask.shape[2]} and {mask.shape[3]}"
+        )
+
+
+def _declared(module: Module, shape: tuple[int, ...], keywords: dict[str, Any]) -> Keys:
+    """Without a mask, the layer's own flags decide."""
+    causal, window = keywords.get("is_causal"), keywords.get("sliding_window")
+    causal = getattr(module, "is_causal", False) if causal is None else causal
+    window = (window - 1, window - 1) if isinstance(window, int) else window
+    return Keys(bool(causal), window, shape[3] - shape[2])
+
+
+def _attends_to_itself(module: Module, mask: Mask) -> bool:
+    """The positions are the queries', and say nothing about another sequence's keys."""
+    if mask.keys.causal or getattr(module, "is_causal", False):
+        return True
+    crosses = getattr(module, "is_decoder", False) or getattr(module, "is_cross_attention", False)
+    return mask.shape[2] == mask.shape[3] and not crosses and "Cross" not in type(module).__name__

@@ -1,0 +1,106 @@
+"""Keeps packed documents apart. Transformers does so only without a cache and a padding mask, and not in all models."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright.core.checks import check_offsets
+from tilewright.hf.masks import Keys, Mask, may_read
+
+Range = tuple[Tensor, Tensor]
+
+
+class Marks(NamedTuple):
+    """The keywords that may tell where documents start."""
+
+    position_ids: Tensor | None
+    cu_seq_lens_q: Tensor | None
+    cu_seq_lens_k: Tensor | None
+
+
+class Packed(NamedTuple):
+    """Causal documents that fill the batch, for `tw.attention_varlen`, which is faster than key ranges."""
+
+    offsets: Tensor
+    left: int | None
+
+
+def settle(mask: Mask, marks: Marks, device: torch.device, may_pack: bool) -> Keys | Packed:
+    """The mask and the documents together. Only the first layer of a forward pass works them out."""
+    if torch.compiler.is_compiling():  # where a checkpointed layer may change nothing outside it
+        return _within_documents(mask, marks, device)
+    if mask.settled is None or any(old is not new for old, new in zip(mask.settled[0], marks, strict=True)):
+        keys = _within_documents(mask, marks, device)
+        mask.settled = marks, keys, _as_packed(keys, mask)
+    found: Keys | Packed = (may_pack and mask.settled[2]) or mask.settled[1]
+    return found
+
+
+def _within_documents(mask: Mask, marks: Marks, device: torch.device) -> Keys:
+    if marks.cu_seq_lens_q is not None:
+        bounds = _from_offsets(mask, marks.cu_seq_lens_q, marks.cu_seq_lens_k, device)
+    elif marks.cu_seq_lens_k is not None:
+        raise ValueError("cu_seq_lens_k was given without cu_seq_lens_q")
+    else:
+        bounds = None if marks.position_ids is None else _from_positions(mask, marks.position_ids.to(device))
+    if bounds is not None and mask.keys.key_range is not None:
+        start, end = (x.to(device) for x in mask.keys.key_range)
+        bounds = torch.maximum(bounds[0], start), torch.minimum(bounds[1], end)
+    return mask.keys if bounds is None else mask.keys._replace(key_range=bounds)
+
+
+def _from_offsets(mask: Mask, cu_q: Tensor, cu_k: Tensor | None, device: torch.device) -> Range | None:
+    """The offsets count through the rows of the batch. Tokens past the last one make a document of their own."""
+    batch, _, q_len, k_len = mask.shape
+    closed = []
+    for name, offsets, total in (("q", cu_q, batch * q_len), ("k", cu_q if cu_k is None else cu_k, batch * k_len)):
+        if offsets.ndim != 1 or offsets.shape != cu_q.shape or offsets.shape[0] == 0:
+            raise ValueError(f"cu_seq_lens_{name} must have shape [documents + 1], got {list(offsets.shape)}")
+        if may_read(offsets):
+            check_offsets(f"cu_seq_lens_{name}", offsets.cpu(), total)
+        closed.append(torch.cat([offsets.to(device, torch.long), torch.full((1,), total, device=device)]))
+    tokens = torch.arange(batch * q_len, device=device).view(batch, q_len)
+    document = torch.searchsorted(closed[0], tokens, right=True)
+    first_key = torch.arange(batch, device=device)[:, None] * k_len
+    return (closed[1][document - 1] - first_key).clamp(min=0), (closed[1][document] - first_key).clamp(max=k_len)
+
+
+def _from_positions(mask: Mask, positions: Tensor) -> Range | None:
+    """A document starts wherever a row's lowest position comes again. Padding has no position, whatever it says."""
+    batch, _, q_len, k_len = mask.shape
+    if q_len < 2 or positions.ndim != 2 or positions.shape[1] != q_len or positions.shape[0] not in (1, batch):
+        return None
+    offset = mask.keys.q_offset
+    own = torch.arange(q_len, device=positions.device) + (
+        offset.to(positions.device) if isinstance(offset, Tensor) else offset
+    )
+    real = torch.ones_like(positions, dtype=torch.bool)
+    if mask.real is not None:
+        real = mask.real.to(positions.device)[:, own.clamp(0, k_len - 1)]
+    lowest = torch.where(real, positions, positions.amax()).amin(1, keepdim=True)
+    restarts = real & (positions == lowest) & (real.cumsum(1) > 1)
+    if may_read(restarts) and not restarts.any():
+        return None
+    following = F.pad(restarts[:, 1:], (0, 1))
+    start = torch.where(restarts, own, 0).cummax(1).values
+    return start, torch.where(following, own + 1, k_len).flip(1).cummin(1).values.flip(1)
+
+
+def _as_packed(keys: Keys, mask: Mask) -> Packed | None:
+    batch, _, q_len, k_len = mask.shape
+    if keys.key_range is None or keys.mask is not None or q_len != k_len or isinstance(keys.q_offset, Tensor):
+        return None
+    start, end = (bound.expand(batch, q_len) for bound in keys.key_range)
+    if keys.q_offset or not may_read(start) or (keys.window is not None and not keys.causal):
+        return None
+    own = torch.arange(q_len, device=start.device)
+    firsts, left = start == own, None if mask.span is None else mask.span - 1
+    expected = torch.where(firsts, own, 0).cummax(1).values
+    if left is not None:
+        expected = torch.maximum(expected, own - left)
+        start = start if keys.window is None else torch.maximum(start, own - left)
+    if not ((start == expected) & (end > own if keys.causal else end == own + 1)).all():
+        return None
+    return Packed(F.pad(firsts.flatten(), (0, 1), value=True).nonzero()[:, 0].int(), left)

@@ -1,0 +1,179 @@
+"""Turns Transformers' rule for a mask into options of `tw.attention`, without spelling it out for every pair.
+
+A rule is a function of index tensors `(batch, head, query, key)`, which count from the start of the whole text.
+Nearly all of them let a query see one run of keys around its own position, so a search finds that run's ends.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+from tilewright.ops.attention.api import Window
+
+Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+RADIX = 32  # of the search: three rounds for 32,768 keys
+# What the causal, window, chunk and document rules and their intersections are made of. A union is not among them.
+_STEPS = ("new_ones", "get", "to", "getitem", "sub", "abs", "floordiv", "le", "gt", "ge", "eq", "and")
+KEEP_RUNS_WHOLE = (*_STEPS, *(f"__{name}__" for name in _STEPS))
+
+
+class Keys(NamedTuple):
+    """Which keys count, as the options of `tw.attention`."""
+
+    causal: bool = False
+    window: Window | None = None
+    q_offset: int | Tensor = 0
+    key_range: tuple[Tensor, Tensor] | None = None
+    mask: Tensor | None = None
+
+
+class Mask:
+    """What the model hands to its attention layers in place of a `[B, 1, Sq, Sk]` tensor."""
+
+    ndim = 4  # tells `generate` and the model that it is finished
+
+    def __init__(self, model: str, shape: tuple[int, ...], keys: Keys, real: Tensor | None, span: int | None) -> None:
+        self.model, self.shape, self.keys = model, shape, keys
+        self.real = real  # [B, Sk], false for padding
+        self.span = span  # of a window or chunk
+        self.settled: Any = None  # what the first layer found out about the documents, for the others
+
+    def _complaint(self, use: str) -> str:
+        return (
+            f"the {self.model} model uses its attention mask as a tensor ({use}), which tilewright never builds: "
+            "keep this model on another attn_implementation"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(self._complaint(f".{name}") if hasattr(Tensor, name) and name[0] != "_" else name)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError(self._complaint("in an expression"))
+
+    __getitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __invert__ = _refuse
+    __and__ = __rand__ = __or__ = __ror__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    def __eq__(self, other: object) -> bool:
+        return self._refuse() if isinstance(other, (int, float, Tensor)) else self is other
+
+    __hash__ = object.__hash__
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        mask = next(x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, Mask))
+        raise TypeError(mask._complaint(f"in {function.__name__}"))
+
+
+def may_read(tensor: Tensor) -> bool:
+    """Whether a branch on its values is possible: not while compiling or capturing a CUDA graph."""
+    return not is_tracing(tensor) and not tensor.is_meta
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int | Tensor = 0,
+    mask_function: Rule = masking_utils.causal_mask_function,
+    attention_mask: Tensor | Mask | None = None,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = False,
+    allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
+    config: Any = None,
+    device: torch.device | str = "cpu",
+    **unrelated: Any,
+) -> Mask:
+    """The function for Transformers' `AttentionMaskInterface`."""
+    if isinstance(attention_mask, Mask):  # `generate` makes it, and the model then asks again
+        return attention_mask
+    offset = q_offset - kv_offset  # a new tensor, if any: a static cache goes on to change its own in place
+    offset = offset.reshape(()) if isinstance(offset, Tensor) else offset
+    real = _real_keys(attention_mask, kv_length, kv_offset, q_length > 1)
+    # Transformers allows SDPA to skip a mask only when nothing is laid over the plain window or chunks.
+    is_window = local_size is not None and local_size != getattr(config, "attention_chunk_size", None)
+    if mask_function is masking_utils.causal_mask_function:
+        keys = Keys(causal=True)
+    elif mask_function is masking_utils.bidirectional_mask_function:
+        keys = Keys()
+    elif local_size and is_window and allow_is_causal_skip:
+        keys = Keys(causal=True, window=(local_size - 1, 0))
+    elif local_size and is_window and allow_is_bidirectional_skip:
+        keys = Keys(window=(local_size, local_size))
+    elif q_length > 1 and not use_vmap and _keeps_runs_whole(mask_function, device):
+        queries = torch.arange(q_length, device=device) + q_offset
+        keys = Keys(key_range=_key_range(mask_function, batch_size, queries, kv_length, kv_offset))
+    else:
+        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        options = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
+        keys = Keys(mask=masking_utils.sdpa_mask(*sizes, mask_function, **options))
+        offset = offset if q_length > 1 else 0  # unused, and one that changed would record a CUDA graph for each token
+    if real is not None:
+        padding = real[:, None, None]
+        keys = keys._replace(mask=padding if keys.mask is None else keys.mask & padding)
+    model = getattr(config, "model_type", None) or type(config).__name__
+    return Mask(model, (batch_size, 1, q_length, kv_length), keys._replace(q_offset=offset), real, local_size)
+
+
+def _real_keys(padding: Tensor | None, length: int, offset: int | Tensor, worth_a_read: bool) -> Tensor | None:
+    """`None` if no key is padding. A static cache has more keys than the text has tokens so far."""
+    if padding is None:
+        return None
+    if padding.ndim != 2:
+        raise ValueError(f"attention_mask must be [B, S] or [B, H, Sq, Sk], got {list(padding.shape)}")
+    numbers = torch.arange(length, device=padding.device) + offset
+    real = F.pad(padding.bool(), (0, 1))[:, numbers.clamp(max=padding.shape[1])]
+    return None if worth_a_read and may_read(real) and real.all() else real
+
+
+class _Steps(TorchFunctionMode):
+    """Notes the names of the tensor operations that run inside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.append(function.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+def _keeps_runs_whole(rule: Rule, device: torch.device | str) -> bool:
+    """Watches the rule at work, because `torch.compile` cannot look into its closures."""
+    zero, steps = torch.zeros(1, dtype=torch.long, device=device), _Steps()
+    with steps:
+        rule(zero, zero, zero, zero)
+    return all([name in KEEP_RUNS_WHOLE for name in steps.names])  # noqa: C419
+
+
+def _key_range(rule: Rule, batch: int, queries: Tensor, length: int, offset: int | Tensor) -> tuple[Tensor, Tensor]:
+    """Searches outwards from each query's own key, in both directions at once."""
+    device = queries.device
+    batches, queries = torch.arange(batch, device=device).view(-1, 1, 1), queries[:, None]
+    outwards = torch.arange(-1, 2, 2, device=device).view(2, 1, 1, 1)
+
+    head = batches.new_zeros(())
+
+    def visible(keys: Tensor) -> Tensor:
+        """A key past either end counts as the last one there."""
+        return rule(batches, head, queries, keys.clamp(0, length - 1) + offset).expand(keys.shape)
+
+    # Starting from data also keeps Inductor from folding a clamp into an index, which PyTorch 2.11 gets wrong.
+    own = torch.where(rule(batches, head, queries, queries), queries - offset, 0).clamp(0, length - 1)
+    own = own.expand(batch, -1, 1)
+    ends, step = own.expand(2, -1, -1, -1), 1
+    while step * RADIX < length:
+        step *= RADIX
+    while step:
+        stride = outwards * step
+        ends = ends + stride * visible(ends + stride * torch.arange(1, RADIX, device=device)).sum(3, keepdim=True)
+        step //= RADIX
+    return ends[0, :, :, 0].clamp(min=0), torch.where(visible(own), ends[1] + 1, 0)[:, :, 0].clamp(max=length)
