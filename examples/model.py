@@ -5,6 +5,7 @@ Both versions have the same parameters, created in the same order, so one seed g
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 import tilewright as tw
 
 VOCABULARY = 256
+
+Group = Any  # a process group, or None
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    def __init__(self, size: Size, stock: bool) -> None:
+    def __init__(self, size: Size, stock: bool, expert_group: Group = None) -> None:
         super().__init__()
         self.size, self.stock = size, stock
         linear, head = nn.Linear if stock else tw.nn.Linear, size.width // size.heads
@@ -88,42 +91,44 @@ class Block(nn.Module):
         self.project = linear(size.width, size.width, bias=False)
         if size.experts:  # a token meets as many weights as in the dense model
             self.mlp = (TorchMoE if stock else tw.nn.MoE)(
-                size.width, size.inner // size.top_k // 8 * 8, size.experts, size.top_k
+                size.width, size.inner // size.top_k // 8 * 8, size.experts, size.top_k, group=expert_group
             )
         else:
             self.mlp = (TorchMLP if stock else tw.nn.GatedMLP)(size.width, size.inner)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, context_group: Group = None) -> Tensor:
+        if context_group is not None:
+            return tw.distributed.attention(q, k, v, group=context_group, causal=True)
         if self.stock:
             mask = sparse_mask(self.size, q.shape[2], q.device) if self.size.pattern else None
             return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
         layout = sparse_layout(self.size, q.shape[2], q.device) if self.size.pattern else None
         return tw.attention(q, k, v, causal=True, layout=layout)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor | float]:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, context_group: Group) -> tuple[Tensor, Tensor | float]:
         heads = (self.size.heads, self.size.key_heads, self.size.key_heads)
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (sum(heads), -1)).split(heads, 2)
-        mixed = self.attend(*(y.transpose(1, 2) for y in (rotate(q, cos, sin), rotate(k, cos, sin), v)))
+        mixed = self.attend(*(y.transpose(1, 2) for y in (rotate(q, cos, sin), rotate(k, cos, sin), v)), context_group)
         x = x + self.project(mixed.transpose(1, 2).flatten(2))
         update, balance_loss = self.mlp(self.mlp_norm(x)) if self.size.experts else (self.mlp(self.mlp_norm(x)), 0.0)
         return x + update, balance_loss
 
 
 class Model(nn.Module):
-    def __init__(self, size: Size, stock: bool) -> None:
+    def __init__(self, size: Size, stock: bool, expert_group: Group = None) -> None:
         super().__init__()
         self.size = size
         self.embed = nn.Embedding(VOCABULARY, size.width)
-        self.blocks = nn.ModuleList(Block(size, stock) for _ in range(size.layers))
+        self.blocks = nn.ModuleList(Block(size, stock, expert_group) for _ in range(size.layers))
         self.norm = nn.RMSNorm(size.width, 1e-5)
         self.head = (nn.Linear if stock else tw.nn.Linear)(size.width, VOCABULARY, bias=False)
 
-    def forward(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | float]:
-        """The next byte's logits, and the routers' mean balance loss."""
+    def forward(self, tokens: Tensor, positions: Tensor, context_group: Group = None) -> tuple[Tensor, Tensor | float]:
+        """The next byte's logits, and the routers' mean balance loss. With a group, for this rank's positions."""
         half = self.size.width // self.size.heads // 2
         angles = positions[:, None, None] * 10000.0 ** -(torch.arange(2 * half, device=tokens.device) % half / half)
         x, cos, sin, balance_loss = self.embed(tokens), angles.cos(), angles.sin(), 0.0
         for block in self.blocks:
-            x, own_loss = block(x, cos, sin)
+            x, own_loss = block(x, cos, sin, context_group)
             balance_loss = balance_loss + own_loss / len(self.blocks)
         return self.head(self.norm(x)).float(), balance_loss

@@ -1,4 +1,7 @@
-"""Train a Llama-style language model on a text file, byte by byte. It sizes itself to the machine."""
+"""Train a Llama-style language model on a text file, byte by byte. It sizes itself to the machine.
+
+Under torchrun it trains with FSDP2, and the processes divide the batch among them.
+"""
 
 import argparse
 import dataclasses
@@ -6,13 +9,14 @@ import json
 import math
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import parallel
 import torch
 import torch.nn.functional as F
 from model import Model, Size
+from options import at_least
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from text import read_text
 from torch import Tensor
@@ -43,15 +47,6 @@ def sized_for(device: torch.device, experts: int, pattern: str) -> Run:
     return run._replace(size=dataclasses.replace(run.size, experts=experts, layers=layers, pattern=pattern))
 
 
-def at_least(least: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
-        return int(text)
-
-    return integer
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -63,9 +58,31 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--sparse", choices=PATTERNS, metavar="PATTERN", help=f"block-sparse attention: {', '.join(PATTERNS)}"
     )
+    parser.add_argument(
+        "--context-parallel", type=at_least(1), default=1, metavar="N", help="split each sequence over N processes"
+    )
+    parser.add_argument(
+        "--expert-parallel", type=at_least(1), default=1, metavar="N", help="split the experts over N processes"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the losses and the speed here")
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args()
+
+
+def check_parallel(arguments: argparse.Namespace) -> None:
+    context, experts, processes = arguments.context_parallel, arguments.expert_parallel, parallel.process_count()
+    for option, count in (("--context-parallel", context), ("--expert-parallel", experts)):
+        if processes % count:
+            raise SystemExit(
+                f"error: {option} {count} needs a multiple of {count} processes, not {processes}: "
+                f"start it with torchrun --nproc-per-node {count}"
+            )
+        if count > 1 and arguments.kernels == "torch":
+            raise SystemExit(f"error: {option} needs tilewright's kernels, not --kernels torch")
+    if experts > 1 and (not arguments.experts or arguments.experts % experts):
+        raise SystemExit(f"error: --expert-parallel {experts} needs --experts to be a multiple of {experts}")
+    if context > 1 and arguments.sparse:
+        raise SystemExit("error: --context-parallel cannot split block-sparse attention: leave out --sparse")
 
 
 def load_tokens(path: Path | None, length: int) -> Tensor:
@@ -94,7 +111,7 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 
 def describe_kernels(model: Model, run: Run, device: torch.device) -> str:
     block, size = model.blocks[0], run.size
-    x = torch.empty(run.batch, run.length, size.width, device=device)
+    x = torch.zeros(run.batch, run.length, size.width, device=device)
     q = x.unflatten(2, (size.heads, -1)).transpose(1, 2)
     with mixed_precision(device):
         found = {
@@ -111,33 +128,34 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def train(model: Model, tokens: Tensor, run: Run, seed: int) -> tuple[list[float], float]:
+def train(model: Model, tokens: Tensor, run: Run, seed: int, ranks: parallel.Alone) -> tuple[list[float], float]:
     """Returns each step's loss, and the tokens a second."""
     device, generator = tokens.device, torch.Generator().manual_seed(seed)
-    optimizer = torch.optim.AdamW(model.parameters(), run.learning_rate, betas=(0.9, 0.95), fused=True)
+    optimizer = torch.optim.AdamW(ranks.shard_model(model), run.learning_rate, betas=(0.9, 0.95), fused=True)
     starts = torch.randint(len(tokens) - run.length, (run.steps, run.batch, 1), generator=generator).to(device)
-    window, losses = torch.arange(run.length + 1, device=device), []
+    positions, losses = ranks.own_positions(torch.arange(run.length, device=device)), []
     untimed = min(UNTIMED_STEPS, run.steps - 1)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with Progress(*columns) as progress:
+    with Progress(*columns, disable=ranks.rank > 0) as progress:
         task = progress.add_task("compiling", total=run.steps)
         for step in range(run.steps):
             if step == untimed:
                 start = now(device)
             warm_up, decay = min(10 * (step + 1) / run.steps, 1), 0.55 + 0.45 * math.cos(math.pi * step / run.steps)
-            optimizer.param_groups[0]["lr"] = run.learning_rate * warm_up * decay
-            batch = tokens[starts[step] + window].long()
+            for group in optimizer.param_groups:
+                group["lr"] = run.learning_rate * warm_up * decay
+            places = ranks.own_rows(starts[step]) + positions
             with mixed_precision(device):
-                logits, balance_loss = model(batch[:, :-1], window[:-1])
-            loss = F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+                logits, balance_loss = model(tokens[places].long(), positions, ranks.context_group)
+            loss = F.cross_entropy(logits.flatten(0, 1), tokens[places + 1].long().flatten())
             (loss + 0.01 * balance_loss).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            ranks.clip_gradients(model, 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            losses.append(loss.detach())
+            losses.append(ranks.mean(loss.detach()))
             if step >= untimed and (step % 10 == 0 or step == run.steps - 1):  # reading the loss waits for the GPU
                 speed = (step + 1 - untimed) * run.batch * run.length / (now(device) - start)
-                progress.update(task, description=f"loss {loss.item():.3f}  {speed:,.0f} tokens/s")
+                progress.update(task, description=f"loss {losses[-1].item():.3f}  {speed:,.0f} tokens/s")
             progress.advance(task)
     return torch.stack(losses).tolist(), speed
 
@@ -167,26 +185,36 @@ def peak_memory(device: torch.device) -> str:
 
 def main() -> None:
     arguments = parse_arguments()
+    check_parallel(arguments)
     sys.stdout.reconfigure(errors="replace")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    ranks = parallel.start(arguments.context_parallel, arguments.expert_parallel)
+    try:
+        run_on(ranks, arguments)
+    finally:
+        ranks.close()
+
+
+def run_on(ranks: parallel.Alone, arguments: argparse.Namespace) -> None:
+    device, say = ranks.device, print if ranks.rank == 0 else lambda *_: None
     run = sized_for(device, arguments.experts, arguments.sparse or "")
-    run = run._replace(steps=arguments.steps or run.steps)
+    batch = run.batch + -run.batch % ranks.replicas
+    length = run.length + -run.length % (2 * arguments.context_parallel)
+    run = run._replace(steps=arguments.steps or run.steps, batch=batch, length=length)
     tokens = load_tokens(arguments.data, run.length).to(device)
-    if arguments.json:
+    if arguments.json and ranks.rank == 0:
         check_writable(arguments.json)
     torch.manual_seed(arguments.seed)
     with device:
-        model = Model(run.size, stock=arguments.kernels == "torch")
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    print(
-        f"{parameters / 1e6:.1f} M parameters on {device}; {run.batch} x {run.length} of {len(tokens):,} bytes a step"
-    )
-    print("Kernels:", "stock PyTorch" if arguments.kernels == "torch" else describe_kernels(model, run, device))
-    losses, speed = train(model, tokens, run, arguments.seed)
-    print(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}; {speed:,.0f} tokens/s; peak memory {peak_memory(device)}")
-    if arguments.json:
+        model = Model(run.size, arguments.kernels == "torch", ranks.expert_group)
+    parameters = sum(x.numel() * (arguments.expert_parallel if x.ndim == 3 else 1) for x in model.parameters())
+    where = device.type if ranks.size == 1 else f"{ranks.size} {device.type} processes with FSDP2"
+    say(f"{parameters / 1e6:.1f} M parameters on {where}; {run.batch} x {run.length} of {len(tokens):,} bytes a step")
+    say("Kernels:", "stock PyTorch" if arguments.kernels == "torch" else describe_kernels(model, run, device))
+    losses, speed = train(model, tokens, run, arguments.seed, ranks)
+    say(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}; {speed:,.0f} tokens/s; peak memory {peak_memory(device)}")
+    if arguments.json and ranks.rank == 0:
         arguments.json.write_text(json.dumps({"losses": losses, "tokens_per_second": speed}) + "\n")
-    print(f"Sample:\n{sample(model, tokens[:PROMPT])}")
+    say(f"Sample:\n{sample(model, tokens[:PROMPT])}")
 
 
 if __name__ == "__main__":

@@ -32,6 +32,37 @@ def test_the_loss_curve_follows_stock_pytorchs(tmp_path, options):
     assert curves[0][-1] < 0.6 * curves[0][0]
 
 
+@pytest.mark.xdist_group("ranks")
+def test_torchrun_follows_one_process(tmp_path):
+    """On the CPU, with FSDP2 and both kinds of parallelism at once."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=4"]
+    curves = []
+    for before, after in (([], []), (launcher, ["--context-parallel", 2, "--expert-parallel", 2])):
+        options = ["--steps", 6, "--experts", 8, "--json", tmp_path / "run.json", *after]
+        done = run_python(*before, "examples/train.py", *options, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.count("Sample:") == 1 and "Warning" not in done.stderr
+        curves.append(json.loads((tmp_path / "run.json").read_text())["losses"])
+    assert curves[1] == pytest.approx(curves[0], rel=2e-4)  # each rank has a balance loss of its own
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--context-parallel 3", "needs a multiple of 3 processes, not 4"),
+        ("--expert-parallel 2", "needs --experts to be a multiple of 2"),
+        ("--expert-parallel 4 --experts 6", "needs --experts to be a multiple of 4"),
+        ("--context-parallel 2 --sparse bigbird", "cannot split block-sparse"),
+        ("--context-parallel 2 --kernels torch", "needs tilewright's kernels"),
+    ],
+)
+def test_parallelism_that_does_not_fit_gets_one_line(train, monkeypatch, options, message):
+    monkeypatch.setattr(train.parallel, "process_count", lambda: 4)
+    monkeypatch.setattr(sys, "argv", ["train.py", *options.split()])
+    with pytest.raises(SystemExit, match=f"^error: .*{message}.*$"):
+        train.main()
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_every_encoding_and_line_ending_gives_the_same_tokens(train, tmp_path, encoding, newline):

@@ -1,0 +1,122 @@
+"""Fine-tune a Transformers language model on a text file, with its documents packed into full rows.
+
+Blank lines separate the documents. Their positions restart at 0, which is all that tilewright needs to keep them apart.
+"""
+
+import argparse
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+from options import at_least
+from text import read_text
+
+import tilewright as tw
+
+try:
+    import transformers
+except ImportError:
+    raise SystemExit("error: this example needs Transformers: pip install '.[hf]'") from None
+
+IGNORED = -100  # as a label
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--data", type=Path, metavar="FILE", help="text to train on (default: Python's language reference)"
+    )
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="a new or empty folder to save the model in")
+    parser.add_argument("--steps", type=at_least(1), metavar="N", help="default: one pass over the text; 10 on a CPU")
+    parser.add_argument("--length", type=at_least(2), metavar="N", help="tokens in a row (default: 2048; 256 on a CPU)")
+    parser.add_argument("--batch", type=at_least(1), default=1, metavar="N", help="rows in a step on each device")
+    parser.add_argument("--learning-rate", type=float, default=5e-5, metavar="RATE")
+    parser.add_argument("--seed", type=int, default=0)
+    return parser.parse_args()
+
+
+def check_output(folder: Path) -> None:
+    """Before training, so that neither its result nor an earlier one is lost."""
+    try:
+        if folder.is_dir() and any(folder.iterdir()):
+            raise SystemExit(f"error: {folder} is not empty")
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SystemExit(f"error: cannot write {folder}: {error.strerror}") from None
+
+
+def load(name: str) -> tuple[transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase]:
+    """In float32, so that small updates are not rounded away. Autocast gives the kernels bfloat16."""
+    if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
+        raise SystemExit(f"error: cannot use {name}: there is no such folder")
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return tw.hf.enable(model), transformers.AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: cannot use {name}: {str(error).splitlines()[0]}") from None
+
+
+def pack(documents: list[list[int]], length: int) -> list[dict[str, list[int]]]:
+    """Rows of exactly `length`. A document that does not fit goes on in the next row; only the last row is padded."""
+    tokens, positions = [], []
+    for document in documents:
+        for i, token in enumerate(document):
+            positions.append(positions[-1] + 1 if i and len(tokens) % length else 0)
+            tokens.append(token)
+    # Nothing in its own document comes before a first token, so it is not predicted.
+    labels = [token if position else IGNORED for token, position in zip(tokens, positions, strict=True)]
+    spare = -len(tokens) % length
+    columns = {"input_ids": tokens + [0] * spare, "position_ids": positions + list(range(spare))}
+    columns["labels"] = labels + [IGNORED] * spare
+    rows = [{name: x[i : i + length] for name, x in columns.items()} for i in range(0, len(tokens), length)]
+    return [row for row in rows if max(row["labels"]) != IGNORED]
+
+
+def main() -> None:
+    arguments, on_gpu = parse_arguments(), torch.cuda.is_available()
+    paragraphs = [text.strip("\n") for text in re.split(r"\n\s*\n", read_text(arguments.data)) if text.strip()]
+    if arguments.output:
+        check_output(arguments.output)
+    model, tokenizer = load(arguments.model)
+    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**28
+    length = arguments.length or min(2048 if on_gpu else 256, longest)
+    if length > longest:
+        raise SystemExit(f"error: --length is {length}, but {arguments.model} has only {longest} positions")
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    rows = pack([ids + end for ids in tokenizer(paragraphs, verbose=False)["input_ids"]], length)
+    if not rows:
+        raise SystemExit(f"error: {arguments.data} is too short: no document in it has two tokens")
+    print(f"{len(paragraphs):,} documents in {len(rows):,} rows of {length:,} tokens")
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = transformers.TrainingArguments(
+            output_dir=scratch,
+            max_steps=arguments.steps or (-1 if on_gpu else 10),
+            num_train_epochs=1,
+            per_device_train_batch_size=arguments.batch,
+            learning_rate=arguments.learning_rate,
+            bf16=on_gpu,
+            use_cpu=not on_gpu,
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            seed=arguments.seed,
+        )
+        trainer = transformers.Trainer(model, settings, transformers.default_data_collator, rows)
+        trainer.train()
+        if arguments.output:
+            trainer.save_model(str(arguments.output))
+    if trainer.is_world_process_zero():
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        print(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}")
+        if arguments.output:
+            tokenizer.save_pretrained(arguments.output)
+        print(f"Saved in {arguments.output}" if arguments.output else "Not saved: pass --output FOLDER to keep it")
+
+
+if __name__ == "__main__":
+    main()
