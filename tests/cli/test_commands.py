@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 from tests.support import DEVICE
 from tests.support.process import run_python
 from tilewright.cli import check
+from tilewright.cli.bench import command, models
+from tilewright.cli.bench.contest import LARGEST_ERROR, Result, relative_error
 from tilewright.cli.main import app
 
 without_gpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="describes a machine without a GPU")
@@ -47,6 +49,8 @@ def test_bench_and_tune_without_a_gpu_say_so(tmp_path):
     [
         (["bench", "convolution"], "no case's name contains 'convolution'"),
         (["bench", "--json", "no/such/folder/results.json"], "cannot write --json"),
+        (["bench", "--plot", "speed.txt"], "--plot must name a picture"),
+        (["bench", "--plot", "no/such/folder/speed.png"], "cannot write --plot"),
         (["check", "--backend", "cudnn"], "--backend must be hopper or portable"),
     ],
 )
@@ -54,6 +58,32 @@ def test_bad_arguments_get_one_line(arguments, message):
     result = run(*arguments)
     assert result.exit_code == 2
     assert message in result.output and len(result.output.splitlines()) == 1
+
+
+def test_bench_reports_and_draws_what_was_measured(tmp_path, monkeypatch):
+    times = {"tilewright": 2.0, "slow": 8.0, "quick": 3.0}
+    monkeypatch.setattr(command, "measure", lambda name, *_: Result(name, 4e11, 0.0, times))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Some GPU")
+    result = run("bench", "moe/8-", "--plot", tmp_path / "speed.svg")
+    assert result.exit_code == 0 and " 1.50         200  slow 50, quick 133" in result.output
+    picture = (tmp_path / "speed.svg").read_text()
+    assert all(text in picture for text in ("moe/8-experts", "1.50  quick", "Some GPU"))
+
+
+@pytest.mark.parametrize(
+    ("row", "peer"), [("qwen3-30b-a3b", "sdpa"), ("llama-3-8b-packed", "sdpa"), ("gpt-oss-20b", "eager")]
+)
+def test_the_model_rows_train_the_same_model_both_ways(row, peer, monkeypatch):
+    pytest.importorskip("transformers")
+    shape, _, documents, *_ = models.ROWS[f"model/{row}"].args
+    more = {name: min(size, 16) for name, size in shape.more.items()}
+    small = models.Shape(shape.family, 2, 32, 4, 2, 16, 64, more)
+    monkeypatch.setattr(models, "layers_that_fit", lambda *_: 2)
+    contest = models.training_step(small, 2, (9, 20, 3)[: len(documents)], peer)
+    assert contest.ours()().item() == pytest.approx(contest.peers[peer]()().item(), abs=0.01)
+    assert len(contest.checked()()) == 1 + ("num_experts_per_tok" in more)
+    assert relative_error(contest.checked) <= LARGEST_ERROR
 
 
 @pytest.mark.gpu

@@ -24,7 +24,7 @@ def check(
     """Verify the kernels on this machine against the float64 reference, forward and backward."""
     start, device = time.perf_counter(), shared.device()
     backends, names = shared.kernel_backends(backend), shared.matching(CASES, filters)
-    shared.print_machine()
+    console.print(shared.describe_machine())
     if not backends:
         cause = "No GPU was found" if device.type == "cpu" else "The kernels cannot run on this GPU"
         console.print(

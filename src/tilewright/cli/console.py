@@ -42,9 +42,9 @@ def machine() -> dict[str, str]:
     }
 
 
-def print_machine() -> None:
+def describe_machine() -> str:
     found = machine()
-    console.print(f"{found.pop('device')}; " + ", ".join(f"{name} {version}" for name, version in found.items()))
+    return f"{found.pop('device')}; " + ", ".join(f"{name} {version}" for name, version in found.items())
 
 
 def kernel_backends(asked: str | None) -> list[str]:

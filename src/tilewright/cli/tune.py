@@ -20,7 +20,7 @@ LARGEST_ERROR = {torch.bfloat16: 4e-3, torch.float32: 1e-5}  # relative to the r
 def tune() -> None:
     """Measure every matmul configuration on this GPU, and keep the results for later calls."""
     target, backends = target_of(shared.device()), shared.kernel_backends(None)
-    shared.print_machine()
+    console.print(shared.describe_machine())
     if target is None or target.interpreted or not backends:
         console.print("No GPU that runs the kernels was found, so there is nothing to tune.")
         return

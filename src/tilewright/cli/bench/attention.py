@@ -4,7 +4,12 @@ A causal pass counts half of the square, other masks what they keep, and a backw
 """
 
 import contextlib
+import dataclasses
 import importlib
+import os
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +20,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
-from tilewright.cli.bench.contest import Contest, Prepare, backward, forward, random
+from tilewright.cli.bench.contest import Contest, Prepare, backward, both_passes, forward, peak_bytes, random
 
 Attend = Callable[..., Any]
 DOCUMENTS = (37, 4096, 512, 1300, 2900, 128, 777, 3000, 1634, 2000)
@@ -192,20 +197,41 @@ def generation() -> Contest:
 
 
 def peak_memory() -> Contest:
-    def both_passes(length: int) -> tuple[Tensor, ...]:
+    def run(length: int) -> tuple[Tensor, ...]:
         inputs = [x.requires_grad_() for x in Shape(1, length=length).inputs()]
         out = tw.attention(inputs[0], inputs[1], inputs[2], causal=True)
         return torch.autograd.grad(out, inputs, torch.randn_like(out))
 
-    def peak(length: int) -> int:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        both_passes(length)
-        return torch.cuda.max_memory_allocated() - before
+    peaks = {f"{n} tokens": partial(peak_bytes, partial(run, n)) for n in (16384, 131072)}
+    return Contest(0, forward(run, 16384), {}, memory=dict(peaks))
 
-    return Contest(
-        0, forward(both_passes, 16384), {}, memory={f"{n} tokens": partial(peak, n) for n in (16384, 131072)}
-    )
+
+COLD_START = """
+import time, torch, tilewright as tw
+q, k, v = (torch.randn(4, 16, 4096, 128, device="cuda").bfloat16().requires_grad_() for _ in range(3))
+torch.cuda.synchronize()
+start = time.perf_counter()
+tw.attention(q, k, v, causal=True).backward(q.detach())
+torch.cuda.synchronize()
+print(f"the first call takes {time.perf_counter() - start:.1f} s with an empty compile cache")
+"""
+
+
+def cold_start() -> Contest:
+    def first_call() -> str:
+        with tempfile.TemporaryDirectory() as cache:
+            environment = os.environ | {"TRITON_CACHE_DIR": cache}
+            return subprocess.check_output([sys.executable, "-c", COLD_START], env=environment, text=True).strip()
+
+    attend = partial(tw.attention, causal=True)
+    return Contest(0, both_passes(attend, Shape().inputs(), Shape().inputs()[0]), {}, remark=first_call)
+
+
+def portable(shape: Shape, causal: bool, which: str) -> Contest:
+    """What other GPUs run, beside what PyTorch gives them."""
+    ours = partial(tw.attention, causal=causal)
+    row = contest(which, shape.flop(1 / (1 + causal)), shape.inputs(), ours, sdpa("FA2", is_causal=causal))
+    return dataclasses.replace(row, backend="portable")
 
 
 EIGHT = {
@@ -238,6 +264,12 @@ ROWS: dict[str, Callable[[], Contest]] = {
     },
     "attention/deterministic/4096-causal": partial(deterministic, Shape(), True),
     **{f"attention/deterministic/{name}": partial(deterministic, *arguments) for name, arguments in EIGHT.items()},
+    **{
+        f"attention/portable/{which}/{name}": partial(portable, *arguments, which)
+        for which in ("forward", "backward")
+        for name, arguments in EIGHT.items()
+    },
+    "attention/cold-start": cold_start,
     "attention/generation": generation,
     "attention/peak-memory": peak_memory,
 }

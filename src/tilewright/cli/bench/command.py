@@ -9,31 +9,33 @@ import torch
 import typer
 
 from tilewright.cli import console as shared
-from tilewright.cli.bench import attention, gemm, sparse
+from tilewright.cli.bench import attention, chart, gemm, models, sparse
 from tilewright.cli.bench.contest import OURS, Result, measure
 from tilewright.cli.console import console
 
-ROWS = attention.ROWS | gemm.ROWS | sparse.ROWS
+ROWS = attention.ROWS | gemm.ROWS | sparse.ROWS | models.ROWS
 
 
 def bench(
     filters: Annotated[list[str] | None, typer.Argument(help="Run the cases whose names contain any of these.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Also write the results to this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the ratios into this picture.")] = None,
     backend: Annotated[str | None, typer.Option(help="Force hopper or portable.")] = None,
     only_list: Annotated[bool, typer.Option("--list", help="Print the cases' names and stop.")] = False,
 ) -> None:
     """Check each case against the reference, then time it beside its peers."""
     names, results = shared.matching(ROWS, filters), []
     shared.check_writable("--json", json_file)
+    chart.check_drawable(plot)
     if backend:
         shared.kernel_backends(backend)
     if only_list or not torch.cuda.is_available():
         if not only_list:
-            console.print("No GPU was found, so nothing is timed. On one, these cases would run:")
+            console.print("No GPU was found, so nothing is timed or drawn. On one, these cases would run:")
         console.print("\n".join(names), soft_wrap=True)
         write(json_file, [])
         return
-    shared.print_machine()
+    console.print(shared.describe_machine())
     width = max(map(len, names))
     console.print(
         f"{'case':{width}}  ratio  {OURS:>10}  peers (TFLOP/s unless a time is shown)", style="bold", soft_wrap=True
@@ -42,9 +44,12 @@ def bench(
         try:
             results.append(measure(name, ROWS[name], backend))
             console.print(f"{name:{width}}  {describe(results[-1])}", soft_wrap=True)
-        except (torch.OutOfMemoryError, ValueError) as error:  # too large for this GPU, or declined by a forced backend
+        except (torch.OutOfMemoryError, ValueError) as error:  # too large for this GPU, or it cannot run here
             console.print(f"{name:{width}}  skipped: {str(error).split('. ')[0]}", soft_wrap=True)
         write(json_file, results)
+    if plot:
+        bars = [chart.Bar(x.name, x.fastest_peer, x.ratio) for x in results if x.fastest_peer and x.ratio]
+        chart.draw(plot, bars, shared.describe_machine())
     raise typer.Exit(0 if all(result.accurate for result in results) else 1)
 
 
@@ -54,13 +59,16 @@ def describe(result: Result) -> str:
 
     def speed(who: str) -> str:
         time = result.milliseconds[who]
-        return f"{result.flop / time / 1e9:.0f}" if result.flop else f"{time * 1e3:.1f} us"
+        if result.flop:
+            return f"{result.flop / time / 1e9:.0f}"
+        return f"{time * 1e3:.1f} us" if time < 10 else f"{time:.1f} ms"
 
     peers = [f"{who} {speed(who)}" for who in result.milliseconds if who != OURS]
     peers += [f"{who} refused" for who in result.refused]
     memory = ", ".join(f"{who} {size / 2**20:.0f}" for who, size in result.memory_bytes.items())
     ratio = "    -" if result.ratio is None else f"{result.ratio:5.2f}"
-    return f"{ratio}  {speed(OURS):>10}  {', '.join(peers)}" + (f"; MiB: {memory}" if memory else "")
+    rest = filter(None, [", ".join(peers), memory and f"MiB: {memory}", result.remark])
+    return f"{ratio}  {speed(OURS):>10}  {'; '.join(rest)}"
 
 
 def write(path: Path | None, results: list[Result]) -> None:

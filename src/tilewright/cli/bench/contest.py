@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,9 @@ class Contest:
     peers: dict[str, Prepare]
     on_host: bool = False
     memory: dict[str, Callable[[], int]] = field(default_factory=dict)  # measurements in bytes, where a row has any
+    checked: Prepare | None = None  # what is compared with the reference, if not `ours` itself
+    remark: Callable[[], str] = str
+    backend: str | None = None  # if the row is about one
 
 
 @dataclass
@@ -36,16 +40,20 @@ class Result:
     milliseconds: dict[str, float] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
     memory_bytes: dict[str, int] = field(default_factory=dict)
+    remark: str = ""
 
     @property
     def accurate(self) -> bool:
         return self.error <= LARGEST_ERROR
 
     @property
+    def fastest_peer(self) -> str | None:
+        return min(self.milliseconds.keys() - {OURS}, key=self.milliseconds.__getitem__, default=None)
+
+    @property
     def ratio(self) -> float | None:
         """Our speed over the fastest peer's."""
-        peers = [time for name, time in self.milliseconds.items() if name != OURS]
-        return min(peers) / self.milliseconds[OURS] if peers else None
+        return None if self.fastest_peer is None else self.milliseconds[self.fastest_peer] / self.milliseconds[OURS]
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -90,12 +98,22 @@ def kept_bytes(run: Callable[[], Tensor]) -> int:
     return torch.cuda.memory_allocated() - before - out.nbytes
 
 
+def peak_bytes(run: Callable[[], Any]) -> int:
+    """The most that a call adds to what was allocated before it."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
+
+
 def measure(name: str, build: Callable[[], Contest], backend: str | None = None) -> Result:
     torch.manual_seed(0)
     torch.compiler.reset()
+    gc.collect()  # the last row's memory
     contest = build()
+    backend = contest.backend or backend
     with tw.backend(backend) if backend else contextlib.nullcontext():
-        result = Result(name, contest.flop, relative_error(contest.ours))
+        result = Result(name, contest.flop, relative_error(contest.checked or contest.ours))
         if not result.accurate:
             return result
         calls = {OURS: contest.ours()}
@@ -111,4 +129,5 @@ def measure(name: str, build: Callable[[], Contest], backend: str | None = None)
             calls, timing.host_milliseconds if contest.on_host else timing.device_milliseconds
         )
         result.memory_bytes = {who: read() for who, read in contest.memory.items() if who not in result.refused}
+        result.remark = contest.remark()
     return result

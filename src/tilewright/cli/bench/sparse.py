@@ -79,8 +79,11 @@ def flex(layout: tw.BlockLayout) -> dict[str, attention.Attend]:
     blocks = BlockMask.from_kv_blocks(
         torch.zeros_like(counts), torch.zeros_like(indices), counts, indices, layout.block
     )
-    options: Any = {"BLOCK_M": layout.block, "BLOCK_N": layout.block} if layout.block < 128 else None
-    return {"Flex": partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks, kernel_options=options)}
+    attend = partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)
+    if layout.block == 128:
+        return {"Flex": attend}
+    tiles: dict[str, Any] = {"BLOCK_M": layout.block, "BLOCK_N": layout.block}  # its default warps suit larger ones
+    return {f"Flex, {n} warps": partial(attend, kernel_options=tiles | {"num_warps": n}) for n in (2, 4, 8)}
 
 
 def sparse_attention(block: int, which: str) -> Contest:
