@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import re
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -11,7 +12,7 @@ import torch
 from triton import knobs
 from triton.backends.nvidia.compiler import CUDABackend
 
-from tilewright.core import backends, launch, target
+from tilewright.core import backends, launch, target, triton_compat
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
@@ -56,8 +57,23 @@ def absent_gpu(arch):
         mock.patch.object(launch.Launch, "__call__", note),
         keeping_logs(),
     ):
-        yield reached
-    backends.forget_plans()
+        try:
+            yield reached
+        finally:
+            backends.forget_plans()
+
+
+@contextlib.contextmanager
+def planning_only(arch):
+    """As `absent_gpu`, but nothing is compiled either. Yields the list of launches that would run."""
+    launches, compiled = [], SimpleNamespace(metadata=SimpleNamespace(shared=0))
+    with (
+        absent_gpu(arch),
+        mock.patch.multiple(triton_compat, compile_kernel=lambda *_: compiled, encoder=lambda *_: None),
+        mock.patch.object(launch, "binaries", {}),
+        mock.patch.object(launch.Launch, "__call__", lambda self, slots: launches.append((self, slots.copy()))),
+    ):
+        yield launches
 
 
 def report(kernel):

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder as Builder
@@ -58,6 +59,7 @@ def mend():
     patch_once_a_launch()
     skip_idle_work()
     pass_doubles_whole()
+    check_bounds()
     np.seterr(all="ignore")  # a GPU does not warn about the infinities that the kernels count on
 
 
@@ -103,3 +105,28 @@ def pass_doubles_whole():
         return convert(argument, *rest, **more)
 
     interpreter._implicit_cvt = converted
+
+
+def check_bounds():
+    """Every element that a kernel reads or writes must lie within one of the tensors that it was given."""
+    launch, spans = interpreter.GridExecutor.__call__, []
+
+    def noting_launch(self, *args, **kwargs):
+        tensors = [x for x in torch.utils._pytree.tree_leaves(args) if isinstance(x, torch.Tensor) and x.numel()]
+        lasts = [sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)) for x in tensors]
+        spans[:] = [(x.data_ptr(), x.data_ptr() + i * x.element_size()) for x, i in zip(tensors, lasts, strict=True)]
+        return launch(self, *args, **kwargs)
+
+    def checking(access, mask_at):
+        def checked(*args):
+            used = args[1].data[args[mask_at].data.astype(bool)]
+            if used.size:
+                low, high = int(used.min()), int(used.max())
+                assert any(first <= low and high <= last for first, last in spans), "an access is out of bounds"
+            return access(*args)
+
+        return checked
+
+    interpreter.GridExecutor.__call__ = noting_launch
+    Builder.create_masked_load = checking(Builder.create_masked_load, 2)
+    Builder.create_masked_store = checking(Builder.create_masked_store, 3)

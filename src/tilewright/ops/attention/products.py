@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright.core.arguments import Constant
+from tilewright.core.arguments import Constant, Size
 from tilewright.core.integers import cdiv, next_power_of_two, round_up
 from tilewright.core.plan import Plan
 from tilewright.ops.attention import job as jobs
@@ -23,9 +23,8 @@ def operand(plan: Plan, x: Tensor, parts: int) -> View:
     if parts == 1:
         return planning.view(x)
     if (id(x), parts) not in plan.memo:
-        divided = planning.view(
-            plan.empty((*x.shape[:3], parts * round_up(x.shape[3], 8)), torch.bfloat16)[..., : x.shape[3]]
-        )
+        rows = plan.empty((*x.shape[:3], parts * round_up(x.shape[3], 8)), torch.bfloat16)
+        divided = planning.view(rows)._replace(width=Size(x.shape[3]))
         width = max(next_power_of_two(x.shape[3]), 16)
         programs = x.shape[0] * x.shape[1] * cdiv(x.shape[2], 2048 // width)
         plan.launch(

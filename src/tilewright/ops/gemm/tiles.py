@@ -96,6 +96,8 @@ def space_of(plan: Plan, product: Product, config: Config, split: Split | None, 
     m = Size(product.m) if form.a_transposed else product.m
     k = Size(product.k) if not form.a_transposed or form.b_transposed else product.k
     items = split.items(tiles) if split else tiles
+    if items >= 2**30:
+        raise ValueError(f"this product has {items} tiles, and the limit is 2^30")
     entries, work = product.blocks[1:] if product.blocks else (None, None)
     lists = entries, work, None if work is None else work.shape[0]
     return Space(m, Size(product.n), k, product.out.shape[1], config.band, tiles, items, groups, split, *lists)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.core.backends import Family, forced_backend
-from tilewright.core.checks import FLOATS, INDICES, allows_tf32, check_shape, check_tensor
+from tilewright.core.checks import FLOATS, INDICES, allows_tf32, check_length, check_shape, check_tensor
 from tilewright.core.operation import Operation, nothing
 from tilewright.ops.gemm import common
 from tilewright.ops.gemm.grouped import grouped_linear
@@ -109,6 +109,7 @@ def _moe(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     tensors = Tensors(x, ids, weights, offsets, tokens, rows, up, down, up_bias, down_bias)
+    check_length("an axis of up", max(up.shape))
     out, pre = family.run("forward", backend, tensors, Options(activation, allows_tf32(x.dtype), keep_pre))
     return out, pre if keep_pre else nothing(out)
 

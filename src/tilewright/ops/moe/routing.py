@@ -11,6 +11,7 @@ from tilewright.core.operation import Operation
 def route(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """`offsets`, `tokens` and `rows`, as `problem.Tensors` describes them."""
     check_length("tokens x top_k", ids.numel())
+    check_length("the number of experts", experts)
     key_type = torch.int16 if experts < 2**15 else torch.int32  # a radix sort's time follows the key's width
     keys = torch.where(ids < 0, experts, ids.clamp(max=experts)).to(key_type).flatten()
     keys, slots = keys.sort(stable=True)

@@ -1,0 +1,125 @@
+"""What the host decides for an H100, checked without one: descriptors, compilations and limits."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import assume, given, note
+from hypothesis import strategies as st
+
+import tilewright as tw
+from tests.support import DEVICE
+from tests.support.random_cases import EXAMPLES, FAMILIES, seeded
+from tilewright.verify.accuracy import Maker, differentiated
+
+planning_only = pytest.importorskip("tests.support.absent_gpu").planning_only
+both_backends = pytest.mark.parametrize("name", ["hopper", "portable"])
+
+
+def assert_the_copy_engine_takes(descriptor, address):
+    """The conditions of cuTensorMapEncodeTiled."""
+    size = descriptor.base.element_size()
+    assert address % 16 == 0 and len(descriptor.shape) <= 5 and descriptor.strides[-1] == 1
+    assert all(0 < length <= 2**32 for length in descriptor.shape)
+    assert all(0 < step * size < 2**40 and step * size % 16 == 0 for step in descriptor.strides[:-1])
+    assert all(0 < side <= 256 for side in descriptor.block) and descriptor.block[-1] * size % 16 == 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@seeded(4 * EXAMPLES)
+@given(st.data())
+def test_every_layout_gets_legal_descriptors(family, data):
+    case = data.draw(FAMILIES[family])
+    assume(case.serves("hopper"))
+    note(case.name)
+    with planning_only(90) as launches, tw.backend("hopper"):
+        differentiated(case.ours, case.inputs(Maker(case.dtype, "cpu")) | case.options)
+    for launch, slots in launches:
+        for _, slot, offset, descriptor in launch.signature.descriptors:
+            assert_the_copy_engine_takes(descriptor, slots[slot].data_ptr() + offset)
+
+
+def empty(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+
+
+def cuts(total, parts):
+    return torch.tensor([0, *sorted(random.sample(range(total), parts - 1)), total])
+
+
+def moe(n):
+    return tw.moe(empty(n, 256), torch.randint(8, (n, 2)), empty(n, 2), empty(8, 512, 256), empty(8, 256, 256))
+
+
+CHANGING = {
+    "attention": lambda n: tw.attention(empty(1, 4, n, 128), empty(1, 2, n, 128), empty(1, 2, n, 128), causal=True),
+    "packed": lambda n: tw.attention_varlen(*[empty(n, 2, 128)] * 3, cuts(n, n % 13 + 1), causal=True),
+    "padded": lambda n: tw.attention(*[empty(2, 1, n, 64)] * 3, mask=torch.ones(2, 1, 1, n, dtype=torch.bool)),
+    "linear": lambda n: tw.linear(empty(n, 256), empty(512, 256), activation="swiglu"),
+    "grouped": lambda n: tw.grouped_linear(empty(n, 256), empty(8, 256, 256), cuts(n, 8)),
+    "moe": moe,
+}
+
+
+@both_backends
+@pytest.mark.parametrize("work", CHANGING)
+def test_200_lengths_need_only_a_few_compilations(name, work):
+    random.seed(0)
+    kernels = set()
+    with planning_only(90) as launches, tw.backend(name):
+        for length in random.sample(range(1000, 9001), 200):
+            out = CHANGING[work](length)
+            out.backward(torch.empty_like(out))
+            most = len(launches)
+            kernels |= {id(launch.binary) for launch, _ in launches}
+            launches.clear()
+    assert 0 < len(kernels) <= 3 * most  # for each launch, a few tile shapes and alignments
+
+
+def wide(*shape, dtype=torch.bfloat16, device=DEVICE):
+    """Any shape, in one element of memory."""
+    return torch.zeros([1] * len(shape), dtype=dtype, device=device).expand(shape)
+
+
+PAST = 2**29 + 8
+ONE = torch.ones(1, 1, device=DEVICE)
+OFFSETS = torch.tensor([0, 1], device=DEVICE)
+TOO_LARGE = {
+    "head-size": (lambda: tw.attention(*[wide(1, 1, 1, 513)] * 3), "from 1 to 512"),
+    "keys": (lambda: tw.attention(wide(1, 1, 1, 8), *[wide(1, 1, 2**28 + 1, 8)] * 2), r"at most 2\^28"),
+    "packed": (lambda: tw.attention_varlen(*[wide(2**28 + 1, 1, 8)] * 3, OFFSETS), r"at most 2\^28"),
+    "matmul": (lambda: tw.matmul(wide(1, PAST), wide(PAST, 1)), r"limit is 2\^29"),
+    "grouped": (lambda: tw.grouped_linear(wide(PAST, 8), wide(1, 8, 8), OFFSETS), r"limit is 2\^29"),
+    "weight-grad": (lambda: tw.grouped_weight_grad(wide(PAST, 8), wide(PAST, 8), OFFSETS), r"limit is 2\^29"),
+    "moe-rows": (
+        lambda: tw.moe(wide(2**27, 8), wide(2**27, 8, dtype=torch.long), wide(2**27, 8), wide(1, 16, 8), wide(1, 8, 8)),
+        r"tokens x top_k is .* limit is 2\^29",
+    ),
+    "moe-experts": (
+        lambda: tw.moe(wide(1, 8), ONE.long(), ONE, wide(PAST, 16, 8), wide(PAST, 8, 8)),
+        r"limit is 2\^29",
+    ),
+    "moe-width": (
+        lambda: tw.moe(wide(1, 8), ONE.long(), ONE, wide(1, PAST, 8), wide(1, 8, PAST // 2)),
+        r"limit is 2\^29",
+    ),
+    "sdd": (
+        lambda: tw.sparse.sdd(wide(1, 1, 64, PAST), wide(1, 1, PAST, 64), tw.BlockLayout(ONE, 64)),
+        r"limit is 2\^29",
+    ),
+}
+
+
+@pytest.mark.parametrize("what", TOO_LARGE)
+def test_a_size_past_a_limit_is_refused_before_any_memory_is_taken(backend, what):
+    call, message = TOO_LARGE[what]
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@both_backends
+def test_too_many_tiles_are_refused(name):
+    x = wide(2**15, 2**15, 8, 8, device="cpu")
+    for call in (lambda: tw.matmul(x, x), lambda: tw.attention(x, x, x)):
+        with planning_only(90), tw.backend(name), pytest.raises(ValueError, match=r"tiles, and the limit is 2\^30"):
+            call()

@@ -1,0 +1,139 @@
+"""Hypothesis strategies for cases of every operation, with any shapes, strides and options."""
+
+import dataclasses
+import os
+
+import torch
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+
+from tests.support import DEVICE
+from tilewright.verify import attention, gemm, sparse
+
+ON_GPU = DEVICE.type == "cuda"
+EXAMPLES = int(os.environ.get("TILEWRIGHT_TEST_EXAMPLES", 40 if ON_GPU else 8))
+
+# How a tensor may lie in memory. What lies around it is NaN, or for integers a wild value.
+LAYOUTS = {
+    "as-made": lambda x, fill: x,
+    "reversed-axes": lambda x, fill: x.permute(*range(x.ndim)[::-1]).contiguous().permute(*range(x.ndim)[::-1]),
+    "one-element-in": lambda x, fill: torch.cat([x.new_full([1], fill), x.flatten()])[1:].view(x.shape),
+    "longer-rows": lambda x, fill: torch.nn.functional.pad(x, (0, 1), value=fill)[..., :-1],
+    "aligned-slice": lambda x, fill: torch.nn.functional.pad(x, (8, 8 + -x.shape[-1] % 8), value=fill).narrow(
+        -1, 8, x.shape[-1]
+    ),
+    "every-second": lambda x, fill: torch.stack([x, torch.full_like(x, fill)], 1)[:, 0],
+}
+
+
+def seeded(examples=EXAMPLES):
+    return settings(max_examples=examples, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+
+
+def sizes(*edges, most):
+    """Small numbers, and those on either side of a tile's edge."""
+    return st.integers(2, most) | st.sampled_from([edge + off for edge in edges for off in (-1, 0, 1)]) | st.just(1)
+
+
+def laid_out(x, layout):
+    if isinstance(x, tuple):
+        return tuple(laid_out(part, layout) for part in x)
+    if not isinstance(x, torch.Tensor) or x.ndim == 0:
+        return x
+    return LAYOUTS[layout](x, torch.nan if x.is_floating_point() else 1 if x.element_size() == 1 else 2**30)
+
+
+@st.composite
+def with_any_strides(draw, cases):
+    case, layouts = draw(cases), draw(st.lists(st.sampled_from(list(LAYOUTS)), min_size=5, max_size=5))
+
+    def inputs(make):
+        made = case.inputs(make).items()
+        return {name: laid_out(x, layouts[i % len(layouts)]) for i, (name, x) in enumerate(made)}
+
+    return dataclasses.replace(case, inputs=inputs, name=f"{case.name} {case.dtype} {case.options} {layouts}")
+
+
+LENGTHS = sizes(64, 128, *((1024, 2048) if ON_GPU else ()), most=200)
+KEYS = LENGTHS.map(lambda length: max(length, 9))  # the rule compares largest errors, so it needs a few
+WIDTHS = sizes(8, 64, most=140)
+HEADS = st.sampled_from([(4, 4), (4, 2), (3, 1), (6, 2)])
+HEAD_SIZES = st.sampled_from([64, 128, 8, 20, 72, 96, 192, 256])
+TYPES = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
+ACTIVATIONS = st.sampled_from([name for name in gemm.PLAIN_ACTIVATIONS if "relu" not in str(name)])  # no kinks
+
+
+def subsets(options):
+    return st.lists(st.sampled_from(list(options)), max_size=4, unique=True)
+
+
+def built(builder, *arguments, **options):
+    return builder(f"{arguments}", *arguments, **options)
+
+
+@st.composite
+def dense_attention(draw):
+    shape = (draw(st.integers(1, 2)), *draw(HEADS), draw(LENGTHS), draw(KEYS))
+    d, dv = draw(HEAD_SIZES), draw(st.none() | HEAD_SIZES)
+    return built(attention.dense, shape, *draw(subsets(attention.OPTIONS)), d=d, dv=dv, dtype=draw(TYPES))
+
+
+@st.composite
+def packed_attention(draw):
+    pairs = draw(st.lists(st.tuples(LENGTHS | st.just(0), LENGTHS | st.just(0)), max_size=3))
+    q_sizes, k_sizes = zip(*draw(st.permutations([*pairs, (draw(KEYS), draw(KEYS))])), strict=True)
+    arguments = q_sizes, draw(st.sampled_from([None, k_sizes])), *draw(subsets(attention.PACKED_OPTIONS))
+    return built(attention.packed, *arguments, d=draw(HEAD_SIZES), heads=draw(HEADS), dtype=draw(TYPES))
+
+
+@st.composite
+def sparse_attention(draw):
+    block, axes = draw(st.sampled_from([64, 128, 32, 16])), draw(st.integers(2, 4))
+    lengths = KEYS if ON_GPU or block > 32 else st.integers(17, 70)
+    shape = (draw(st.integers(1, 2)), *draw(HEADS), draw(lengths), draw(lengths))
+    return built(sparse.sparse_attention, shape, block, axes, *draw(subsets(attention.OPTIONS)), dtype=draw(TYPES))
+
+
+@st.composite
+def matmul(draw):
+    m, n, k, activation = draw(LENGTHS), draw(WIDTHS), draw(LENGTHS), draw(ACTIVATIONS)
+    options = {"activation": activation, "split_k": draw(st.none() | st.integers(1, 5))}
+    arguments = m, n * (1 + ("glu" in str(activation))), k, draw(st.sampled_from(["nn", "nt", "tn", "tt"]))
+    return built(gemm.matmul, *arguments, draw(st.booleans()), options=options, dtype=draw(TYPES))
+
+
+@st.composite
+def grouped(draw):
+    groups = tuple(draw(st.lists(LENGTHS | st.just(0), min_size=1, max_size=5)))
+    arguments, activation = (groups, draw(st.integers(0, 70)), draw(WIDTHS)), draw(ACTIVATIONS)
+    if draw(st.booleans()):
+        return built(gemm.weight_grad, *arguments, draw(WIDTHS), dtype=draw(TYPES))
+    n, master, transposed = draw(WIDTHS) * (1 + ("glu" in str(activation))), draw(st.booleans()), draw(st.booleans())
+    return built(gemm.grouped, *arguments, n, activation, master, transposed, dtype=draw(TYPES))
+
+
+@st.composite
+def moe(draw):
+    activation = draw(ACTIVATIONS.filter(bool) | st.just(gemm.interleaved_gate))
+    arguments = draw(LENGTHS), draw(st.integers(1, 5)), draw(st.integers(1, 3)), draw(WIDTHS), draw(WIDTHS), activation
+    flags = {name: draw(st.booleans()) for name in ("bias", "master", "transposed")}
+    return built(gemm.moe, *arguments, **flags, dtype=draw(TYPES))
+
+
+@st.composite
+def block_sparse(draw):
+    blocks = (draw(st.integers(1, 2)), draw(st.integers(1, 3)), draw(st.integers(1, 4)))
+    keep, block, dtype = sparse.scattered(*blocks), draw(st.sampled_from([64, 128, 32, 16])), draw(TYPES)
+    if mode := draw(st.sampled_from([*sparse.MODES, ""])):
+        size, batch, transpose = draw(WIDTHS), draw(st.integers(1, 2)), draw(st.booleans())
+        return sparse.product(
+            f"{blocks, block, size, batch, transpose}", mode, keep, block, size, batch, transpose, dtype=dtype
+        )
+    terms = [sparse.every_term] if blocks[0] == 2 else []
+    return sparse.softmax(f"{blocks, block}", keep, block, *terms, dtype=dtype)
+
+
+FAMILIES = {
+    family.__name__: with_any_strides(family())
+    for family in (dense_attention, packed_attention, sparse_attention, matmul, grouped, moe, block_sparse)
+}
