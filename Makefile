@@ -3,7 +3,7 @@ VENV ?= .venv
 PINS ?=
 ARGS ?=
 
-.PHONY: train test lint install
+.PHONY: train test lint sanitize install
 
 train: install
 	$(VENV)/bin/python examples/train.py $(ARGS)
@@ -16,6 +16,13 @@ lint: install
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+# With the caching allocator off, each tensor is an allocation of its own, whose bounds the sanitizer knows.
+sanitize: install
+	for tool in memcheck synccheck; do \
+	    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --target-processes all --error-exitcode 1 \
+	        $(VENV)/bin/python -m tilewright check $(ARGS) || exit; \
+	done
 
 install: $(VENV)/installed
 

@@ -20,6 +20,14 @@ if DEVICE.type == "cpu" and target.has_triton():
 
     mend()
 
+if os.environ.get("TILEWRIGHT_TEST_WITHOUT_HOPPER") == "1":  # as on an A100 or an RTX card
+    why_not = backends.why_not_here
+
+    def without_hopper(name, device, forced=True):  # `planning_only` pretends that the CPU is an H100
+        return "it is switched off" if (name, device.type) == ("hopper", "cuda") else why_not(name, device, forced)
+
+    backends.why_not_here = without_hopper
+
 AVAILABLE = [name for name in backends.BACKENDS if backends.why_not_here(name, DEVICE) is None]
 
 

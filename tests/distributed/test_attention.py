@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import tilewright as tw
 from tests.distributed.ranks import summed
 from tests.support import relative_error
+from tests.support.calls import Recorder, assert_fakes_are_true
 from tilewright.core.backends import Family
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -137,8 +138,6 @@ def test_checkpointing_and_a_full_graph_under_autocast(ranks, strategy, wrap):
 
 
 def fakes_are_true(group, strategy):
-    from tests.ops.test_pytorch_features import Recorder, assert_fakes_are_true
-
     for precision in (None, tw.Precision(saved_output=torch.float32)):
         tensors, grad, options = operands(dtype=torch.bfloat16, sinks=True, precision=precision)
         with Recorder() as recorder:

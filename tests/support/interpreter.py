@@ -10,7 +10,8 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder as Builder
 from triton.runtime.interpreter import TensorHandle
 
-from tilewright.core.arguments import Double
+from tilewright.core.arguments import Double, Stride
+from tilewright.core.plan import Plan
 
 
 def widened(value):
@@ -58,7 +59,7 @@ def mend():
     interpreter._patch_lang_tensor = mended_patch_tensor
     patch_once_a_launch()
     skip_idle_work()
-    pass_doubles_whole()
+    pass_wide_scalars_whole()
     check_bounds()
     np.seterr(all="ignore")  # a GPU does not warn about the infinities that the kernels count on
 
@@ -95,16 +96,18 @@ def skip_idle_work():
     interpreter.ScanOps.generic_scan = doubling_scan
 
 
-def pass_doubles_whole():
-    """The interpreter rounds a float argument to float32 once a kernel assigns it to a variable."""
-    convert = interpreter._implicit_cvt
+def pass_wide_scalars_whole():
+    """The interpreter types a scalar by its value. Compiled, a `Double` and a `Stride` always have 64 bits."""
+    convert, resolver = interpreter._implicit_cvt, Plan._resolver
 
     def converted(argument, *rest, **more):
-        if isinstance(argument, Double):
-            return tl.tensor(TensorHandle(np.array([argument], np.float64), tl.float64), tl.float64)
+        if isinstance(argument, (Double, Stride)):
+            numpy_type, dtype = (np.float64, tl.float64) if isinstance(argument, Double) else (np.int64, tl.int64)
+            return tl.tensor(TensorHandle(np.array([argument], numpy_type), dtype), dtype)
         return convert(argument, *rest, **more)
 
     interpreter._implicit_cvt = converted
+    Plan._resolver = lambda self, value: (lambda slots: value) if isinstance(value, Stride) else resolver(self, value)
 
 
 def check_bounds():

@@ -1,0 +1,106 @@
+"""A small call of every operation, for the tests that apply to them all."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tilewright as tw
+from tests.support import DEVICE, gradients, offsets_of, randn
+
+LAYOUT = tw.BlockLayout(torch.ones(2, 2).tril(), 64).to(DEVICE)
+assert LAYOUT.nnz == 3
+
+# name: (function, its inputs for a length n, with the floating-point ones first)
+CALLS = {
+    "attention": (
+        lambda q, k, v: tw.attention(q, k, v.transpose(1, 2), causal=True),
+        lambda n, make: (make(2, 4, n, 64), make(2, 2, n, 64), make(2, n, 2, 64)),
+    ),
+    "attention-options": (
+        lambda q, k, bias, sinks, mask: tw.attention(
+            q, k, k, bias=bias, sinks=sinks, mask=mask, window=(9, 3), softcap=5.0
+        ),
+        lambda n, make: (make(2, 2, n, 64), make(2, 2, n, 64), make(1, 2, n, n), make(2), randn(2, 1, 1, n) > -1),
+    ),
+    "varlen": (
+        lambda q, k, v, offsets: tw.attention_varlen(q, k, v, offsets, causal=True),
+        lambda n, make: (make(n, 2, 64), make(n, 2, 64), make(n, 2, 64), offsets_of(5, 0, n - 7)),
+    ),
+    "matmul": (tw.matmul, lambda n, make: (make(3, n, 16), make(1, 16, 24))),
+    "linear": (partial(tw.linear, activation="swiglu"), lambda n, make: (make(2, n, 16), make(48, 16), make(48))),
+    "grouped": (
+        lambda x, weight, bias, offsets: tw.grouped_linear(x, weight, offsets, bias, activation="gelu"),
+        lambda n, make: (make(n, 16), make(3, 24, 16), make(3, 24), offsets_of(5, 0, n - 7)),
+    ),
+    "weight-grad": (
+        partial(tw.grouped_weight_grad, out_dtype=torch.bfloat16),
+        lambda n, make: (make(n, 16), make(n, 24), offsets_of(5, 0, n - 7)),
+    ),
+    "moe": (
+        lambda x, weights, up, down, ids: tw.moe(x, ids, weights, up, down),
+        lambda n, make: (
+            make(n, 16),
+            make(n, 2),
+            make(3, 48, 16),
+            make(3, 16, 24),
+            torch.randint(3, (n, 2), device=DEVICE),
+        ),
+    ),
+    "moe-callable": (
+        lambda x, weights, up, down, ids: tw.moe(x, ids, weights, up, down, activation=torch.relu),
+        lambda n, make: (
+            make(n, 16),
+            make(n, 2),
+            make(3, 24, 16),
+            make(3, 16, 24),
+            torch.randint(3, (n, 2), device=DEVICE),
+        ),
+    ),
+    "sdd": (lambda a, b: tw.sparse.sdd(a, b, LAYOUT), lambda n, make: (make(2, 1, 128, n), make(2, 1, n, 128))),
+    "softmax-dsd": (
+        lambda values, b, bias: tw.sparse.dsd(
+            tw.sparse.softmax(values, LAYOUT, scale=0.5, bias=bias, causal=True), LAYOUT, b
+        ),
+        lambda n, make: (make(2, 3, 64, 64), make(2, 1, 128, n), make(128, 128)),
+    ),
+    "attention-layout": (
+        lambda q, k, v: tw.attention(q, k, v, layout=LAYOUT),
+        lambda n, make: (make(1, 2, 128, n), make(1, 2, 128, n), make(1, 2, 128, n)),
+    ),
+}
+every_operation = pytest.mark.parametrize("name", CALLS)
+
+
+def call_of(name, n=24, dtype=torch.bfloat16):
+    function, inputs = CALLS[name]
+    return function, inputs(n, partial(randn, dtype=dtype, grad=True))
+
+
+def both_passes(function, inputs):
+    out = function(*inputs)
+    return out.detach(), *gradients(out, *[x for x in inputs if x.requires_grad])
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation.namespace == "tilewright":
+            self.calls.append((operation, args))
+        return operation(*args, **kwargs or {})
+
+
+def assert_fakes_are_true(calls):
+    for operation, args in calls:
+        on_meta = torch.utils._pytree.tree_map_only(
+            torch.Tensor, lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), args
+        )
+        with torch.no_grad():
+            real, fake = (torch.utils._pytree.tree_leaves(operation(*given)) for given in (args, on_meta))
+        assert [(x.shape, x.stride(), x.dtype) for x in real] == [(x.shape, x.stride(), x.dtype) for x in fake], (
+            operation
+        )
