@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import tilewright as tw
@@ -87,6 +88,18 @@ def test_a_second_derivative_raises(name):
     (grad,) = torch.autograd.grad(function(*inputs).sum(), inputs[0], create_graph=True)
     with pytest.raises(RuntimeError, match="differentiable only once"):
         grad.sum().backward()
+
+
+@every_operation
+def test_a_forward_mode_derivative_raises(name):
+    function, inputs = call_of(name)
+    first, *rest = (x.detach() for x in inputs)
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda x: function(x, *rest), (first,), (first,))
+    with forward_ad.dual_level():
+        assert torch.equal(function(first, *rest), function(*inputs))
+        with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+            function(forward_ad.make_dual(first, first), *rest)
 
 
 @every_operation

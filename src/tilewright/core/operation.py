@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _library = torch.library.Library("tilewright", "DEF")
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -64,7 +65,15 @@ class Operation:
     def _tensors(self, inputs: tuple[Any, ...]) -> Any:
         return [inputs[i] for i in self._positions] if self._positions else inputs[0]
 
+    def _refuse_tangents(self, inputs: tuple[Any, ...]) -> None:
+        """PyTorch would drop them without a word, which reads as a derivative of 0."""
+        for x in self._tensors(inputs):
+            if x is not None and forward_ad.unpack_dual(x).tangent is not None:
+                raise RuntimeError("tilewright's operations have no forward-mode derivative: use backward passes")
+
     def __call__(self, *inputs: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            self._refuse_tangents(inputs)
         if torch.compiler.is_compiling():
             return self.registered(*inputs)
         watched = (
