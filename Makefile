@@ -28,5 +28,5 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --editable ".[test,lint]" $(PINS)
+	$(VENV)/bin/python -m pip install --quiet --no-compile --editable ".[test,lint]" $(PINS)
 	touch $@

@@ -1,5 +1,6 @@
 """With a GPU the tests run on it. Without one, the portable kernels run in Triton's interpreter."""
 
+import gc
 import os
 import tempfile
 
@@ -32,6 +33,8 @@ AVAILABLE = [name for name in backends.BACKENDS if backends.why_not_here(name, D
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # the interpreter and the compilers make many small objects, and each sweep would visit all of PyTorch
+    gc.set_threshold(50_000)
     for item in items:
         if DEVICE.type == "cpu" and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -13,6 +13,7 @@ OVER_BUDGET = {(90, "attention-options"): 1280, (90, "attention-ranges"): 576, (
 
 
 @pytest.mark.compiles
+@pytest.mark.oldest
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("arch", "name"), [(90, "hopper"), *((arch, "portable") for arch in SHARED_MEMORY)])
 def test_kernels_compile(arch, name):

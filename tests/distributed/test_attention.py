@@ -81,6 +81,7 @@ def equals_one_process(group, strategy, case):
 @both_sizes
 @both_strategies
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.oldest
 def test_equals_one_process(ranks, size, strategy, case):
     ranks.run(size, equals_one_process, strategy, case)
 

@@ -59,5 +59,6 @@ def trains_as_one_process(group, wrapper):
 
 
 @pytest.mark.parametrize(("size", "wrapper"), [(2, "ddp"), (4, "ddp"), (2, "fsdp"), (4, "fsdp"), (2, "fsdp-bfloat16")])
+@pytest.mark.oldest
 def test_trains_as_one_process(ranks, size, wrapper):
     ranks.run(size, trains_as_one_process, wrapper)

@@ -52,6 +52,7 @@ def equals_one_process(group, case, dtype=torch.float64, backend="reference"):
 
 @both_sizes
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.oldest
 def test_equals_one_process(ranks, size, case):
     ranks.run(size, equals_one_process, case)
 

@@ -60,6 +60,7 @@ def calls(draw):
 
 @settings(derandomize=True, deadline=None, max_examples=400)
 @given(calls())
+@pytest.mark.oldest
 def test_every_rule_hides_the_same_keys(call):
     expected = rules.sdpa_mask(**call | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
     assert torch.equal(seen(make_mask(**call), *expected.shape[2:]), expected)
@@ -71,6 +72,7 @@ def test_queries_past_the_last_key():
     assert torch.equal(seen(make_mask(**call), 90, 7), rules.sdpa_mask(**call))
 
 
+@pytest.mark.oldest
 def test_inductor_compiles_the_search_for_every_length():
     def bounds(documents):
         rule = rules.and_masks(rules.causal_mask_function, rules.packed_sequence_mask_function(documents))

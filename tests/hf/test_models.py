@@ -30,6 +30,7 @@ def families_reached():
 
 @pytest.mark.parametrize("padding", ["none", "right", "left", "middle"])
 @pytest.mark.parametrize("family", [*FAMILIES, *MASK_ONLY])
+@pytest.mark.oldest
 def test_padded_batches(family, padding):
     ours, eager = pair(family)
     with families_reached() as reached:
@@ -58,6 +59,7 @@ def one_by_one(model):
 
 @pytest.mark.parametrize("told_by", ["positions", "positions-with-cache", "positions-with-mask", "offsets"])
 @pytest.mark.parametrize("family", [*DECODERS, "bert", "phimoe"])
+@pytest.mark.oldest
 def test_packed_documents_equal_each_on_its_own(family, told_by):
     ours, eager = pair(family)
     found = results(ours, ours(**packed(told_by)).logits.flatten(0, 1))
@@ -82,6 +84,7 @@ def test_packed_documents_with_padding_after_them(family):
 @pytest.mark.parametrize("padding", ["none", "left", "middle"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", [*DECODERS, "t5", "phimoe"])
+@pytest.mark.oldest
 def test_generation(family, cache, padding):
     inputs = {name: x for name, x in batch(family, padding)[0].items() if not name.startswith("decoder")}
     inputs |= {"cache_implementation": cache, "max_new_tokens": 9, "do_sample": False, "disable_compile": True}
@@ -120,6 +123,7 @@ def with_every_expert(family):
 
 
 @every_family
+@pytest.mark.oldest
 def test_autocast(family):
     (ours, eager), inputs = with_every_expert(family), batch(family, "left")
     with torch.autocast(DEVICE.type, torch.bfloat16):
@@ -145,6 +149,7 @@ def test_packed_bfloat16_on_the_kernels(family, kernels):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @every_family
+@pytest.mark.oldest
 def test_gradient_checkpointing(family, reentrant):
     ours, eager = pair(family)
     for model in (ours, eager):
@@ -167,6 +172,7 @@ def test_a_full_graph(family):
 @pytest.mark.parametrize(
     ("family", "told_by"), [("gemma2", "positions"), ("gpt_oss", "positions"), ("llama", "offsets")]
 )
+@pytest.mark.oldest
 def test_a_full_graph_keeps_documents_apart(family, told_by):
     ours, eager = pair(family)
     if not importlib.util.find_spec("kernels"):  # its hooks keep any checkpointed model out of a full graph
@@ -188,6 +194,7 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("kind", ["causal", "padded", "packed"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "bert", "llama4_text"])
+@pytest.mark.oldest
 def test_no_square_mask_is_built(family, kind):
     length = 1024
     counting = torch.arange(length, device=DEVICE)[None]
@@ -219,6 +226,7 @@ def test_attention_dropout_acts_in_training_only():
 
 
 @every_family
+@pytest.mark.oldest
 def test_the_names_work_at_load_time(family):
     tw.hf.register()
     with families_reached() as reached:

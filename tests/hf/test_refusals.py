@@ -9,6 +9,8 @@ import tilewright as tw
 from tests.hf.tiny import assert_same, batch, build, pair, run, tokens, transformers
 from tests.support import DEVICE, randn
 
+pytestmark = pytest.mark.oldest
+
 
 @pytest.mark.parametrize(
     ("family", "options", "message"),
@@ -77,6 +79,14 @@ def test_a_keyword_that_cannot_be_honoured_is_named(keyword):
 def test_bad_tensors_are_named(keywords, error, message):
     with pytest.raises(error, match=message):
         pair("llama")[0](tokens(), **{name: x.to(DEVICE) for name, x in keywords.items()})
+
+
+@torch.no_grad()
+def test_offsets_beside_cached_tokens_are_refused():
+    model, offsets = pair("llama")[0], torch.tensor([0, 5, 20], device=DEVICE)
+    past = model(tokens(1), use_cache=True).past_key_values
+    with pytest.raises(ValueError, match="20 queries meet 40 keys"):
+        model(tokens(1), past_key_values=past, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
 
 
 def test_a_mask_made_for_other_lengths_is_refused():

@@ -11,7 +11,12 @@ from tilewright.verify.accuracy import TYPE_OPTIONS, Maker, differentiated, fail
 
 CASES = list(cases.CASES.values())
 RUNS = [
-    pytest.param(case, backend, id=f"{case.name}-{backend}", marks=[pytest.mark.gpu] * case.large)
+    pytest.param(
+        case,
+        backend,
+        id=f"{case.name}-{backend}",
+        marks=[pytest.mark.gpu] * case.large + [pytest.mark.oldest] * case.essential,
+    )
     for case in CASES
     for backend in AVAILABLE
     if case.serves(backend)

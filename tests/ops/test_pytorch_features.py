@@ -14,6 +14,7 @@ from tests.support.calls import CALLS, Recorder, assert_fakes_are_true, both_pas
 
 
 @every_operation
+@pytest.mark.oldest
 def test_opcheck(name):
     function, inputs = call_of(name)
     with Recorder() as forward:
@@ -38,6 +39,7 @@ def test_fake_results_have_the_real_shapes_and_strides(name, backend):
 
 
 @every_operation
+@pytest.mark.oldest
 def test_one_full_graph_serves_every_length(name):
     torch.compiler.reset()
     compiled = torch.compile(CALLS[name][0], fullgraph=True, dynamic=True, backend="aot_eager")
@@ -63,6 +65,7 @@ def test_inductor_compiles_a_block():
 
 
 @every_operation
+@pytest.mark.oldest
 def test_autocast_rounds_the_operands_and_keeps_the_gradients_types(name):
     function, inputs = call_of(name, dtype=torch.float32)
     with torch.autocast(DEVICE.type, torch.bfloat16):
@@ -75,6 +78,7 @@ def test_autocast_rounds_the_operands_and_keeps_the_gradients_types(name):
 
 @every_operation
 @pytest.mark.parametrize("policy", [None, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_RECOMPUTE])
+@pytest.mark.oldest
 def test_checkpointing_changes_no_bit(name, policy):
     function, inputs = call_of(name)
     selective = {"context_fn": partial(create_selective_checkpoint_contexts, lambda *_, **__: policy)} if policy else {}
@@ -83,6 +87,7 @@ def test_checkpointing_changes_no_bit(name, policy):
 
 
 @every_operation
+@pytest.mark.oldest
 def test_a_second_derivative_raises(name):
     function, inputs = call_of(name)
     (grad,) = torch.autograd.grad(function(*inputs).sum(), inputs[0], create_graph=True)
@@ -91,6 +96,7 @@ def test_a_second_derivative_raises(name):
 
 
 @every_operation
+@pytest.mark.oldest
 def test_a_forward_mode_derivative_raises(name):
     function, inputs = call_of(name)
     first, *rest = (x.detach() for x in inputs)

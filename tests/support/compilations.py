@@ -1,5 +1,6 @@
 """What is compiled for each chip, on a machine that need not have it: python -m tests.support.compilations 90 hopper"""
 
+import gc
 import json
 import sys
 from functools import partial
@@ -94,6 +95,7 @@ ONLY = {
 if __name__ == "__main__":
     arch, backend = int(sys.argv[1]), sys.argv[2]
     reports = {}
+    gc.freeze()
     for name, work in (WORK | ONLY[backend]).items():
         with absent_gpu(arch) as kernels, tw.backend(backend):
             work(backend)

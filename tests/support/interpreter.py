@@ -59,6 +59,7 @@ def mend():
     interpreter._patch_lang_tensor = mended_patch_tensor
     patch_once_a_launch()
     skip_idle_work()
+    remember_shapes()
     pass_wide_scalars_whole()
     check_bounds()
     np.seterr(all="ignore")  # a GPU does not warn about the infinities that the kernels count on
@@ -94,6 +95,25 @@ def skip_idle_work():
         return [self.to_tensor(np.moveaxis(data, 0, self.axis), dtype)]
 
     interpreter.ScanOps.generic_scan = doubling_scan
+
+
+def remember_shapes():
+    """Every value validates and wraps its shape anew, though a kernel has only a few."""
+    make_type, make_tensor, known = tl.block_type.__init__, tl.tensor.__init__, {}
+
+    def typed(self, element, shape):
+        if (key := (element.name, *shape)) not in known:
+            make_type(self, element, shape)
+            known[key] = vars(self).copy()
+        vars(self).update(known[key], element_ty=element)
+
+    def made(self, handle, type):
+        if type.name not in known:
+            make_tensor(self, handle, type)
+            known[type.name] = {"shape": self.shape, "numel": self.numel}
+        vars(self).update(known[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    tl.block_type.__init__, tl.tensor.__init__ = typed, made
 
 
 def pass_wide_scalars_whole():

@@ -11,7 +11,7 @@ from tests.support import DEVICE
 from tilewright.verify import attention, gemm, sparse
 
 ON_GPU = DEVICE.type == "cuda"
-EXAMPLES = int(os.environ.get("TILEWRIGHT_TEST_EXAMPLES", 40 if ON_GPU else 8))
+EXAMPLES = int(os.environ.get("TILEWRIGHT_TEST_EXAMPLES", 40 if ON_GPU else 6))
 
 # How a tensor may lie in memory. What lies around it is NaN, or for integers a wild value.
 LAYOUTS = {

@@ -54,6 +54,11 @@ def _within_documents(mask: Mask, marks: Marks, device: torch.device) -> Keys:
 def _from_offsets(mask: Mask, cu_q: Tensor, cu_k: Tensor | None, device: torch.device) -> Range | None:
     """The offsets count through the rows of the batch. Tokens past the last one make a document of their own."""
     batch, _, q_len, k_len = mask.shape
+    if q_len != k_len and (mask.keys.causal or mask.keys.key_range is not None):
+        raise ValueError(
+            f"cu_seq_lens_q cannot be used with a cache that holds other tokens ({q_len} queries meet {k_len} keys): "
+            "mark the documents with position_ids"
+        )
     closed = []
     for name, offsets, total in (("q", cu_q, batch * q_len), ("k", cu_q if cu_k is None else cu_k, batch * k_len)):
         if offsets.ndim != 1 or offsets.shape != cu_q.shape or offsets.shape[0] == 0:
@@ -73,9 +78,8 @@ def _from_positions(mask: Mask, positions: Tensor) -> Range | None:
     if q_len < 2 or positions.ndim != 2 or positions.shape[1] != q_len or positions.shape[0] not in (1, batch):
         return None
     offset = mask.keys.q_offset
-    own = torch.arange(q_len, device=positions.device) + (
-        offset.to(positions.device) if isinstance(offset, Tensor) else offset
-    )
+    offset = offset.to(positions.device) if isinstance(offset, Tensor) else offset
+    own = torch.arange(q_len, device=positions.device) + offset
     real = torch.ones_like(positions, dtype=torch.bool)
     if mask.real is not None:
         real = mask.real.to(positions.device)[:, own.clamp(0, k_len - 1)]

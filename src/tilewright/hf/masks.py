@@ -159,14 +159,13 @@ def _key_range(rule: Rule, batch: int, queries: Tensor, length: int, offset: int
     device = queries.device
     batches, queries = torch.arange(batch, device=device).view(-1, 1, 1), queries[:, None]
     outwards = torch.arange(-1, 2, 2, device=device).view(2, 1, 1, 1)
-
     head = batches.new_zeros(())
 
     def visible(keys: Tensor) -> Tensor:
         """A key past either end counts as the last one there."""
         return rule(batches, head, queries, keys.clamp(0, length - 1) + offset).expand(keys.shape)
 
-    # Starting from data also keeps Inductor from folding a clamp into an index, which PyTorch 2.11 gets wrong.
+    # The `where` keeps Inductor from folding the clamps into an index expression, which PyTorch 2.11 gets wrong.
     own = torch.where(rule(batches, head, queries, queries), queries - offset, 0).clamp(0, length - 1)
     own = own.expand(batch, -1, 1)
     ends, step = own.expand(2, -1, -1, -1), 1
