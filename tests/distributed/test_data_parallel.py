@@ -1,6 +1,7 @@
 """Every operation and module under DDP and FSDP2, against one process on the whole batch."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -62,3 +63,27 @@ def trains_as_one_process(group, wrapper):
 @pytest.mark.oldest
 def test_trains_as_one_process(ranks, size, wrapper):
     ranks.run(size, trains_as_one_process, wrapper)
+
+
+def split_experts(group, wrapper, excluded):
+    layer, x = tw.nn.MoE(16, 8, 8, 2, group=group), torch.randn(5, 16)
+    model, own = torch.nn.Sequential(layer), layer.up.detach().clone()
+    if wrapper == "ddp":
+        model._ddp_params_and_buffers_to_ignore = ["0.up", "0.down"] * excluded
+        model = DistributedDataParallel(model, process_group=group)
+    else:
+        ignored = {layer.up, layer.down} if excluded else None
+        fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"), ignored_params=ignored)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        out, balance_loss = model(x)
+    (out.sum() + balance_loss).backward()
+    assert any("holds the same experts" in str(warning.message) for warning in caught) != excluded
+    assert not excluded or torch.equal(layer.up, own)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("excluded", [True, False])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_split_experts_that_are_taken_for_replicas_give_a_warning(ranks, wrapper, excluded):
+    ranks.run(2, split_experts, wrapper, excluded)

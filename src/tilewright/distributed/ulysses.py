@@ -94,11 +94,10 @@ def forward(
     stats = out.new_empty((2, *out.shape[:3]), dtype=sum_type(options.tile))
     with Rounds(group, t) as rounds:
         q, k, v = rounds.gather(*zip((t.q, t.k, t.v), rounds.counts, strict=True))
+        gathered = t._replace(q=q, k=k, v=v)
         for index, arrival in enumerate(rounds.arrivals):
             arrival.finish()
-            result, _, found = family.run(
-                "forward", backend, rounds.operands(t._replace(q=q, k=k, v=v), index), options
-            )
+            result, _, found = family.run("forward", backend, rounds.operands(gathered, index), options)
             rounds.scatter(result, out, rounds.count, index)
             rounds.operand(kept, rounds.count, index).copy_(result)
             stats.view(rounds.count, *found.shape)[index] = found
@@ -113,14 +112,12 @@ def backward(group: Group, t: Tensors, options: Options, backend: str) -> list[T
         (grad,), sums = rounds.gather((t.grad, rounds.count)), None
         for index, arrival in enumerate(rounds.arrivals):
             arrival.finish()
-            part, (out, incoming) = (
-                rounds.operands(t, index),
-                (rounds.operand(x, rounds.count, index) for x in (t.out, grad)),
-            )
-            part = part._replace(out=out, grad=incoming, stats=t.stats.view(rounds.count, 2, *out.shape[:3])[index])
+            out, incoming = (rounds.operand(x, rounds.count, index) for x in (t.out, grad))
+            stats = t.stats.view(rounds.count, 2, *out.shape[:3])[index]
+            part = rounds.operands(t, index)._replace(out=out, stats=stats, grad=incoming)
             q_grad, *key_grads, _, sink_grad = family.run("backward", backend, part, options)
             rounds.scatter(q_grad, dq, rounds.count, index)
-            if rounds.key_count < rounds.count:
+            if rounds.key_count < rounds.count:  # one key head serves every round
                 wide = [x.to(sum_type(x.dtype)) for x in key_grads]
                 key_grads = sums = wide if sums is None else [x.add_(y) for x, y in zip(sums, wide, strict=True)]
             if rounds.key_count == rounds.count or index == rounds.count - 1:

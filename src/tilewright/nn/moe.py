@@ -1,6 +1,7 @@
 """`MoE`."""
 
 import math
+import warnings
 
 import torch
 import torch.nn.functional as F
@@ -49,9 +50,9 @@ class MoE(torch.nn.Module):
         width = width_before(activation, intermediate)
         activation_name(activation, width)
         self.experts, self.top_k, self.activation, self.normalize = experts, top_k, activation, normalize
-        self._group_name = (
-            None if group is None else groups.resolve(group).group_name
-        )  # unlike a group, it can be copied
+        # By name, because a module that held the group itself could not be copied.
+        self._group_name = None if group is None else groups.resolve(group).group_name
+        self._compared = False
         ranks = 1 if group is None else group.size()
         if experts % ranks:
             raise ValueError(f"{experts} experts do not divide among {ranks} ranks")
@@ -98,8 +99,25 @@ class MoE(torch.nn.Module):
 
     @groups.never_compiled
     def _on_every_rank(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return distributed.moe(tokens, ids, weights, self.up, self.down, group=self.group, activation=self.activation)
+        group = groups.resolve(self.group)
+        out = distributed.moe(tokens, ids, weights, self.up, self.down, group=group, activation=self.activation)
+        if not self._compared:
+            self._compared = True
+            _warn_of_replicas(self.up, group)
+        return out
 
     def extra_repr(self) -> str:
         settings = f"top_k={self.top_k}, activation={self.activation!r}, normalize={self.normalize}"
         return f"intermediate={self.down.shape[2]}, experts={self.experts}, {settings}"
+
+
+def _warn_of_replicas(up: Tensor, group: groups.Group) -> None:
+    """Experts that are all alike may have been copied from one dense layer on purpose."""
+    samples = groups.gather(group, up.detach()[:, :1].float())
+    if group.size() > 1 and (samples == samples[0]).all() and (samples[0] != samples[0, :1]).any():
+        warnings.warn(
+            "every rank of this MoE's group holds the same experts. If DDP or FSDP2 over that group has taken them "
+            "for replicas, the others are lost: exclude `up` and `down` from it",
+            RuntimeWarning,
+            stacklevel=2,
+        )
