@@ -3,6 +3,9 @@ VENV ?= .venv
 PINS ?=
 ARGS ?=
 
+# The install leaves modules to be compiled on first use, which must then be kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: train test lint sanitize install
 
 train: install

@@ -35,6 +35,10 @@ AVAILABLE = [name for name in backends.BACKENDS if backends.why_not_here(name, D
 def pytest_collection_modifyitems(items):
     gc.freeze()  # the interpreter and the compilers make many small objects, and each sweep would visit all of PyTorch
     gc.set_threshold(50_000)
+    # A worker takes a few tests at a time. So these long ones go early and apart, or one worker would end up with all.
+    for i, item in enumerate([item for item in items if item.get_closest_marker("compiles")]):
+        items.remove(item)
+        items.insert(10 * i, item)
     for item in items:
         if DEVICE.type == "cpu" and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

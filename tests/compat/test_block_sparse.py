@@ -23,7 +23,7 @@ def assert_same(ours, expected, *inputs):
 
 
 @pytest.mark.parametrize(
-    ("mode", "trans_a", "trans_b", "trans_c"), itertools.product(("sdd", "dsd", "dds"), BOTH, BOTH, BOTH)
+    ("mode", "trans_a", "trans_b", "trans_c"), list(itertools.product(("sdd", "dsd", "dds"), BOTH, BOTH, BOTH))
 )
 def test_matmul_of_both_generations(mode, trans_a, trans_b, trans_c):
     a, b = (double(3, 5, 16, 16) if letter == "s" else double(3, 2, 32, 32) for letter in mode[1:])

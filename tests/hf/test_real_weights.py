@@ -11,7 +11,10 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.mark.downloads
 @torch.no_grad()
 def test_smollm2_gives_the_same_loss_and_the_same_greedy_text():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, padding_side="left")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, padding_side="left")
+    except OSError as error:
+        pytest.skip(f"cannot reach the Hub: {str(error).splitlines()[0]}")
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, attn_implementation="eager")
     prompts = ["The capital of France is", "To multiply two matrices, take each row of the first and"]
     inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(DEVICE)

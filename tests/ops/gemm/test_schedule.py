@@ -36,7 +36,7 @@ def test_small_products_get_small_tiles_and_long_ones_a_split():
     assert choice(512, 512, 131072, split_k=5)[1].parts == 5
 
 
-@pytest.mark.parametrize(("parts", "whole"), itertools.product((1, 2, 3), (1, 3)))
+@pytest.mark.parametrize(("parts", "whole"), list(itertools.product((1, 2, 3), (1, 3))))
 def test_a_last_part_in_pieces(kernels, monkeypatch, parts, whole):
     from tilewright.ops.gemm import candidates
 
