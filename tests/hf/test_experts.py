@@ -11,6 +11,7 @@ moe = pytest.importorskip("transformers.integrations.moe")
 
 from transformers.activations import ACT2FN  # noqa: E402
 
+from tests.hf.tiny import build  # noqa: E402
 from tilewright.hf import experts  # noqa: E402
 
 
@@ -63,6 +64,27 @@ def test_a_gate_that_was_replaced_is_called():
     layer = layer_of("silu")
     layer._apply_gate = lambda pre: pre[:, ::2] * pre[:, 1::2]
     assert_equals_theirs(layer)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("rows", [0, 301])
+@pytest.mark.oldest
+def test_gpt_oss_gets_one_operation_for_its_gate(backend, dtype, rows):
+    if backend == "hopper" and dtype != torch.bfloat16:
+        pytest.skip("hopper takes half precision")
+    layer = next(module for module in build("gpt_oss").modules() if hasattr(module, "_apply_gate"))
+    pre, grad = 5 * randn(rows, 26, dtype=dtype), randn(rows, 13, dtype=dtype)
+    pre[:1, :6] = torch.tensor([7, 7, -7, -7, torch.nan, 1])
+    pre, exact = pre.requires_grad_(), pre.detach().double().requires_grad_()
+    found, expected = experts._activation(layer)(pre), layer._apply_gate(exact)
+    assert found.grad_fn.next_functions[0][0].variable is pre
+    found.backward(grad)
+    expected.backward(grad.double())
+    rounding = max(torch.finfo(dtype).eps, 16 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps)
+    torch.testing.assert_close(found.double(), expected, rtol=rounding, atol=rounding, equal_nan=True)
+    finite = exact.isfinite().view(rows, 13, 2).all(2).repeat_interleave(2, 1)
+    torch.testing.assert_close(pre.grad.double()[finite], exact.grad[finite], rtol=rounding, atol=rounding)
+    assert pre.grad[~finite].isnan().all()
 
 
 def test_a_norm_after_each_expert():

@@ -9,7 +9,9 @@ from torch import Tensor
 from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
 
+from tilewright.core.backends import forced_backend
 from tilewright.ops.moe.api import moe
+from tilewright.ops.moe.gate import clamped_gate
 
 # An activation's class: its fused name, and that of the gate made from it.
 FUSED: dict[type, tuple[str, str | None]] = {
@@ -21,6 +23,7 @@ FUSED: dict[type, tuple[str, str | None]] = {
     torch.nn.ReLU: ("relu", None),
     activations.ReLUSquaredActivation: ("relu2", None),
 }
+GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts._apply_gate"
 
 
 def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -43,10 +46,12 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
 
 
 def _activation(module: Any) -> str | Callable[[Tensor], Tensor]:
-    """The name of a fused one where the module's is known to be the same, or else the module's own function."""
+    """The name of a fused one where the module's is known to be the same, or else a function that is."""
     function = getattr(module, "act_fn", None)
     plain, gated = FUSED.get(torch.nn.SiLU if function is F.silu else type(function), (None, None))
     if not module.has_gate:
         return plain or module.act_fn
-    default = type(module)._apply_gate is _default_apply_gate and "_apply_gate" not in module.__dict__
-    return gated if gated and default else module._apply_gate
+    own = None if "_apply_gate" in module.__dict__ else type(module)._apply_gate
+    if (getattr(own, "__module__", None), getattr(own, "__qualname__", None)) == GPT_OSS_GATE:
+        return lambda pre: clamped_gate(pre, float(module.alpha), float(module.limit), forced_backend())
+    return gated if gated and own is _default_apply_gate else module._apply_gate

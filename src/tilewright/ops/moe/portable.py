@@ -4,9 +4,10 @@ import functools
 
 from tilewright.ops.gemm.portable import multiply, why_not
 from tilewright.ops.moe import layer
+from tilewright.ops.moe.gate_kernel import clamped_gate
 from tilewright.ops.moe.layer import combine, combine_backward
 
-__all__ = ["backward", "combine", "combine_backward", "forward", "why_not"]
+__all__ = ["backward", "clamped_gate", "combine", "combine_backward", "forward", "why_not"]
 
 forward = functools.partial(layer.forward, multiply)
 backward = functools.partial(layer.backward, multiply)

@@ -41,6 +41,18 @@ class Combined(NamedTuple):
     grad: Tensor | None = None
 
 
+class Gated(NamedTuple):
+    """For gpt-oss's gate. Both are contiguous."""
+
+    values: Tensor  # [rows, 2I] the gate's inputs in the even columns, and the linear ones in the odd
+    grad: Tensor | None = None  # [rows, I]; with it, the result is the gradient of `values`
+
+
+class Gate(NamedTuple):
+    alpha: float
+    limit: float
+
+
 def gradient_of(weight: Tensor) -> Tensor:
     """Memory for an expert weight's gradient: transposed if the weight is, so that `.grad` needs no copy."""
     return weight.new_empty(weight.mT.shape).mT if column_major(weight) else weight.new_empty(weight.shape)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewright.core.checks import sum_type
 from tilewright.ops.gemm.reference import activate, differentiate, operand
-from tilewright.ops.moe.problem import Combined, Options, Tensors, gradient_of
+from tilewright.ops.moe.problem import Combined, Gate, Gated, Options, Tensors, gradient_of
 
 
 def _experts(t: Tensors) -> Iterator[tuple[int, Tensor, Tensor, slice]]:
@@ -73,3 +73,14 @@ def combine_backward(t: Combined, options: None) -> tuple[Tensor, Tensor]:
     values_grad = t.values.new_empty(t.values.shape)
     values_grad[t.rows] = (grad * _weights(t)).to(t.values.dtype)
     return values_grad, torch.where(used, (grad * t.values[t.rows]).sum(2), 0).to(t.weights.dtype)
+
+
+def clamped_gate(t: Gated, gate: Gate) -> Tensor:
+    x, y = t.values.to(sum_type(t.values.dtype)).unflatten(1, (t.values.shape[1] // 2, 2)).unbind(2)
+    capped, linear = x.clamp(max=gate.limit), y.clamp(-gate.limit, gate.limit) + 1
+    opening = torch.sigmoid(gate.alpha * capped)
+    if t.grad is None:
+        return (linear * capped * opening).to(t.values.dtype)
+    x_grad = torch.where(x > gate.limit, 0, t.grad * opening * linear * (1 + gate.alpha * capped * (1 - opening)))
+    y_grad = torch.where(y.abs() > gate.limit, 0, t.grad * opening * capped)
+    return torch.stack([x_grad, y_grad], 2).flatten(1).to(t.values.dtype)
