@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+PARTS = 128  # of all the long lines together: about one for each multiprocessor
+
 
 class Lines(NamedTuple):
     """The block rows of every head, or the block columns. `Blocks` of the GEMM family describes `entries` and `work`.
@@ -65,15 +67,15 @@ def _lines(counts: Tensor, indices: Tensor, others: Tensor) -> Lines:
     ).flatten()
     counts = counts.flatten()
     starts = F.pad(counts.cumsum(0), (1, 0))
-    is_long, length = counts[order] > 4 * average, int(2 * average)
+    is_long = counts[order] > 4 * average
     short, long = order[~is_long], order[is_long]
     work = _table(short // lines, short // lines, short % lines, starts[short], counts[short])
-    part_counts = (counts[long] + length - 1) // length
+    part_counts = (counts[long] // (counts[long].sum() // PARTS).clamp(min=int(2 * average))).clamp(min=1)
     first_parts = part_counts.cumsum(0) - part_counts
     owner = torch.repeat_interleave(part_counts)
     part, line = torch.arange(len(owner), device=counts.device), long[owner]
-    skipped = (part - first_parts[owner]) * length
-    parts = _table(line // lines, 0 * part, part, starts[line] + skipped, (counts[line] - skipped).clamp(max=length))
+    first, end = ((part - first_parts[owner] + i) * counts[line] // part_counts[owner] for i in (0, 1))
+    parts = _table(line // lines, 0 * part, part, starts[line] + first, end - first)
     return Lines(
         starts.int(),
         _table(indices, others),
