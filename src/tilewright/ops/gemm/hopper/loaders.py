@@ -37,6 +37,8 @@ def load(a: Operand, b: Operand, pre: gl.tuple, stages: Ring, space: Space, F: g
         sources = gathered_rows(a, b, tile, tile.k, F)
         for i in range(tile.steps):
             k = tile.k + i * F.depth
+            if F.source == "sparse_out":  # bound by DRAM, which is faster when two steps of a row are asked for at once
+                ring.reserve(stages, step + 1 - i % 2)
             a_place, b_place = tiles.operand_at(space, tile, k, "a", F), tiles.operand_at(space, tile, k, "b", F)
             slot = ring.reserve(stages, step)
             mbarrier.expect(stages.full.index(slot), A_BYTES + B_BYTES)
