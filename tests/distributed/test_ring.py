@@ -62,10 +62,11 @@ def test_merged_parts_are_as_accurate_as_the_whole(backend, scale, softcap):
     q, k, v = (randn(1, heads, 144, 64, grad=True) for heads in (2, 1, 1))
     sinks, everything, half = randn(2, dtype=torch.float32, grad=True), slice(None), torch.bfloat16
     whole = tw.attention(q, k, v, causal=True, scale=scale, softcap=softcap, sinks=sinks)
+    exact = [x.detach().double().requires_grad_() for x in (q, k, v)]
     with tw.backend("reference"):
-        truth = tw.attention(q.double(), k.double(), v.double(), causal=True, scale=scale, softcap=softcap, sinks=sinks)
+        truth = tw.attention(*exact, causal=True, scale=scale, softcap=softcap, sinks=sinks)
     grad = torch.randn(whole.shape, generator=torch.Generator().manual_seed(3)).to(whole)
-    expected = [truth, *torch.autograd.grad(truth, (q, k, v), grad.double())]
+    expected = [truth, *torch.autograd.grad(truth, exact, grad.double())]
     yardsticks = [whole, *gradients(whole, q, k, v)]
     options = Options(scale, None, 0, None, 0, softcap, 0.0, half, torch.float32, half, wanted=(True,) * 3)
     q, k, v, sinks = (x.detach() for x in (q, k, v, sinks))
@@ -78,4 +79,4 @@ def test_merged_parts_are_as_accurate_as_the_whole(backend, scale, softcap):
     found = [saved.out, sum(x.float() for x in dq), *(torch.cat([*x[1:], x[0]], 2) for x in (dk, dv))]
     assert all(x.isfinite().all() for x in found)
     for i in (0, 3) if scale > 1 else range(4):  # at that scale dQ and dK are 0, plus rounding times the scale
-        assert relative_error(found[i], expected[i]) <= 2 * relative_error(yardsticks[i], expected[i]) + 2**-9
+        assert relative_error(found[i], expected[i]) <= 2 * relative_error(yardsticks[i], expected[i])
