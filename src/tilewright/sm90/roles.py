@@ -8,6 +8,17 @@ from triton.experimental.gluon import language as gl
 from tilewright.sm90.compat import builtin
 
 FIRST_FREE_BARRIER = gl.constexpr(8)  # the compiler keeps the lower named barriers for its partitions
+LAUNCH = {"num_warps": 4, "launch_pdl": True}
+
+
+@gluon.jit
+def follow_previous_kernel() -> None:
+    """`LAUNCH` lets a kernel start and set up its barriers while the one before it ends, which saves a microsecond.
+
+    It must call this before it touches global memory.
+    """
+    WAIT: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(WAIT, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
 
 
 @builtin
@@ -18,31 +29,36 @@ def specialize(
     consumers: Any,
     loader_warps: Any,
     loader_registers: Any,
+    assist: Any = None,
     _semantic: Any = None,
     _generator: Any = None,
 ) -> None:
     """Run `consume(*arguments, WHO)` on each of `consumers` warpgroups, and `load(*arguments)` beside them.
 
-    The consumers share the registers that the loader leaves. Launch with `num_warps=4`.
+    With `assist(*arguments, WHO)`, each consumer gets a warp as its assistant, with as few registers as the loader.
+    The consumers share the registers that the loader leaves. Launch with the options in `LAUNCH`.
     """
     others = int(consumers) - 1
     share = (512 - int(loader_registers)) // int(consumers) // 8 * 8
     partitions = [(consume, (*arguments, gl.constexpr(who))) for who in range(int(consumers))] + [(load, arguments)]
     warps, registers = [4] * others + [loader_warps], [share] * others + [loader_registers]
+    if getattr(assist, "value", assist) is not None:
+        partitions += [(assist, given) for _, given in partitions[:-1]]
+        warps, registers = warps + [1] * int(consumers), registers + [loader_registers] * int(consumers)
     gl.warp_specialize(partitions, warps, registers, _semantic=_semantic, _generator=_generator)
 
 
 @gluon.jit
-def meet(BARRIER: gl.constexpr) -> None:
-    """Wait until one other warpgroup has met or passed this named barrier."""
-    name = gl.to_tensor(FIRST_FREE_BARRIER + BARRIER)
-    gl.inline_asm_elementwise("bar.sync $1, 256; mov.b32 $0, 0;", "=r,r", [name], gl.int32, is_pure=False, pack=1)
+def meet(BARRIER: gl.constexpr, WARPS: gl.constexpr = 8) -> None:
+    """Wait until this many warps, by default one other warpgroup, have met or passed this named barrier."""
+    operands = gl.to_tensor(FIRST_FREE_BARRIER + BARRIER), gl.to_tensor(32 * WARPS)
+    gl.inline_asm_elementwise("bar.sync $1, $2; mov.b32 $0, 0;", "=r,r,r", operands, gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
-def pass_by(BARRIER: gl.constexpr) -> None:
-    name = gl.to_tensor(FIRST_FREE_BARRIER + BARRIER)
-    gl.inline_asm_elementwise("bar.arrive $1, 256; mov.b32 $0, 0;", "=r,r", [name], gl.int32, is_pure=False, pack=1)
+def pass_by(BARRIER: gl.constexpr, WARPS: gl.constexpr = 8) -> None:
+    operands = gl.to_tensor(FIRST_FREE_BARRIER + BARRIER), gl.to_tensor(32 * WARPS)
+    gl.inline_asm_elementwise("bar.arrive $1, $2; mov.b32 $0, 0;", "=r,r,r", operands, gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

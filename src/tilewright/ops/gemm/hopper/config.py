@@ -14,7 +14,7 @@ from tilewright.ops.gemm.hopper.kernel import gemm_kernel
 from tilewright.ops.gemm.hopper.loaders import Operand
 from tilewright.ops.gemm.problem import Product, column_major
 from tilewright.ops.gemm.schedule import Config
-from tilewright.sm90 import descriptors
+from tilewright.sm90 import descriptors, roles
 
 DEPTH = 64  # one 128-byte swizzled row of shared memory
 MOST_STAGES = 8
@@ -66,7 +66,7 @@ def multiply(plan: Plan, product: Product, only: Config | None = None) -> Tensor
         buffers = STAGING_BYTES // (form.rows // consumers * chunk * element_bytes)
         programs = min(space.items, plan.target.multiprocessors)
         plan.launch(
-            gemm_kernel, programs, a, b, pre, outputs, space, form, Constant(chunk), Constant(buffers), num_warps=4
+            gemm_kernel, programs, a, b, pre, outputs, space, form, Constant(chunk), Constant(buffers), **roles.LAUNCH
         )
 
     return stages.around(plan, product, space, form, describe, main_loop)

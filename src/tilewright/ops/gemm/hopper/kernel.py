@@ -72,6 +72,7 @@ def gemm_kernel(
     staging = ()
     for _ in gl.static_range(CONSUMERS):
         staging += (staging_for(outputs, BUFFERS),)
+    roles.follow_previous_kernel()
     roles.specialize(
         consume,
         load,
