@@ -64,6 +64,11 @@ def problem_of(tensors: Tensors, options: Options) -> Problem:
     return Problem(options.tile, options.accumulator, max(tensors.q.shape[3], tensors.v.shape[3]), options.block)
 
 
+def is_light(t: Tensors, options: Options) -> bool:
+    """Whether the scores leave the registers to the largest tiles."""
+    return t.bias is None and t.seed is None and t.mask is None and t.slopes is None and options.softcap is None
+
+
 def is_plain(tensors: Tensors, options: Options) -> bool:
     """Whether a score is just a positive multiple of `q . k`. The kernels then never multiply it out, and the
     shift in `stats` is in units of `q . k`."""

@@ -9,12 +9,12 @@ from tilewright.core.integers import next_power_of_two
 from tilewright.core.launch import OutOfSharedMemory
 from tilewright.core.plan import Plan
 from tilewright.ops.attention.job import Form
-from tilewright.ops.attention.problem import Options, Tensors
+from tilewright.ops.attention.problem import Options, Tensors, is_light
 
 # For each kernel and the most bytes in a row of Q, K or V: own rows, walked rows, warps and stages.
 SHAPES = {
     "forward": {128: (128, 64, 4, 3), 256: (128, 64, 8, 3), 768: (128, 32, 8, 2), 1024: (32, 32, 8, 1)},
-    "queries": {128: (128, 64, 8, 3), 256: (128, 64, 8, 2), 768: (64, 32, 4, 2), 1024: (16, 16, 8, 1)},
+    "queries": {128: (128, 64, 8, 3), 256: (64, 64, 4, 2), 768: (64, 32, 4, 2), 1024: (16, 16, 8, 1)},
     "keys": {
         128: (64, 64, 4, 2),
         256: (64, 32, 4, 3),
@@ -55,6 +55,8 @@ def launch_largest(
     shapes = (SHAPES if from_shared_memory else SHAPES_IN_REGISTERS)[kernel]
     registers = {} if from_shared_memory or torch.version.hip else {"maxnreg": 255}  # or ptxas may settle for far fewer
     own, walked, warps, stages = next((shape for most, shape in shapes.items() if row_bytes <= most), SMALLEST)
+    if kernel == "forward" and from_shared_memory and (row_bytes, options.tile.itemsize) == (256, 2):
+        walked = 128 if is_light(t, options) else walked
     if options.block and kernel != "bias":  # visiting only kept blocks beats merging their rows into masked tiles
         own, walked = min(own, options.block), min(walked, options.block)
         warps = min(warps, own // 16 * max(row_bytes // 256, 1))

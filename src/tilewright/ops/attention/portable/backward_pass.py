@@ -6,7 +6,7 @@ import triton.language as tl
 from tilewright.core.plan import Plan
 from tilewright.ops.attention import job as jobs
 from tilewright.ops.attention import planning, products, score, softmax, tiling, walk
-from tilewright.ops.attention.job import Job, View
+from tilewright.ops.attention.job import Job, Sequence, View
 from tilewright.ops.attention.passes import Gradients
 from tilewright.ops.attention.problem import Options, Tensors
 from tilewright.ops.attention.softmax import Rows
@@ -81,7 +81,7 @@ def keys_kernel(
             block = score.block_of(job, sequence, head, queries[None, :], keys)
             others = products.load(q, sequence, head, queries[:, None], channels, False, F)
             incoming = products.load(grad, sequence, head, queries[:, None], value_channels, False, F)
-            shift, log_sum, delta = softmax.recall(job, rows, sequence, head, queries, F)
+            shift, log_sum, delta = recall_at_once(job, rows, sequence, head, queries, F)
             dots = products.pairs(own, others, F)
             scores, slope = score.scores_of(job, block, dots, score.bias_of(job, block), F)
             if masked:
@@ -100,3 +100,17 @@ def keys_kernel(
         if dv is not None:
             value_total = tl.where(path.steps > 0, value_total * softmax.gradient_factor(job, rows, 1.0), 0.0)
             jobs.store(dv, sequence, tile.head // job.share, keys, value_channels, value_total, True)
+
+
+@triton.jit
+def recall_at_once(
+    job: Job, rows: Rows, sequence: Sequence, head: tl.tensor, queries: tl.tensor, F: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`softmax.recall` as one load. Of three small ones, each thread would copy every element that it uses."""
+    plane = tl.arange(0, 4)[None, :]
+    pointers = tl.where(plane < 2, rows.stats + plane * rows.count, rows.delta)
+    pointers += jobs.row_numbers(job, sequence, head, queries, F)[:, None]
+    even, odd = tl.load(pointers, (queries < sequence.q_len)[:, None], other=0.0).reshape([F.queries, 2, 2]).split()
+    shift, delta = even.split()
+    log_sum, _unused = odd.split()
+    return shift, log_sum, delta
