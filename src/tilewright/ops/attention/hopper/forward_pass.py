@@ -39,6 +39,7 @@ from tilewright.sm90.warp import pinned
 @gluon.jit
 def forward_kernel(job: Job, counter: gl.tensor, sources: Sources, rows: Rows, out: Sink, F: gl.constexpr) -> None:
     rings, staging = transfers.rings_by_queries(sources, F), transfers.staging_each(out, F)
+    roles.follow_previous_kernel()
     roles.specialize(consume, load, (job, counter, sources, rings, rows, out, staging, F), F.consumers, 1, 40)
 
 
@@ -128,17 +129,20 @@ def attend(
     for i in range(1, path.steps):
         step = first + i
         block, masked = block_at(job, tile, path, i, heads, queries, F)
-        k, v = ring.acquire(rings.first, step), ring.acquire(rings.second, step - 1)[0]
+        k, v = ring.acquire(rings.first, step), ring.peek(rings.second, step - 1)[0]
         roles.wait_for_turn(WHO, F.consumers)
         started = transfers.start_products(ring.peek(rings.own[WHO], turn, step), k)
+        ring.wait(rings.second, step - 1)
         summing = warpgroup_mma(operand, v, total, is_async=True)
         roles.end_turn(WHO, F.consumers)
         products = warpgroup_mma_wait(1, deps=(started,))
         scores = scores_at(job, rings, turn, step, i == path.steps - 1, block, masked, products, F, WHO)
-        total, operand = warpgroup_mma_wait(0, deps=(summing, operand))
         weights, sums = lazy_softmax.attempt(job, running, scores)
+        fresh = pinned(layouts.as_operand(score.after_dropout(job, block, weights), DTYPE, F.value_size))
+        ring.hold_order(rings.second, step - 1)
+        total, operand = warpgroup_mma_wait(0, deps=(summing, operand))
         ring.release(rings.second, step - 1)
-        operand = pinned(layouts.as_operand(score.after_dropout(job, block, weights), DTYPE, F.value_size))
+        operand = fresh
         if lazy_softmax.has_failed(sums):
             running, weights, shrink = lazy_softmax.retry(job, running, scores, sums)
             operand = layouts.as_operand(score.after_dropout(job, block, weights), DTYPE, F.value_size)
