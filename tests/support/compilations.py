@@ -79,6 +79,7 @@ ONLY = {
         "attention-short-groups": lambda _: attention(heads=(4, 1), length=512, causal=True),
         "attention-generation": lambda _: attention(heads=(4, 1), queries=1, deterministic=True),
         "attention-ranges": lambda _: attention(key_range=(BOUNDS, BOUNDS), sinks=empty(2), window=(900, 0)),
+        "attention-in-turns": lambda _: attention(causal=True, deterministic=True),
         "sparse-64": lambda _: sparse(64),
         "attention-packed": lambda _: packed(),
     },

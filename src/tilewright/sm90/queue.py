@@ -32,6 +32,12 @@ def draw(counter: gl.tensor, current: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def draw_in_order(counter: gl.tensor) -> gl.tensor:
+    """For tiles that wait for earlier ones. Drawing the first tile too, none is left to a program yet to start."""
+    return uniform(gl.atomic_add(counter, 1, sem="relaxed"))
+
+
+@gluon.jit
 def announce(announced: Ring, turn: gl.tensor, numbers: gl.tuple) -> None:
     slot = ring.reserve(announced, turn)
     for i in gl.static_range(len(numbers)):
@@ -45,7 +51,7 @@ def announce(announced: Ring, turn: gl.tensor, numbers: gl.tuple) -> None:
 def listen(announced: Ring, turn: gl.tensor) -> gl.tuple:
     buffers, numbers = ring.acquire(announced, turn), ()
     for i in gl.static_range(len(buffers)):
-        numbers += (uniform(buffers[i].load(gl.BlockedLayout([1], [32], [4], [0])).item()),)
+        numbers += (uniform(buffers[i].load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])).item()),)
     barrier()
     ring.release(announced, turn)
     return numbers

@@ -191,6 +191,8 @@ def typed(name: str, dtype: torch.dtype, narrowest: torch.dtype, *extras: str, *
 
 SMALL: Shape = (2, 2, 1, 150, 200)
 LONG: Shape = (2, 4, 2, 2100, 2200)  # long enough for the backward pass that sums dQ with atomics
+UNGROUPED: Shape = (2, 4, 4, 2100, 2200)  # the same, in turns if it must be repeatable
+REPEATABLE = {"deterministic": True}
 DOCUMENTS = (37, 0, 200, 1, 129)
 NOT_HOPPER = ("portable", "reference")
 
@@ -263,6 +265,20 @@ CASES = [
     dense("long-192-128", LONG, "causal", d=192, dv=128, large=True),
     dense("long-256", LONG, "causal", d=256, large=True),
     dense("long-deterministic", LONG, fixed(causal=True, deterministic=True), d=128, large=True),
+    dense("long-in-turns", UNGROUPED, "causal", d=128, options=REPEATABLE, large=True, essential=True),
+    dense("long-in-turns-full", (5, 8, 8, 700, 1100), "lse", d=96, options=REPEATABLE, large=True),
+    dense("long-in-turns-window", UNGROUPED, fixed(window=(600, 70)), d=128, options=REPEATABLE, large=True),
+    dense(
+        "long-in-turns-unseen",
+        (2, 2, 2, 2500, 1100),
+        fixed(window=(600, 0), q_offset=-300),
+        d=128,
+        options=REPEATABLE,
+        large=True,
+    ),
+    dense("long-in-turns-scores", UNGROUPED, "offset", "bias", "dropout", d=128, options=REPEATABLE, large=True),
+    dense("long-window", LONG, fixed(window=(600, 70)), d=128, large=True),
+    dense("long-ranges", LONG, "ranges", "causal", d=128, large=True),
     dense("long-mask", LONG, "mask", "lse", "sinks", d=128, large=True),
     dense("long-scores", LONG, "bias", "softcap", "dropout", d=128, large=True),
     packed("causal", DOCUMENTS, None, "causal", "lse", d=128, essential=True),
@@ -271,4 +287,14 @@ CASES = [
     packed("unaligned", (30, 50), None, d=20),
     packed("float32", (30, 0, 70), None, "window", dtype=torch.float32),
     packed("long", (37, 4096, 512, 0, 2900, 3000), None, "causal", d=128, heads=(4, 2), large=True),
+    packed(
+        "long-in-turns",
+        (37, 4096, 512, 0, 2900),
+        (0, 3000, 600, 5, 2900),
+        "causal",
+        d=128,
+        heads=(3, 3),
+        options=REPEATABLE,
+        large=True,
+    ),
 ]

@@ -24,6 +24,7 @@ class Form:
     packed: bool = False
     plain: bool = True
     shared: bool = False  # whether a tile of keys serves several query heads
+    in_order: bool = False  # whether the tiles of keys take turns at each block of dQ, for which they walk backwards
     half_precision: bool = False  # allows shortcuts whose error is far below that of half-precision tiles
 
 

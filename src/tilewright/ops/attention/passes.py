@@ -147,13 +147,13 @@ def delta_kernel(
 ) -> None:
     DTYPE: tl.constexpr = rows.delta.dtype.element_ty
     sequence, head, queries = jobs.plain_rows(heads, length, ROWS)
-    columns = tl.arange(0, WIDTH)[None, :]
+    columns, numbers = tl.arange(0, WIDTH)[None, :], (sequence.index.to(tl.int64) * heads + head) * length + queries
+    shift = tl.load(rows.stats + numbers, queries < length, other=0.0)
     incoming = jobs.load(grad, sequence, head, queries[:, None], columns, False).to(DTYPE)
     total = tl.sum(incoming * jobs.load(out, sequence, head, queries[:, None], columns, False).to(DTYPE), 1)
     if lse_grad is not None:
         at = sequence.index * lse_grad.strides[0] + head * lse_grad.strides[1] + queries * lse_grad.strides[2]
         direct = tl.load(lse_grad.pointer + at, queries < length, other=0.0).to(DTYPE)
         total -= direct if rows.grad_scale is None else direct * tl.load(rows.grad_scale)
-    numbers = (sequence.index.to(tl.int64) * heads + head) * length + queries
     tl.store(rows.delta + numbers, total * kept, queries < length)
-    tl.store(rows.shifted + 0 * queries, 1, tl.load(rows.stats + numbers, queries < length, other=0.0) != 0)
+    tl.store(rows.shifted + 0 * queries, 1, shift != 0)

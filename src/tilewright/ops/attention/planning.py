@@ -79,6 +79,19 @@ def score_of(t: Tensors, options: Options) -> Score:
     )
 
 
+def side_by_side(t: Tensors, options: Options, form: Form, share: int) -> int:
+    """How many heads' walks to interleave, so that long tiles come first and what they read stays in L2."""
+    rows = 2 * share * t.q.shape[2] if form.by_keys else t.k.shape[2]  # the sum for dQ doubles a query's bytes
+    if t.cu_q is not None:
+        rows //= max(sequence_count(t), 1)
+    if t.key_start is not None:  # a tile stays within its document
+        rows //= 4
+    budget = L2_BYTES
+    if form.in_order:  # the fewer of a head's tiles run at once, the less they wait for each other
+        budget *= 4 if is_uneven(t, options) else 2
+    return max(budget // max(rows * (t.q.shape[3] + t.v.shape[3]) * options.tile.itemsize, 1), 1)
+
+
 def job_of(
     plan: Plan, t: Tensors, options: Options, form: AnyForm, share: int = 1, lists: bool = True
 ) -> tuple[Job, AnyForm]:
@@ -97,10 +110,8 @@ def job_of(
     if blocks * tile_heads >= 2**30:
         raise ValueError(f"this attention has {blocks * tile_heads} tiles, and the limit is 2^30")
     together = 1
-    if is_uneven(t, options):
-        row_bytes = (t.q.shape[3] + t.v.shape[3]) * options.tile.itemsize
-        walked = (q_len * share * 2 if form.by_keys else k_len) * row_bytes // (max(sequences, 1) if packed else 1)
-        together = max(L2_BYTES // max(walked, 1), 1) * (1 if form.by_keys else tile_heads // key_heads)
+    if is_uneven(t, options) or form.in_order:
+        together = side_by_side(t, options, form, share) * (1 if form.by_keys else tile_heads // key_heads)
     matrices = any(x is not None for x in (t.bias, t.mask))
     job = Job(
         sequences=sequences,

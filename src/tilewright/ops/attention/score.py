@@ -114,19 +114,29 @@ def range_bound(bound: Strided, sequence: tl.tensor, queries: tl.tensor, job: Jo
 
 
 @triton.jit
-def hide(job: Job, block: Block, scores: tl.tensor) -> tl.tensor:
-    """`HIDDEN` for the keys that do not count. Each query's limits are first gathered into one interval."""
-    position = block.queries + block.sequence.offset
-    end = tl.where(block.queries < block.sequence.q_len, block.sequence.k_len, 0)
+def limits_of(job: Job, sequence: Sequence, queries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The lengths, the band and the key range as one interval of keys for each query."""
+    position = queries + sequence.offset
+    start, end = 0 if job.left is None else position - job.left, tl.where(queries < sequence.q_len, sequence.k_len, 0)
     if job.right is not None:
         end = tl.minimum(end, position + job.right + 1)
-    if given(job.score.key_end):
-        end = tl.minimum(end, range_bound(job.score.key_end, block.sequence.index, block.queries, job))
+    if given(job.score.key_start):
+        start = tl.maximum(start, range_bound(job.score.key_start, sequence.index, queries, job))
+        end = tl.minimum(end, range_bound(job.score.key_end, sequence.index, queries, job))
+    return start, end
+
+
+@triton.jit
+def hide(job: Job, block: Block, scores: tl.tensor) -> tl.tensor:
+    """`HIDDEN` for the keys that do not count."""
+    start, end = limits_of(job, block.sequence, block.queries)
+    return hide_outside(job, block, scores, start, end)
+
+
+@triton.jit
+def hide_outside(job: Job, block: Block, scores: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
     counts = block.keys < end
     if job.left is not None or given(job.score.key_start):
-        start = 0 if job.left is None else position - job.left
-        if given(job.score.key_start):
-            start = tl.maximum(start, range_bound(job.score.key_start, block.sequence.index, block.queries, job))
         counts &= block.keys >= start
     if given(job.score.mask):
         counts &= element(job.score.mask, block) != 0

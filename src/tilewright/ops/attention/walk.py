@@ -71,7 +71,9 @@ def visit(job: Job, tile: Tile, walk: Walk, step: tl.tensor, F: tl.constexpr) ->
             walk.entries + step, step < walk.steps, other=1 if F.by_keys else 2 * tl.cdiv(job.k_len, F.keys) + 1
         )
         place = entry >> 1
-    if F.shared:
+    if F.in_order:
+        place = walk.blocks - 1 - place
+    elif F.shared:
         member = (tl.cast(place, tl.uint32) // tl.maximum(walk.blocks, 1).to(tl.uint32)).to(tl.int32)
         head, place = head + member, place - member * walk.blocks
     block = walk.first + place

@@ -16,14 +16,23 @@ PAIRS = tl.constexpr(1024)
 def clamped_gate(plan: Plan, t: Gated, gate: Gate) -> Tensor:
     rows, width = t.values.shape
     out = plan.empty((rows, width // 2 if t.grad is None else width), t.values.dtype)
-    sizes, numbers = (Size(rows * width // 2), Size(rows * width)), map(Double if out.element_size() == 8 else float, gate)
+    sizes, numbers = (
+        (Size(rows * width // 2), Size(rows * width)),
+        map(Double if out.element_size() == 8 else float, gate),
+    )
     plan.launch(gate_kernel, cdiv(sizes[0], PAIRS.value), t.values, t.grad, out, *sizes, *numbers)
     return out
 
 
 @triton.jit
 def gate_kernel(
-    pre: tl.tensor, grad: tl.tensor, out: tl.tensor, pairs: tl.tensor, size: tl.tensor, alpha: tl.tensor, limit: tl.tensor
+    pre: tl.tensor,
+    grad: tl.tensor,
+    out: tl.tensor,
+    pairs: tl.tensor,
+    size: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
 ) -> None:
     """Writes the gate's value, or with `grad` the gradient of `pre`. The comparisons let NaN through."""
     first = tl.program_id(0).to(tl.int64) * PAIRS

@@ -5,15 +5,18 @@ the same pass adds up dQ; without, `backward_queries` does. The largest heads ta
 
 Warps
     consumers   Two warpgroups with 64 keys each, whose dK and dV stay in registers. 240 registers a thread.
-    loader      One warp that draws the tiles, drives the copy engine and copies the rows' statistics.
+    loader      One warp that draws the tiles, drives the copy engine and copies the rows' `statistics`.
+    assistants  With `query_turns`, one warp for each consumer.
 
 Barriers
     rings       K with V; Q with its statistics, whose `full` also counts the loader's 32 threads; dO; a bias for
                 each consumer.
     dS          With `query_sum`: `full` counts both consumers. Three stages make an `empty` unnecessary.
+    turns       With `query_turns`: two named barriers between each consumer and its assistant.
 
 A step is S = K Q^T and dP = V dO^T, then dV += P dO, dK += dS Q, and the previous step's dQ = dS^T K. Being one step
-late, dQ keeps neither consumer waiting for the other, and they drift apart to fill each other's gaps.
+late, dQ keeps neither consumer waiting for the other, and they drift apart to fill each other's gaps. It is added
+to the sum another step later, under S, because a warp's barrier waits and loads queue behind its atomics.
 
 Shared memory at head size 128, with dQ: K and V 64 KB, three stages of Q and dO at 33 KB, and 48 KB of dS.
 """
@@ -22,15 +25,15 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from tilewright.core.triton_compat import given
-from tilewright.ops.attention import job as jobs
 from tilewright.ops.attention import score, softmax, walk
-from tilewright.ops.attention.hopper import query_sum, supply, transfers
-from tilewright.ops.attention.hopper.query_sum import QuerySum
+from tilewright.ops.attention.hopper import query_sum, query_turns, statistics, supply, transfers
+from tilewright.ops.attention.hopper.query_sum import Debt, QuerySum
 from tilewright.ops.attention.hopper.transfers import Rings, Sink, Sources
-from tilewright.ops.attention.job import Job, Sequence, Tile
+from tilewright.ops.attention.job import Job, Tile
+from tilewright.ops.attention.score import Block
 from tilewright.ops.attention.softmax import Rows
 from tilewright.sm90 import layouts, queue, ring, roles
 from tilewright.sm90.store import as_staging, drain_stores
@@ -40,7 +43,7 @@ from tilewright.sm90.warp import uniform
 class Work(NamedTuple):
     job: Any
     rings: Any
-    statistics: Any  # [stages of Q x 3, queries]
+    planes: Any  # of `statistics`
     rows: Any
     dk: Any  # a Sink, or None
     dv: Any
@@ -55,7 +58,8 @@ class Visit(NamedTuple):
     path: Any
     owned: Any  # the step of K's and V's ring
     first: Any  # the first step of the other rings
-    shifted: Any
+    shifted: Any  # whether any row's maximum is kept apart from its sum
+    keys: Any
 
 
 @gluon.jit
@@ -67,74 +71,44 @@ def keys_kernel(
         ring.ring_for(sources.first, F.first_stages, F.consumers, 1 + 32),
         ring.ring_for(sources.second, F.second_stages, F.consumers),
         transfers.bias_rings(sources, F),
-        queue.announcements(3, F.consumers),
+        queue.announcements(3, F.consumers * (2 if F.in_order else 1)),
     )
-    statistics = gl.allocate_shared_memory(
-        gl.float32, [F.first_stages * 3, F.queries], gl.SwizzledSharedLayout(1, 1, 1, [0])
-    )
+    planes = statistics.allocate(F)
     if given(dq):
         scratch = query_sum.score_ring(sources.own[0].dtype, F)
     elif given(dk) and (dk.tiles is not None or not given(dv)):
         scratch = transfers.staging_each(dk, F)
     else:
         scratch = transfers.staging_each(dv, F)
+    roles.follow_previous_kernel()
     roles.specialize(
         consume,
         load,
-        (Work(job, rings, statistics, rows, dk, dv, dq, scratch), counter, sources, F),
+        (Work(job, rings, planes, rows, dk, dv, dq, scratch), counter, sources, F),
         F.consumers,
         1,
         24,
+        assist if F.in_order else None,
     )
 
 
 @gluon.jit
 def load(work: Work, counter: gl.tensor, sources: Sources, F: gl.constexpr) -> None:
-    PIECES: gl.constexpr = len(sources.first)
-    index, turn, owned, step = gl.program_id(0), 0, 0, 0
-    tile, exists = supply.open_tile(work.job, work.rings, turn, index, F)
-    while exists:
-        path, sequence, key = walk.walk_of(work.job, tile, F), tile.sequence, tile.block * F.keys
-        for i in range(path.steps):
-            head, block, _masked = walk.visit(work.job, tile, path, i, F)
-            query = block * F.queries
-            ring.fetch(
-                work.rings.first,
-                step,
-                sources.first,
-                transfers.places(sources.first, PIECES, work.job, sequence, head, query, False, F),
-            )
-            copy_statistics(work, step, sequence, head, query, F)
-            ring.fetch(
-                work.rings.second,
-                step,
-                sources.second,
-                transfers.places(sources.second, 1, work.job, sequence, head, query, False, F),
-            )
-            transfers.fetch_bias(sources, work.rings, step, sequence, head, query, key, F)
-            if i == 0:  # after the first queries, which need not wait for the last tile's keys to be given up
-                own = transfers.places(
-                    sources.own, PIECES, work.job, sequence, tile.head // work.job.group, key, True, F
-                )
-                ring.fetch(work.rings.own, owned, sources.own, own)
-                owned += 1
-            step += 1
-        index, turn = queue.draw(counter, index), turn + 1
-        tile, exists = supply.open_tile(work.job, work.rings, turn, index, F)
+    supply.load_by_keys(work.job, counter, sources, work.rings, work.planes, work.rows, F)
 
 
 @gluon.jit
-def copy_statistics(
-    work: Work, step: gl.tensor, sequence: Sequence, head: gl.tensor, query: gl.tensor, F: gl.constexpr
-) -> None:
-    """Into the slot of Q's ring that has just been reserved. They are not aligned as the copy engine would need."""
-    slot = ring.slot_of(work.rings.first, step)
-    within = gl.arange(0, F.queries, gl.BlockedLayout([1], [32], [1], [0]))
-    first, inside = jobs.row_numbers(work.job, sequence, head, query, F), within < sequence.q_len - query
-    planes = work.rows.stats + first, work.rows.stats + work.rows.count + first, work.rows.delta + first
-    for i in gl.static_range(3):
-        async_copy.async_copy_global_to_shared(work.statistics.index(slot * 3 + i), planes[i] + within, inside)
-    async_copy.mbarrier_arrive(work.rings.first.full.index(slot), increment_count=False)
+def assist(work: Work, counter: gl.tensor, sources: Sources, F: gl.constexpr, WHO: gl.constexpr) -> None:
+    turn = 0
+    tile, exists = supply.next_tile(work.job, work.rings, turn, F)
+    while exists:
+        path = walk.walk_of(work.job, tile, F)
+        for i in range(path.steps):
+            head, block, _masked = walk.visit(work.job, tile, path, i, F)
+            flag = work.dq.turns + query_sum.share_number(work.dq, work.job, tile, Debt(head, block), F, WHO)
+            query_turns.usher(flag, work.job, tile, block, F, WHO)
+        turn += 1
+        tile, exists = supply.next_tile(work.job, work.rings, turn, F)
 
 
 @gluon.jit
@@ -149,7 +123,8 @@ def consume(work: Work, counter: gl.tensor, sources: Sources, F: gl.constexpr, W
         if given(work.dv):
             totals += transfers.zeros_for(sources.second)
         if path.steps > 0:
-            totals = sum_over_queries(work, Visit(tile, path, owned, step, shifted), totals, F, WHO)
+            keys = tile.block * F.keys + 64 * WHO + layouts.row_indices(64, F.queries)
+            totals = sum_over_queries(work, Visit(tile, path, owned, step, shifted, keys), totals, F, WHO)
             owned += 1
             step += path.steps
         write_results(work, tile, totals, F, WHO)
@@ -162,50 +137,70 @@ def consume(work: Work, counter: gl.tensor, sources: Sources, F: gl.constexpr, W
 def sum_over_queries(work: Work, visit: Visit, totals: gl.tuple, F: gl.constexpr, WHO: gl.constexpr) -> gl.tuple:
     ring.wait(work.rings.own, visit.owned)
     if given(work.dq):
-        totals, late = one_step(work, visit, gl.to_tensor(0), totals, None, F, WHO)
+        totals, late, share = one_step(work, visit, gl.to_tensor(0), totals, None, None, None, F, WHO)
+        later = Debt(gl.to_tensor(0), gl.to_tensor(0))
         for i in range(1, visit.path.steps):
-            totals, late = one_step(work, visit, i, totals, late, F, WHO)
+            totals, latest, share = one_step(work, visit, i, totals, late, later, share, F, WHO)
+            later, late = late, latest
         last = visit.first + visit.path.steps - 1
         ring.wait(work.scratch, last)
         k = ring.peek(work.rings.own, visit.owned, last)[0]
-        query_sum.add(work.dq, late, query_sum.start(work.scratch, last, k, WHO), WHO)
+        started = query_sum.start(work.scratch, last, k, WHO)
+        if visit.path.steps > 1:
+            query_sum.add(work.dq, work.job, visit.tile, later, share, F, WHO)
+        share = warpgroup_mma_wait(0, deps=(started,))
         ring.release(work.rings.own, visit.owned)
+        query_sum.add(work.dq, work.job, visit.tile, late, share, F, WHO)
         roles.meet(0)  # neither consumer reads dS any more, so it can stage the results
     else:
         for i in range(visit.path.steps):
-            totals, _late = one_step(work, visit, i, totals, None, F, WHO)
+            totals, _late, _share = one_step(work, visit, i, totals, None, None, None, F, WHO)
         ring.release(work.rings.own, visit.owned)
     return totals
 
 
 @gluon.jit
 def one_step(
-    work: Work, visit: Visit, i: gl.tensor, totals: gl.tuple, late: gl.tensor, F: gl.constexpr, WHO: gl.constexpr
-) -> tuple[gl.tuple, gl.tensor]:
-    """`late` is the block of the query sum that the previous step still owes, if any. Returns this step's."""
+    work: Work,
+    visit: Visit,
+    i: gl.tensor,
+    totals: gl.tuple,
+    late: Debt,
+    later: Debt,
+    share: gl.tensor,
+    F: gl.constexpr,
+    WHO: gl.constexpr,
+) -> tuple[gl.tuple, Debt, gl.tensor]:
+    """With `query_sum`, step `i - 1` owes `late`, and step `i - 2` owes `later`, for which it has made `share`.
+
+    Returns the totals, this step's debt and the share for `late`. The order of the lines is tuned: ptxas serializes the
+    products at the slightest lack of registers, which the compile tests catch.
+    """
     step, sequence = visit.first + i, visit.tile.sequence
     own, mine = ring.peek(work.rings.own, visit.owned, step), ()
     for piece in gl.static_range(len(own)):
         mine += (own[piece].slice(64 * WHO, 64),)
     q, incoming = ring.acquire(work.rings.first, step), ring.acquire(work.rings.second, step)
+    head, query_block, masked = walk.visit(work.job, visit.tile, visit.path, i, F)
+    log_sum = statistics.read(work.planes, work.rings.first, step, statistics.LOG_SUM, F)
     started = transfers.start_products(mine, q)
+    if late is not None and i > 1:
+        query_sum.add(work.dq, work.job, visit.tile, later, share, F, WHO)
     if given(work.dk):
         weight_grad = transfers.start_products((mine[len(mine) - 1],), incoming)
-    head, query_block, masked = walk.visit(work.job, visit.tile, visit.path, i, F)
     queries = query_block * F.queries + layouts.column_indices(F.queries)
-    keys = visit.tile.block * F.keys + 64 * WHO + layouts.row_indices(64, F.queries)
-    block, log_sum = score.block_of(work.job, sequence, head, queries, keys), statistic(work, step, 1, F)
+    block = score.block_of(work.job, sequence, head, queries, visit.keys)
     products = warpgroup_mma_wait(1 if given(work.dk) else 0, deps=(started,))
 
     bias = transfers.take_bias(work.job, work.rings, step, block, products, F, WHO)
     scores, slope = score.scores_of(work.job, block, products, bias, F)
     if masked | visit.shifted:
-        scores = score.hide(work.job, block, scores) - statistic(work, step, 0, F)
+        scores = hidden_and_shifted(work, step, block, scores, F)
     weights = softmax.probabilities(work.job, scores, log_sum)
     kept = score.after_dropout(work.job, block, weights)
     summing, operands = (), ()
     if given(work.dk):
-        delta = statistic(work, step, 2, F)
+        delta = statistics.read(work.planes, work.rings.first, step, statistics.DELTA, F)
         if late is not None:
             ring.wait(work.scratch, step - 1)
         else:
@@ -232,15 +227,19 @@ def one_step(
     ring.release(work.rings.first, step)
     if given(work.dv):
         ring.release(work.rings.second, step)
-    if late is not None:
-        query_sum.add(work.dq, late, query_grad, WHO)
-    return totals, query_sum.block_number(work.dq, work.job, sequence, head, query_block, F) if given(work.dq) else i
+    fresh = layouts.zeros(64, 64) if late is None else warpgroup_mma_wait(0, deps=(query_grad,))
+    return totals, Debt(head, query_block), fresh
 
 
 @gluon.jit
-def statistic(work: Work, step: gl.tensor, WHICH: gl.constexpr, F: gl.constexpr) -> gl.tensor:
-    buffer = work.statistics.index(ring.slot_of(work.rings.first, step) * 3 + WHICH)
-    return buffer.load(gl.SliceLayout(0, layouts.mma_layout(F.queries)))[None, :]
+def hidden_and_shifted(work: Work, step: gl.tensor, block: Block, scores: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    if F.planes > statistics.START:
+        start = statistics.read(work.planes, work.rings.first, step, statistics.START, F)
+        end = statistics.read(work.planes, work.rings.first, step, statistics.END, F)
+        scores = score.hide_outside(work.job, block, scores, start, end)
+    else:
+        scores = score.hide(work.job, block, scores)
+    return scores - statistics.read(work.planes, work.rings.first, step, statistics.SHIFT, F)
 
 
 @gluon.jit

@@ -30,6 +30,7 @@ from tilewright.sm90.store import drain_stores
 @gluon.jit
 def queries_kernel(job: Job, counter: gl.tensor, sources: Sources, rows: Rows, dq: Sink, F: gl.constexpr) -> None:
     rings, staging = transfers.rings_by_queries(sources, F), transfers.staging_each(dq, F)
+    roles.follow_previous_kernel()
     roles.specialize(consume, load, (job, counter, sources, rings, rows, dq, staging, F), F.consumers, 1, 24)
 
 

@@ -14,7 +14,7 @@ from tilewright.core.integers import next_power_of_two
 from tilewright.core.target import Target
 from tilewright.ops.attention import planning
 from tilewright.ops.attention.job import Form
-from tilewright.ops.attention.problem import Options, Tensors
+from tilewright.ops.attention.problem import Options, Tensors, is_light
 
 STAGING_BYTES = 8192  # one buffer: 64 rows of 128 bytes
 BOOKKEEPING_BYTES = 1024  # barriers, and the arguments that are handed to each role
@@ -32,6 +32,7 @@ class HopperForm(Form):
     first_stages: int = 1  # for the walked side of the scores: K, or Q
     second_stages: int = 1  # for V, or dO
     bias_stages: int = 0  # 0 unless the bias comes through the copy engine
+    planes: int = 3  # of `statistics`: 5 with each query's limits
     staging: int = 0  # buffers for each consumer; with none, results are stored from registers
 
 
@@ -50,11 +51,6 @@ def bias_matrix(t: Tensors) -> Tensor | None:
         return None
     bias = without_broadcast(t.bias)
     return bias if bias.shape[2] > 1 and bias.shape[3] > 1 else None
-
-
-def is_light(t: Tensors, options: Options) -> bool:
-    """Whether the scores leave the registers to the largest tiles."""
-    return t.bias is None and t.seed is None and t.mask is None and t.slopes is None and options.softcap is None
 
 
 def head_sizes(t: Tensors) -> tuple[int, int]:
@@ -88,11 +84,13 @@ def keys_form(target: Target, t: Tensors, options: Options, with_keys: bool, wit
     """For the kernel that sums dV, or dK, or both; `with_queries`, also dQ."""
     head, value = head_sizes(t)
     crowded = head + value > 256 and not sums_keys_apart(t, options)  # dK and dV take 160 of a thread's registers
-    form = HopperForm(32 if crowded else 64, 128, by_keys=True)
+    planes = 3 if t.key_start is None and options.left is None else 5
+    in_order = with_queries and options.deterministic
+    form = HopperForm(32 if crowded else 64, 128, by_keys=True, in_order=in_order, planes=planes)
     if needs_small_tiles(t, options):
         form = dataclasses.replace(form, keys=64, consumers=1)
     own = 2 * form.keys * (head + (value if with_keys else 0))
-    first, second = form.queries * (2 * head + 12), 2 * form.queries * value
+    first, second = form.queries * (2 * head + 4 * form.planes), 2 * form.queries * value
     if with_queries:  # three blocks of dS, which double as staging buffers
         wishes = ("first", "second", "bias", "first", "second")
         return fitted(target, t, options, form, own + 6 * form.keys * form.queries, first, second, wishes)
@@ -103,9 +101,16 @@ def needs_small_tiles(t: Tensors, options: Options) -> bool:
     return options.block == 64 or (sum(head_sizes(t)) > 384 and bias_matrix(t) is not None)
 
 
+def can_take_turns(t: Tensors) -> bool:
+    """`query_turns` needs a band. With grouped heads it is slower than a second kernel."""
+    return t.mask is None and t.keep is None and t.key_start is None and t.q.shape[1] == t.k.shape[1]
+
+
 def sums_queries_atomically(t: Tensors, options: Options) -> bool:
     """One kernel does five products where two do seven, but must clear, add into and convert a float32 dQ."""
-    if options.deterministic or not all(options.wanted[:3]) or head_sizes(t) != (128, 128) or options.block == 64:
+    if not all(options.wanted[:3]) or head_sizes(t) != (128, 128) or options.block == 64:
+        return False
+    if options.deterministic and not can_take_turns(t):
         return False
     sequences = max(planning.sequence_count(t), 1) if t.cu_q is not None else 1
     seen = t.k.shape[2] // sequences

@@ -18,7 +18,7 @@ from tilewright.ops.attention.job import Job
 from tilewright.ops.attention.passes import Gradients
 from tilewright.ops.attention.problem import Options, Tensors
 from tilewright.ops.attention.softmax import Rows
-from tilewright.sm90 import descriptors
+from tilewright.sm90 import descriptors, roles
 
 
 def attend(plan: Plan, t: Tensors, options: Options, out: Tensor, rows: Rows) -> None:
@@ -43,17 +43,8 @@ def differentiate(plan: Plan, t: Tensors, options: Options, grads: Gradients, ro
         job, form = planning.job_of(plan, t, options, config.queries_form(plan.target, t, options))
         own = (*tiles(loaded.q, 64, form), value_tiles(loaded.grad, 64, form))
         walked = tiles(loaded.k, form.keys, form), (value_tiles(loaded.v, form.keys, form),)
-        launch(
-            plan,
-            queries_kernel,
-            t,
-            options,
-            job,
-            form,
-            Sources(own, *walked, bias_tiles(loaded, form)),
-            rows,
-            sink(grads.q, form),
-        )
+        sources = Sources(own, *walked, bias_tiles(loaded, form))
+        launch(plan, queries_kernel, t, options, job, form, sources, rows, sink(grads.q, form))
     for dk, dv in [(grads.k, None), (None, grads.v)] if apart else [(grads.k, grads.v)]:
         if dk is None and dv is None:
             continue
@@ -61,20 +52,11 @@ def differentiate(plan: Plan, t: Tensors, options: Options, grads: Gradients, ro
         job, form = planning.job_of(plan, t, options, form, grads.share)
         own = tiles(loaded.k, form.keys, form) + (() if dk is None else (value_tiles(loaded.v, form.keys, form),))
         walked = tiles(loaded.q, form.queries, form), (value_tiles(loaded.grad, form.queries, form),)
+        ahead = (planning.view(loaded.k),) + (() if dk is None else (planning.view(loaded.v),))
         total = query_sum.allocate(plan, job, form) if atomic else None
         sinks = (None if x is None else sink(x, form, staged=atomic) for x in (dk, dv))
-        launch(
-            plan,
-            keys_kernel,
-            t,
-            options,
-            job,
-            form,
-            Sources(own, *walked, bias_tiles(loaded, form)),
-            rows,
-            *sinks,
-            total,
-        )
+        sources = Sources(own, *walked, bias_tiles(loaded, form), ahead)
+        launch(plan, keys_kernel, t, options, job, form, sources, rows, *sinks, total)
         if total is not None and grads.q is not None:
             query_sum.convert(plan, t, options, form, total, rows, grads.q)
 
@@ -84,10 +66,10 @@ def launch(plan: Plan, kernel: Any, t: Tensors, options: Options, job: Job, form
     counter = None
     if in_even_rounds(t, options, job, form, programs):
         job = job._replace(together=programs // 3)
-    elif planning.is_uneven(t, options):
+    elif planning.is_uneven(t, options) or form.in_order:
         counter = plan.counter()
     limit = {"maxnreg": 256 // form.resident} if form.resident > 1 else {}
-    plan.launch(kernel, programs, job, counter, *arguments, form, num_warps=4, **limit, **planning.COMPILE)
+    plan.launch(kernel, programs, job, counter, *arguments, form, **roles.LAUNCH, **limit, **planning.COMPILE)
 
 
 def in_even_rounds(t: Tensors, options: Options, job: Job, form: HopperForm, programs: int) -> bool:

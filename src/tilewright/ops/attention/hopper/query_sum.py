@@ -1,8 +1,8 @@
 """dQ at head size 128 as a float32 sum in global memory, which every tile of keys adds to with atomics.
 
-The order of those additions varies from run to run. Each consumer makes a 64 x 64 share of a block of dQ from both
-consumers' dS, and adds it straight from its registers. The sum is laid out in the order of the threads, so that each
-atomic covers 16 bytes; a last kernel undoes that.
+The order of those additions varies from run to run, unless `query_turns` fixes it. Each consumer makes a 64 x 64 share
+of a block of dQ from both consumers' dS, and adds it straight from its registers. The sum is laid out in the order of
+the threads, so that each atomic covers 16 bytes; a last kernel undoes that.
 """
 
 from typing import Any, NamedTuple
@@ -13,18 +13,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
 
 from tilewright.core.integers import cdiv
 from tilewright.core.plan import Plan
 from tilewright.ops.attention import job as jobs
 from tilewright.ops.attention import planning, softmax
-from tilewright.ops.attention.job import Form, Job, Sequence, View
+from tilewright.ops.attention.hopper import query_turns
+from tilewright.ops.attention.job import Form, Job, Sequence, Tile, View
 from tilewright.ops.attention.problem import Options, Tensors
 from tilewright.ops.attention.softmax import Rows
 from tilewright.sm90 import layouts, ring
@@ -38,13 +34,24 @@ SHARE = tl.constexpr(64 * 64)
 class QuerySum(NamedTuple):
     pointer: Any  # [H, blocks, 2 shares, 4096]
     blocks: Any
+    turns: Any  # [H, blocks, 2 shares] the flags of `query_turns`, or None
+
+
+class Debt(NamedTuple):
+    """A block of dQ that a consumer has yet to add to."""
+
+    head: Any
+    block: Any
 
 
 def allocate(plan: Plan, job: Job, form: Form) -> QuerySum:
     blocks = (
         job.q_len // form.queries + job.sequences + 1 if form.packed else job.sequences * cdiv(job.q_len, form.queries)
     )
-    return QuerySum(plan.zeros((job.heads, blocks, 2, SHARE.value), torch.float32), blocks)
+    shape = job.heads, blocks, 2, SHARE.value
+    if form.in_order:
+        return QuerySum(plan.empty(shape, torch.float32), blocks, plan.zeros(shape[:3], torch.int32))
+    return QuerySum(plan.zeros(shape, torch.float32), blocks, None)
 
 
 def convert(plan: Plan, t: Tensors, options: Options, form: Form, total: QuerySum, rows: Rows, out: Tensor) -> None:
@@ -103,11 +110,20 @@ def start(scores: Ring, step: gl.tensor, k: gl.shared_memory_descriptor, WHO: gl
 
 
 @gluon.jit
-def add(total: QuerySum, block: gl.tensor, started: gl.base_value, WHO: gl.constexpr) -> None:
-    share = warpgroup_mma_wait(0, deps=(started,))
+def share_number(total: QuerySum, job: Job, tile: Tile, debt: Debt, F: gl.constexpr, WHO: gl.constexpr) -> gl.tensor:
+    return block_number(total, job, tile.sequence, debt.head, debt.block, F).to(gl.int64) * 2 + WHO
+
+
+@gluon.jit
+def add(
+    total: QuerySum, job: Job, tile: Tile, debt: Debt, share: gl.tensor, F: gl.constexpr, WHO: gl.constexpr
+) -> None:
     share = share.reshape([4, 2, 8, 8, 4, 2]).permute(0, 3, 2, 4, 1, 5).reshape([SHARE])  # no value leaves its thread
-    start = total.pointer + (block.to(gl.int64) * 2 + WHO) * SHARE
-    gl.atomic_add(start + gl.arange(0, SHARE, share.type.layout), share, sem="relaxed")
+    at = total.pointer + share_number(total, job, tile, debt, F, WHO) * SHARE + gl.arange(0, SHARE, share.type.layout)
+    if F.in_order:
+        query_turns.add(at, share, query_turns.is_first(job, tile, debt.block, F), WHO)
+    else:
+        gl.atomic_add(at, share, sem="relaxed")
 
 
 @triton.jit
@@ -117,16 +133,8 @@ def convert_kernel(job: Job, total: QuerySum, rows: Rows, out: View, F: tl.const
         block = block_number(total, job, tile.sequence, tile.head, tile.block, F).to(tl.int64)
         shares = tl.load(total.pointer + block * 2 * SHARE + tl.arange(0, 2 * SHARE)).reshape([2, 4, 8, 8, 4, 2, 2])
         values = shares.permute(1, 5, 3, 0, 2, 4, 6).reshape([64, 128])
-        queries, columns = (
-            tile.block * F.queries + tl.arange(0, F.queries)[:, None],
-            tl.arange(0, values.shape[1])[None, :],
-        )
-        jobs.store(
-            out,
-            tile.sequence,
-            tile.head,
-            queries,
-            columns,
-            values * softmax.gradient_factor(job, rows, job.score.scale),
-            False,
-        )
+        if total.turns is not None:  # a block that no tile visited was never written
+            values = tl.where(tl.load(total.turns + block * 2) == 0, 0.0, values)
+        queries, columns = tile.block * F.queries + tl.arange(0, F.queries)[:, None], tl.arange(0, 128)[None, :]
+        values *= softmax.gradient_factor(job, rows, job.score.scale)
+        jobs.store(out, tile.sequence, tile.head, queries, columns, values, False)

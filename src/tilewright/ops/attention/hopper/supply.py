@@ -1,13 +1,14 @@
-"""The loader's side of the attention kernels: choosing tiles, and the loop for tiles that own queries."""
+"""The loader's side of the attention kernels: choosing tiles, and fetching what they own and walk over."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.ops.attention import job as jobs
 from tilewright.ops.attention import walk
-from tilewright.ops.attention.hopper import transfers
+from tilewright.ops.attention.hopper import statistics, transfers
 from tilewright.ops.attention.hopper.transfers import Rings, Sources
 from tilewright.ops.attention.job import Job, Tile
+from tilewright.ops.attention.softmax import Rows
 from tilewright.sm90 import queue, ring
 
 LOOK_AHEAD = gl.constexpr(3)  # steps: enough to hide the counter's and Q's latency, too few to upset the balance
@@ -78,3 +79,39 @@ def load_by_queries(job: Job, counter: gl.tensor, sources: Sources, rings: Rings
         tile = upcoming
         if F.own_stages == 1:
             fetch_queries(job, sources, rings, turn, tile, exists, F)
+
+
+@gluon.jit
+def load_by_keys(
+    job: Job,
+    counter: gl.tensor,
+    sources: Sources,
+    rings: Rings,
+    planes: gl.shared_memory_descriptor,
+    rows: Rows,
+    F: gl.constexpr,
+) -> None:
+    PIECES: gl.constexpr = len(sources.first)
+    index, turn, owned, step = queue.draw_in_order(counter) if F.in_order else gl.program_id(0), 0, 0, 0
+    tile, exists = open_tile(job, rings, turn, index, F)
+    while exists:
+        path, sequence, key = walk.walk_of(job, tile, F), tile.sequence, tile.block * F.keys
+        for i in range(path.steps):
+            head, block, _masked = walk.visit(job, tile, path, i, F)
+            query = block * F.queries
+            if F.planes > statistics.START:
+                statistics.store_limits(planes, rings.first, step, job, sequence, query, F)
+            q = transfers.places(sources.first, PIECES, job, sequence, head, query, False, F)
+            ring.fetch(rings.first, step, sources.first, q)
+            statistics.copy(planes, rings.first, step, job, rows, sequence, head, query, F)
+            incoming = transfers.places(sources.second, 1, job, sequence, head, query, False, F)
+            ring.fetch(rings.second, step, sources.second, incoming)
+            transfers.fetch_bias(sources, rings, step, sequence, head, query, key, F)
+            if i == 0:  # after the first queries, which need not wait for the last tile's keys to be given up
+                own = transfers.places(sources.own, PIECES, job, sequence, tile.head // job.group, key, True, F)
+                ring.fetch(rings.own, owned, sources.own, own)
+                owned += 1
+            step += 1
+        index, turn = queue.draw_in_order(counter) if F.in_order else queue.draw(counter, index), turn + 1
+        tile, exists = open_tile(job, rings, turn, index, F)
+        transfers.prefetch(sources.ahead, tile.sequence, tile.head // job.group, tile.block * F.keys, F)

@@ -21,6 +21,7 @@ class Sources(NamedTuple):
     first: Any  # the walked side of the scores: K, or Q
     second: Any  # V, or dO
     bias: Any  # one descriptor, or None
+    ahead: Any = None  # for a tile of keys, `own` again as Views
 
 
 class Rings(NamedTuple):
@@ -111,6 +112,18 @@ def places(
     for i in gl.static_range(len(sources)):
         found += (coordinates(sources[i], job, sequence, head, row, 128 * i if i < PIECES else 0, OF_KEYS, F),)
     return found
+
+
+@gluon.jit
+def prefetch(views: gl.tuple, sequence: Sequence, head: gl.tensor, key: gl.tensor, F: gl.constexpr) -> None:
+    """Bring the next tile's keys and values as far as L2, while this tile's still hold their place in shared memory."""
+    PREFETCH: gl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    for first in range(key, gl.minimum(key + F.keys, sequence.k_len), 32):
+        keys = gl.minimum(first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])), sequence.k_len - 1)
+        for i in gl.static_range(len(views)):
+            for column in range(0, views[i].width, 64):
+                pointers, _inside = jobs.addresses(views[i], sequence, head, keys, column, True)
+                gl.inline_asm_elementwise(PREFETCH, "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
