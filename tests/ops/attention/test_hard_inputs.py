@@ -149,7 +149,7 @@ def test_a_loss_on_the_lse_alone(backend):
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_an_overflowed_gradient_reaches_every_input(backend, value, deterministic):
-    q, k, v = operands(1, 1, 100 if DEVICE.type == "cpu" else 2048, 64, dtype=torch.float16)
+    q, k, v = operands(1, 1, *((100, 64) if DEVICE.type == "cpu" else (2048, 128)), dtype=torch.float16)
     out, grad = tw.attention(q, k, v, deterministic=deterministic), randn(*q.shape, dtype=torch.float16)
     grad[0, 0, 50, 3] = value
     assert not any(result.isfinite().all() for result in torch.autograd.grad(out, (q, k, v), grad))
