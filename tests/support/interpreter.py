@@ -143,9 +143,11 @@ def check_bounds():
     def checking(access, mask_at):
         def checked(*args):
             used = args[1].data[args[mask_at].data.astype(bool)]
-            if used.size:
-                low, high = int(used.min()), int(used.max())
-                assert any(first <= low and high <= last for first, last in spans), "an access is out of bounds"
+            while used.size:  # one access may reach several tensors
+                low = int(used.min())
+                ends = [last for first, last in spans if first <= low <= last]
+                assert ends, "an access is out of bounds"
+                used = used[used > max(ends)]
             return access(*args)
 
         return checked

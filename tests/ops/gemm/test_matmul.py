@@ -100,11 +100,15 @@ def test_transposes_cost_no_memory(kernels, layout):
 
 
 @pytest.mark.gpu
-def test_tf32_follows_pytorchs_setting(monkeypatch):
+def test_tf32_follows_pytorchs_setting():
     a, b = randn(128, 128, dtype=torch.float32), randn(128, 128, dtype=torch.float32)
     assert relative_error(tw.matmul(a, b), exact(a, b)) < 1e-6
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert 1e-5 < relative_error(tw.matmul(a, b), exact(a, b)) < 2e-3
+    setting = torch.backends.cuda.matmul
+    before, setting.fp32_precision = setting.fp32_precision, "tf32"  # `monkeypatch` cannot undo this one
+    try:
+        assert 1e-5 < relative_error(tw.matmul(a, b), exact(a, b)) < 2e-3
+    finally:
+        setting.fp32_precision = before
 
 
 def test_the_result_may_be_changed_in_place():
