@@ -68,7 +68,7 @@ def backward(
         return results
     t, rows = prepare(plan, planning.in_tile_type(plan, t, options), options)
     if want_q or want_k or want_v:
-        parts = group_parts(plan, t) if want_k or want_v else 1
+        parts = group_parts(plan, t, options) if want_k or want_v else 1
         k_parts, v_parts = (x if x is None or parts == 1 else _parts_of(plan, x, parts, options) for x in (k, v))
         differentiate(plan, t, options, Gradients(q, k_parts, v_parts, t.q.shape[1] // t.k.shape[1] // parts), rows)
         for whole, found in ((k, k_parts), (v, v_parts)):
@@ -81,13 +81,20 @@ def backward(
     return results
 
 
-def group_parts(plan: Plan, t: Tensors) -> int:
-    """One tile sums dK and dV over a whole group of query heads, unless that would leave the GPU short of tiles."""
+def group_parts(plan: Plan, t: Tensors, options: Options) -> int:
+    """One tile sums dK and dV over a whole group of query heads, unless that would leave the GPU short of tiles.
+
+    It takes more causal tiles to even out their lengths, which is worth the parts' memory only for a large group.
+    """
     group, tiles = t.q.shape[1] // t.k.shape[1], t.k.shape[0] * t.k.shape[1] * cdiv(t.k.shape[2], 128)
-    enough = (
-        parts for parts in range(1, group) if group % parts == 0 and tiles * parts >= 1.5 * plan.target.multiprocessors
-    )
-    return next(enough, group) if t.q.shape[2] >= 4 * plan.target.multiprocessors else 1
+    if t.q.shape[2] < 4 * plan.target.multiprocessors:
+        return 1
+    triangular = options.right is not None and options.left is None and t.cu_q is None and t.key_start is None
+    for parts in range(1, group):
+        rounds = 6 if triangular and group > 4 * parts else 1.5
+        if group % parts == 0 and tiles * parts >= rounds * plan.target.multiprocessors:
+            return parts
+    return group
 
 
 def _parts_of(plan: Plan, whole: Tensor, parts: int, options: Options) -> Tensor:

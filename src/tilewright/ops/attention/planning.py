@@ -81,7 +81,8 @@ def score_of(t: Tensors, options: Options) -> Score:
 
 def side_by_side(t: Tensors, options: Options, form: Form, share: int) -> int:
     """How many heads' walks to interleave, so that long tiles come first and what they read stays in L2."""
-    rows = 2 * share * t.q.shape[2] if form.by_keys else t.k.shape[2]  # the sum for dQ doubles a query's bytes
+    members = cdiv(share, 4)  # tiles walk a group's heads one by one, and drift only a few apart
+    rows = 2 * members * t.q.shape[2] if form.by_keys else t.k.shape[2]  # the sum for dQ doubles a query's bytes
     if t.cu_q is not None:
         rows //= max(sequence_count(t), 1)
     if t.key_start is not None:  # a tile stays within its document
