@@ -39,6 +39,16 @@ def test_every_layout_gets_legal_descriptors(family, data):
             assert_the_copy_engine_takes(descriptor, slots[slot].data_ptr() + offset)
 
 
+@pytest.mark.parametrize(("width", "by_copy_engine"), [(20, False), (24, True)])
+def test_the_copy_engine_stores_only_rows_of_whole_16_byte_units(width, by_copy_engine):
+    a, b, whole = (torch.empty(64, 64, dtype=torch.bfloat16) for _ in range(3))
+    with planning_only(90) as launches, tw.backend("hopper"):
+        tw.matmul(a, b[:, :width], out=whole[:, :width])
+    ((launch, slots),) = launches
+    described = [slots[slot].data_ptr() for _, slot, _, _ in launch.signature.descriptors]
+    assert (whole.data_ptr() in described) == by_copy_engine
+
+
 def empty(*shape):
     return torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
 

@@ -24,6 +24,11 @@ def describable(tensor: torch.Tensor) -> bool:
     return all(size == 1 or (step > 0 and step * tensor.element_size() % 16 == 0) for size, step in outer)
 
 
+def storable(tensor: torch.Tensor) -> bool:
+    """It also writes whole 16-byte units, so a row that ends inside one would overwrite whatever follows it."""
+    return describable(tensor) and tensor.shape[-1] * tensor.element_size() % 16 == 0
+
+
 def made_describable(plan: Plan, tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.numel():  # nothing will read it, but its descriptor needs an address
         return plan.empty([8], tensor.dtype).as_strided(tensor.shape, (8,) * (tensor.ndim - 1) + (1,))

@@ -214,6 +214,8 @@ CASES = [
     moe("biased-gelu", 70, 4, 3, 64, 72, "gelu", bias=True, master=True, dtype=torch.float16),
     moe("transposed", 70, 3, 2, 72, 40, "geglu", transposed=True),
     moe("unaligned", 30, 3, 2, 36, 21, bias=True),
+    moe("halves-meet-within-16-bytes", 30, 3, 2, 16, 20),
+    moe("one-of-each", 1, 1, 1, 1, 1),
     moe("callable", 70, 4, 2, 72, 40, interleaved_gate, bias=True, essential=True),
     moe("no-tokens", 0, 3, 2, 16, 16),
     moe("float32", 40, 3, 2, 24, 40, bias=True, dtype=torch.float32),

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.support import DEVICE, gradients, randn, relative_error
+from tests.support import DEVICE, gradients, offsets_of, randn, relative_error
 
 
 def exact(a, b):
@@ -25,6 +25,19 @@ def test_out_may_be_any_view_and_nothing_around_it_changes(backend, view):
     view(expected).copy_(tw.matmul(a, b))
     tw.matmul(a, b, out=view(whole))
     assert torch.equal(whole, expected)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(1, torch.bfloat16), (20, torch.bfloat16), (70, torch.float32)])
+def test_a_row_of_out_may_end_within_16_bytes_of_other_data(backend, width, dtype):
+    a, b, offsets = randn(40, 32), randn(32, width), offsets_of(32)
+    for product in (
+        lambda out: tw.matmul(a, b, out=out),
+        lambda out: tw.grouped_weight_grad(b, a.T, offsets, out=out[None]),
+    ):
+        whole = torch.ones(40, 80, dtype=dtype, device=DEVICE)
+        product(whole[:, :width])
+        assert relative_error(whole[:, :width], exact(a, b)) < 2**-8
+        assert (whole[:, width:] == 1).all()
 
 
 def test_out_may_be_an_operand(backend):

@@ -126,7 +126,5 @@ def bias_tiles(t: Tensors, form: HopperForm) -> Descriptor | None:
 
 
 def sink(x: Tensor, form: HopperForm, staged: bool = False) -> Sink:
-    through_staging = (
-        (staged or form.staging > 0) and form.stacked_heads == 1 and descriptors.describable(x) and x.numel()
-    )
+    through_staging = (staged or form.staging > 0) and form.stacked_heads == 1 and descriptors.storable(x) and x.numel()
     return Sink(planning.view(x), described(x, 64, 128 // x.element_size(), form) if through_staging else None)

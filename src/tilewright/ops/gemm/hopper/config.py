@@ -50,7 +50,7 @@ def multiply(plan: Plan, product: Product, only: Config | None = None) -> Tensor
     chunk = min(128 // element_bytes, form.width)
 
     def describe(out: Tensor) -> Descriptor | None:
-        if not descriptors.describable(out):
+        if not descriptors.storable(out):
             return None
         if product.source == "ragged_rows":
             return descriptors.describe_bounded(out[0, 0], (form.rows // consumers, chunk))
