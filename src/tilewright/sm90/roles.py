@@ -51,8 +51,9 @@ def specialize(
 @gluon.jit
 def meet(BARRIER: gl.constexpr, WARPS: gl.constexpr = 8) -> None:
     """Wait until this many warps, by default one other warpgroup, have met or passed this named barrier."""
+    MEET: gl.constexpr = "barrier.sync $1, $2; mov.b32 $0, 0;"  # `bar.sync` would need all to wait at one instruction
     operands = gl.to_tensor(FIRST_FREE_BARRIER + BARRIER), gl.to_tensor(32 * WARPS)
-    gl.inline_asm_elementwise("bar.sync $1, $2; mov.b32 $0, 0;", "=r,r,r", operands, gl.int32, is_pure=False, pack=1)
+    gl.inline_asm_elementwise(MEET, "=r,r,r", operands, gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
