@@ -81,8 +81,7 @@ def score_of(t: Tensors, options: Options) -> Score:
 
 def side_by_side(t: Tensors, options: Options, form: Form, share: int) -> int:
     """How many heads' walks to interleave, so that long tiles come first and what they read stays in L2."""
-    members = cdiv(share, 4)  # tiles walk a group's heads one by one, and drift only a few apart
-    rows = 2 * members * t.q.shape[2] if form.by_keys else t.k.shape[2]  # the sum for dQ doubles a query's bytes
+    rows = 2 * share * t.q.shape[2] if form.by_keys else t.k.shape[2]  # the sum for dQ doubles a query's bytes
     if t.cu_q is not None:
         rows //= max(sequence_count(t), 1)
     if t.key_start is not None:  # a tile stays within its document
@@ -90,7 +89,9 @@ def side_by_side(t: Tensors, options: Options, form: Form, share: int) -> int:
     budget = L2_BYTES
     if form.in_order:  # the fewer of a head's tiles run at once, the less they wait for each other
         budget *= 4 if is_uneven(t, options) else 2
-    return max(budget // max(rows * (t.q.shape[3] + t.v.shape[3]) * options.tile.itemsize, 1), 1)
+    size = max(rows * (t.q.shape[3] + t.v.shape[3]) * options.tile.itemsize, 1)
+    # A group's tiles are so long that up to four heads side by side gain more in balance than they lose in L2.
+    return max(budget // size, min(min(share, 4) * budget // size, 4), 1)
 
 
 def job_of(
