@@ -75,7 +75,9 @@ def test_gpt_oss_gets_one_operation_for_its_gate(backend, dtype, rows):
     layer = next(module for module in build("gpt_oss").modules() if hasattr(module, "_apply_gate"))
     pre, grad = 5 * randn(rows, 26, dtype=dtype), randn(rows, 13, dtype=dtype)
     pre[:1, :6] = torch.tensor([7, 7, -7, -7, torch.nan, 1])
-    pre, exact = pre.requires_grad_(), pre.detach().double().requires_grad_()
+    # Right at a limit we pass the gradient on. PyTorch's releases differ there, so their side stands just within it.
+    exact = torch.where(pre.abs() == 7, pre.double().nextafter(pre.new_zeros([]).double()), pre.double())
+    pre, exact = pre.requires_grad_(), exact.requires_grad_()
     found, expected = experts._activation(layer)(pre), layer._apply_gate(exact)
     assert found.grad_fn.next_functions[0][0].variable is pre
     found.backward(grad)

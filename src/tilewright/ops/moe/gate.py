@@ -1,4 +1,7 @@
-"""gpt-oss's gate as one operation: `(clamp(y) + 1) * x * sigmoid(alpha * x)`, with `x` capped, on interleaved pairs."""
+"""gpt-oss's gate as one operation: `(clamp(y) + 1) * x * sigmoid(alpha * x)`, with `x` capped, on interleaved pairs.
+
+A value right at a limit still gets its gradient.
+"""
 
 from typing import Any
 
