@@ -9,7 +9,7 @@ from tests.support.process import run_python
 SHARED_MEMORY = pytest.importorskip("tests.support.absent_gpu").SHARED_MEMORY
 SPILL_BUDGET = 512  # bytes in a whole kernel, with both copies of a consumer and the rarely taken masked branch
 # The kernel for dK and dV is over that budget in these, as docs/performance.md says. It must get no worse.
-OVER_BUDGET = {(90, "attention-options"): 1280, (90, "attention-ranges"): 576, (90, "attention-float32"): 736}
+OVER_BUDGET = {(90, "attention-options"): 1280, (90, "attention-float32"): 736}
 
 
 @pytest.mark.compiles

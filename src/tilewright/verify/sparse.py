@@ -152,6 +152,7 @@ CASES = [
     softmax("65536-entries", lambda make: make.integers(1, 2, 1, 512), 128, large=True),
     sparse_attention("16", (1, 2, 1, 60, 75), 16, 3, essential=True),
     sparse_attention("32", (2, 2, 1, 70, 100), 32, 4, "causal"),
+    sparse_attention("32-wide", (1, 2, 1, 70, 100), 32, 3, "dropout", d=104),
     sparse_attention("64", (1, 4, 2, 200, 260), 64, 3, d=128, essential=True),
     sparse_attention("128", (2, 2, 1, 300, 300), 128, 2, "causal", "lse"),
     sparse_attention("every-option", (2, 2, 1, 150, 200), 64, 4, *attention.OPTIONS),

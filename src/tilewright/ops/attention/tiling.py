@@ -39,6 +39,7 @@ SMALLEST = (16, 16, 8, 1)
 class TritonForm(Form):
     head_size: int = 0  # D and Dv, padded
     value_size: int = 0
+    value_piece: int = 0  # the forward pass multiplies by this many of V's columns at a time
     parts: int = 1  # see `products`
     precision: str = "ieee"
     half_sums: bool = False
@@ -66,6 +67,7 @@ def launch_largest(
             by_keys=kernel == "keys",
             head_size=head,
             value_size=value,
+            value_piece=min(value, own) if (own, warps, row_bytes <= 256) == (32, 2, True) else value,
             parts=3 if in_parts else 1,
             precision="tf32" if options.tf32 else "ieee",
             half_sums=options.accumulator == torch.float16,

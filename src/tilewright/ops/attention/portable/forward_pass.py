@@ -1,4 +1,9 @@
-"""The forward pass: a program owns a block of queries and walks over the keys."""
+"""The forward pass: a program owns a block of queries and walks over the keys.
+
+In a tile of 32, Triton gives each warp whole rows only if it sees one product feed the next, and neither is wider than
+it is tall. Otherwise the softmax goes through shared memory. So V then comes in square pieces, and a `tl.where` leads
+past the mask's branch.
+"""
 
 import dataclasses
 
@@ -34,26 +39,36 @@ def attend(plan: Plan, t: Tensors, options: Options, out: Tensor, rows: Rows) ->
 @triton.jit
 def forward_kernel(job: Job, q: View, k: View, v: View, out: View, rows: Rows, F: tl.constexpr) -> None:
     SUM: tl.constexpr = rows.stats.dtype.element_ty
+    PIECES: tl.constexpr = F.value_size // F.value_piece
     if tl.program_id(0) < jobs.tile_count(job, F):
         tile = jobs.tile_at(job, tl.program_id(0), F)
         sequence, key_head, path = tile.sequence, tile.head // job.group, walk.walk_of(job, tile, F)
         heads, queries = jobs.queries_of(job, tile, tl.arange(0, F.queries), F)
         block_heads = heads[:, None] if F.stacked_heads > 1 else tile.head
-        channels, value_channels = tl.arange(0, F.head_size)[None, :], tl.arange(0, F.value_size)[None, :]
+        channels, value_channels = tl.arange(0, F.head_size)[None, :], tl.arange(0, F.value_piece)[None, :]
         own = products.load(q, sequence, block_heads, queries[:, None], channels, False, F)
         row_max, row_sum = softmax.begin(job, sequence, heads, SUM)
-        total = tl.zeros([F.queries, F.value_size], SUM)
+        totals = (tl.zeros([F.queries, F.value_piece], SUM),) * PIECES
         for step in range(tl.maximum(path.steps, 1)):  # a loop that may be skipped makes ptxas serialize wgmma
             _, key_block, masked = walk.visit(job, tile, path, step, F)
             keys = key_block * F.keys + tl.arange(0, F.keys)
             block = score.block_of(job, sequence, block_heads, queries[:, None], keys[None, :])
             dots = products.pairs(own, products.load(k, sequence, key_head, keys[:, None], channels, True, F), F)
-            values = products.load(v, sequence, key_head, keys[:, None], value_channels, True, F)
+            values = ()
+            for i in tl.static_range(PIECES):
+                columns = i * F.value_piece + value_channels
+                values += (products.load(v, sequence, key_head, keys[:, None], columns, True, F),)
             scores, _slope = score.scores_of(job, block, dots, score.bias_of(job, block), F)
+            hidden = scores
             if masked:
-                scores = score.hide(job, block, scores)
+                hidden = score.hide(job, block, scores)
+            scores = tl.where(masked, hidden, scores) if PIECES > 1 else hidden
             weights, row_max, row_sum, shrink = softmax.advance(job, scores, row_max, row_sum)
-            total = products.add_weighted(total * shrink[:, None], score.after_dropout(job, block, weights), values, F)
+            kept, sums = score.after_dropout(job, block, weights), ()
+            for i in tl.static_range(PIECES):
+                sums += (products.add_weighted(totals[i] * shrink[:, None], kept, values[i], F),)
+            totals = sums
         factor = softmax.conclude(job, rows, sequence, heads, queries, row_max, row_sum, F)
-        result = tl.where(path.steps > 0, total * factor[:, None], 0.0)
-        jobs.store(out, sequence, block_heads, queries[:, None], value_channels, result, False)
+        for i in tl.static_range(PIECES):
+            result = tl.where(path.steps > 0, totals[i] * factor[:, None], 0.0)
+            jobs.store(out, sequence, block_heads, queries[:, None], i * F.value_piece + value_channels, result, False)
