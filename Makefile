@@ -21,10 +21,11 @@ lint: install
 	$(VENV)/bin/lint-imports
 
 # With the caching allocator off, each tensor is an allocation of its own, whose bounds the sanitizer knows.
+# API errors are left out: Triton 3.8 makes one on purpose, to probe the driver, whenever it loads a large kernel.
 sanitize: install
 	for tool in memcheck synccheck; do \
 	    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --target-processes all --error-exitcode 1 \
-	        $(VENV)/bin/python -m tilewright check $(ARGS) || exit; \
+	        --report-api-errors no $(VENV)/bin/python -m tilewright check $(ARGS) || exit; \
 	done
 
 install: $(VENV)/installed
