@@ -1,6 +1,7 @@
 """What the host decides for an H100, checked without one: descriptors, compilations and limits."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tests.support import DEVICE
 from tests.support.random_cases import EXAMPLES, FAMILIES, seeded
+from tilewright.ops.attention.problem import Tensors
 from tilewright.verify.accuracy import Maker, differentiated
 
 planning_only = pytest.importorskip("tests.support.absent_gpu").planning_only
+passes = pytest.importorskip("tilewright.ops.attention.passes")
 both_backends = pytest.mark.parametrize("name", ["hopper", "portable"])
 
 
@@ -51,6 +54,16 @@ def test_the_copy_engine_stores_only_rows_of_whole_16_byte_units(width, by_copy_
 
 def empty(*shape):
     return torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+
+
+@pytest.mark.parametrize(
+    ("group", "causal", "parts"), [(8, True, 2), (8, False, 1), (4, True, 1), (7, True, 1), (5, True, 1)]
+)
+def test_a_group_that_fills_the_gpu_gets_no_copy_of_dk_for_each_head(group, causal, parts):
+    q, k = (torch.empty(4, heads, 4096, 128, dtype=torch.bfloat16, device="meta") for heads in (4 * group, 4))
+    plan = SimpleNamespace(target=SimpleNamespace(multiprocessors=132))
+    options = SimpleNamespace(left=None, right=0 if causal else None)
+    assert passes.group_parts(plan, Tensors(q, k, k), options) == parts
 
 
 def cuts(total, parts):

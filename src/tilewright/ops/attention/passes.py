@@ -90,11 +90,10 @@ def group_parts(plan: Plan, t: Tensors, options: Options) -> int:
     if t.q.shape[2] < 4 * plan.target.multiprocessors:
         return 1
     triangular = options.right is not None and options.left is None and t.cu_q is None and t.key_start is None
-    for parts in range(1, group):
-        rounds = 6 if triangular and group > 4 * parts else 1.5
-        if group % parts == 0 and tiles * parts >= rounds * plan.target.multiprocessors:
-            return parts
-    return group
+    rounds = tiles / plan.target.multiprocessors
+    enough = [parts for parts in range(1, group) if group % parts == 0 and rounds * parts >= 1.5]
+    even = [parts for parts in enough if not triangular or group <= 4 * parts or rounds * parts >= 6]
+    return (even or enough or [group])[0]
 
 
 def _parts_of(plan: Plan, whole: Tensor, parts: int, options: Options) -> Tensor:
