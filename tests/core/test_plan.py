@@ -21,6 +21,18 @@ def test_a_plan_replays_on_other_tensors_and_keeps_aliases_apart():
     assert torch.equal(plan.run((a, b)), a[3:] - b[::2])
 
 
+@pytest.mark.parametrize("form", [lambda x: (x,), lambda x: (x, None), lambda x: (None, x, x[1:]), lambda x: (x, 3)])
+def test_results_keep_their_form(form):
+    x = randn(4)
+    plan = Plan(target_of(DEVICE), (x,))
+    out = plan.empty([4], x.dtype)
+    plan.call(torch.Tensor.copy_, out, plan.inputs[0])
+    plan.finish(form(out))
+    found = plan.run((x,))
+    assert type(found) is tuple
+    torch.testing.assert_close(found, form(x), rtol=0, atol=0)
+
+
 def test_a_tensor_that_the_plan_did_not_allocate_is_refused():
     plan = Plan(target_of(DEVICE), (randn(4, 4),))
     with pytest.raises(RuntimeError, match="views of its inputs"):

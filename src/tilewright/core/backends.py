@@ -100,10 +100,15 @@ def forget_plans() -> None:
 
 
 class Family:
-    """The backends of one package. `problem(tensors, options)` is what their `why_not` judges."""
+    """The backends of one package. `problem(tensors, options)` is what their `why_not` judges.
 
-    def __init__(self, package: str, problem: Callable[[Any, Any], Any]) -> None:
-        self.package, self.problem = package, problem
+    `check(tensors)` may refuse shapes. It runs only for those that have no plan yet, and so costs later calls nothing.
+    """
+
+    def __init__(
+        self, package: str, problem: Callable[[Any, Any], Any], check: Callable[[Any], None] = lambda tensors: None
+    ) -> None:
+        self.package, self.problem, self.check = package, problem, check
 
     def run(self, function: str, forced: str, tensors: Any, options: Hashable) -> Any:
         """Call a backend's `function` on a named tuple of tensors, the first of which decides the device."""
@@ -120,6 +125,7 @@ class Family:
         return choice.run(tensors)
 
     def _choose(self, function: str, forced: str, tensors: Any, options: Hashable) -> _Choice:
+        self.check(tensors)
         device = tensors[0].device
         declined: dict[str, str] = {}
         for name in BACKENDS[:2]:

@@ -76,7 +76,7 @@ class OutOfSharedMemory(RuntimeError):
 @dataclass
 class Binary:
     compiled: Any
-    launcher: Callable[[int, int, list[Any]], None] | None = None
+    loaded: triton_compat.Loaded | None = None
 
 
 binaries: dict[Any, Binary] = {}  # everything compiled in this process; no key holds a length
@@ -121,11 +121,11 @@ class Launch:
 
     def __call__(self, slots: list[Any]) -> None:
         binary = self.binary
-        if binary.launcher is None:
-            binary.launcher = triton_compat.load(binary.compiled, tuple(self.signature.flat_types))
+        if binary.loaded is None:
+            binary.loaded = triton_compat.load(binary.compiled, tuple(self.signature.flat_types))
         values = self.signature.values.copy()
         for position, slot, offset in self.signature.pointers:
             values[position] = slots[slot].data_ptr() + offset
         for position, slot, offset, encode in self.descriptors:
             values[position] = encode(slots[slot].data_ptr() + offset)
-        binary.launcher(self.programs, torch._C._cuda_getCurrentRawStream(self.device), values)
+        binary.loaded.launch(self.programs, torch._C._cuda_getCurrentRawStream(self.device), values)

@@ -5,6 +5,7 @@ intercepts operations: `torch.compile`, a dispatch mode such as selective checkp
 """
 
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 class Operation:
     """`torch.ops.tilewright.<name>`, with a schema read from the function's annotations. Call it positionally.
 
-    Its tensors are either all separate arguments or all in a list, which is then the first argument.
+    Its tensors come first, either as separate arguments or all in one list.
     """
 
     def __init__(self, function: Callable[..., Any], name: str = "", mutates: tuple[str, ...] = ()) -> None:
@@ -28,8 +29,11 @@ class Operation:
         _library.define(self.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(self.name, function, "CompositeExplicitAutograd")
         self.registered = getattr(torch.ops.tilewright, self.name).default
-        parameters = inspect.signature(function).parameters.values()
-        self._positions = [i for i, p in enumerate(parameters) if p.annotation in (Tensor, Tensor | None)]
+        is_tensor = [p.annotation in (Tensor, Tensor | None) for p in inspect.signature(function).parameters.values()]
+        count = sum(is_tensor)
+        if not all(is_tensor[:count]):
+            raise TypeError(f"the tensors of {self.name} must be its first arguments")
+        self._tensors = operator.itemgetter(slice(count) if count else 0)
         self._differentiable: Callable[..., Any] = function
 
     def fake(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,9 +65,6 @@ class Operation:
         if isinstance(results, Tensor):
             return _Refusal.apply(results, *sources)
         return type(results)(_Refusal.apply(result, *sources) for result in results)
-
-    def _tensors(self, inputs: tuple[Any, ...]) -> Any:
-        return [inputs[i] for i in self._positions] if self._positions else inputs[0]
 
     def _refuse_tangents(self, inputs: tuple[Any, ...]) -> None:
         """PyTorch would drop them without a word, which reads as a derivative of 0."""

@@ -5,6 +5,7 @@ view of them, and asks its `Plan` for memory, copies and launches. Later calls w
 only allocate, fill in addresses and launch.
 """
 
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from tilewright.core.target import Target
 
 Step = Callable[[list[Any]], None]
 
+_HOLDS_NONE = -1  # a run has one slot more than it fills
 _thread = threading.local()
 
 
@@ -37,10 +39,10 @@ class Plan:
         root = torch.empty(tuple(shape), dtype=dtype, device="meta")
         if strides is not None:
             root = torch.empty_strided(tuple(shape), tuple(strides), dtype=dtype, device="meta")
-        slot, size, steps, device = len(self._roots), tuple(root.shape), root.stride(), self.target.device
+        slot, size, steps, new = len(self._roots), tuple(root.shape), root.stride(), _allocator(self.target.device)
 
         def allocate(slots: list[Any]) -> None:
-            slots[slot] = torch.empty_strided(size, steps, dtype=dtype, device=device)
+            slots[slot] = new(size, steps, dtype)
 
         self._roots.append(root)
         self._steps.append(allocate)
@@ -92,7 +94,7 @@ class Plan:
             spent = [slot for slot, last in self._last_use.items() if last == index and slot >= len(self.inputs)]
             if spent and index + 1 < len(recorded):
                 self._steps.append(_dropping(spent))
-        self._allocations = [None] * (len(self._roots) - len(self.inputs))
+        self._allocations = [None] * (len(self._roots) - len(self.inputs) + 1)
         self._gpu = self.target.device.index if self.target.device.type == "cuda" else None
 
     def run(self, tensors: Sequence[Tensor | None]) -> Any:
@@ -129,6 +131,9 @@ class Plan:
     def _resolver(self, value: Any) -> Callable[[list[Any]], Any]:
         """A function that rebuilds `value` with real tensors in place of the stand-ins."""
         if isinstance(value, tuple):
+            whole = [self._slot_of(item) for item in value]
+            if type(value) is tuple and len(whole) > 1 and None not in whole:
+                return operator.itemgetter(*whole)
             parts = [self._resolver(item) for item in value]
             return lambda slots: same_kind(value, [part(slots) for part in parts])
         if not isinstance(value, Tensor):
@@ -137,10 +142,25 @@ class Plan:
                 plain = int(plain)
             return lambda slots: plain
         slot, offset = self._locate(value)
-        root, shape, strides, elements = self._roots[slot], value.shape, value.stride(), offset // value.element_size()
-        if root is not None and (root.shape, root.stride(), 0) == (shape, strides, offset):
-            return lambda slots: slots[slot]
+        if self._slot_of(value) is not None:
+            return operator.itemgetter(slot)
+        shape, strides, elements = value.shape, value.stride(), offset // value.element_size()
         return lambda slots: slots[slot].as_strided(shape, strides, slots[slot].storage_offset() + elements)
+
+    def _slot_of(self, value: Any) -> int | None:
+        """The slot that holds `value` as it stands, if one does."""
+        if not isinstance(value, Tensor):
+            return _HOLDS_NONE if value is None else None
+        slot, offset = self._locate(value)
+        root = self._roots[slot]
+        whole = root is not None and (root.shape, root.stride(), 0) == (value.shape, value.stride(), offset)
+        return slot if whole else None
+
+
+def _allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """The function that Inductor's code allocates with: it skips the dispatcher, and uses the current device."""
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    return direct or (lambda size, steps, dtype: torch.empty_strided(size, steps, dtype=dtype, device=device))
 
 
 def _dropping(spent: list[int]) -> Step:

@@ -7,7 +7,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -21,6 +21,7 @@ VERSION: str = triton.__version__
 TESTED = VERSION.startswith(("3.6.", "3.8."))
 
 Path = tuple[int, ...]
+Launcher = Callable[[int, int, list[Any]], None]  # takes the programs, the stream and the flat arguments
 
 _compiling = threading.Lock()
 
@@ -95,8 +96,13 @@ def _sound_tuple_types() -> Iterator[None]:
         function.deserialize = original
 
 
-def load(compiled: Any, flat_types: tuple[str, ...]) -> Callable[[int, int, list[Any]], None]:
-    """Load onto the current GPU, and return a launcher that takes (programs, stream, flat arguments).
+class Loaded(NamedTuple):
+    owner: Any  # Triton 3.8 unloads the machine code when this is freed
+    launch: Launcher
+
+
+def load(compiled: Any, flat_types: tuple[str, ...]) -> Loaded:
+    """Load onto the current GPU.
 
     Triton's own launcher encodes every descriptor anew on every call, and in 3.6 cannot find one inside a tuple.
     Showing it the signature that the machine code has anyway, flat and with descriptors taken apart, avoids both.
@@ -105,12 +111,22 @@ def load(compiled: Any, flat_types: tuple[str, ...]) -> Callable[[int, int, list
     flat.src = SimpleNamespace(signature=dict(enumerate(flat_types)), constants={})
     if hasattr(flat.metadata, "tensordesc_meta"):
         flat.metadata = flat.metadata._replace(tensordesc_meta=None)
-    run = flat.run
+    return Loaded(flat, _launcher(flat))
 
-    def launch(programs: int, stream: int, arguments: list[Any]) -> None:
-        run(programs, 1, 1, stream, flat.function, flat.packed_metadata, None, None, None, *arguments)
 
-    return launch
+def _launcher(compiled: Any) -> Launcher:
+    """Calls the C function inside Triton's launcher, unless the kernel needs the scratch memory that the rest adds."""
+    run, scratch = compiled.run, (None, None)
+    metadata = (compiled.packed_metadata, None, None, None)  # without launch hooks
+    known = TESTED and not torch.version.hip and not getattr(run, "gsan_enabled", False)
+    if not known or run.global_scratch_size or run.profile_scratch_size:
+        return lambda programs, stream, values: run(programs, 1, 1, stream, compiled.function, *metadata, *values)
+    start, kernel = run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl)
+    if VERSION.startswith("3.6."):
+        before = (*kernel, *scratch, *metadata)
+        return lambda programs, stream, values: start(programs, 1, 1, stream, *before, *values)
+    fixed = (*kernel, *metadata, *scratch, run.arg_annotations, run.kernel_signature)
+    return lambda programs, stream, values: start(programs, 1, 1, stream, *fixed, values)
 
 
 def encoder(compiled: Any, index: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Callable[[int], Any]:

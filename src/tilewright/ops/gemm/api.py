@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tilewright.core.backends import forced_backend
-from tilewright.core.checks import FLOATS, LONGEST, allows_tf32, check_length, check_shape, check_tensor, sum_type
+from tilewright.core.checks import FLOATS, allows_tf32, check_shape, check_tensor, sum_type
 from tilewright.core.operation import Operation, nothing
 from tilewright.ops.gemm import common
-from tilewright.ops.gemm.common import family
+from tilewright.ops.gemm.common import products
 from tilewright.ops.gemm.problem import Options, Tensors, width_after
 
 
@@ -69,11 +69,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation:
     inside the operation, and its gradient arrives in true float32.
     """
     dtype = common.operand_type("x", x, "weight", weight, master_weight=True)
-    if x.ndim < 1 or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
-        raise ValueError(f"x must be [..., K] and weight [N, K], got {list(x.shape)} and {list(weight.shape)}")
+    x_shape, weight_shape = x.shape, weight.shape
+    if len(x_shape) < 1 or len(weight_shape) != 2 or x_shape[-1] != weight_shape[1]:
+        raise ValueError(f"x must be [..., K] and weight [N, K], got {list(x_shape)} and {list(weight_shape)}")
     if bias is not None:
-        _check_bias(bias, x, weight.shape[0])
-    return _product(x, weight.t(), bias, common.activation_name(activation, weight.shape[0]), dtype, dtype, 1)
+        _check_bias(bias, x, weight_shape[0])
+    return _product(x, weight.t(), bias, common.activation_name(activation, weight_shape[0]), dtype, dtype, 1)
 
 
 def _check_bias(bias: Tensor, beside: Tensor, n: int) -> None:
@@ -107,19 +108,12 @@ def _product(
     return result
 
 
-def _run(tensors: Tensors, options: Options, backend: str) -> Any:
-    longest = max(*tensors.a.shape, *tensors.b.shape)
-    if longest > LONGEST:
-        check_length("an axis of a matmul operand", longest)
-    return family.run("matmul", backend, tensors, options)
-
-
 @Operation
 def _matmul(
     a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, out_dtype: torch.dtype, split_k: int, backend: str
 ) -> Tensor:
     options = Options(dtype, out_dtype, "", False, False, split_k, allows_tf32(dtype))
-    result: Tensor = _run(Tensors(a, b, bias), options, backend)[0]
+    result: Tensor = products.run("matmul", backend, Tensors(a, b, bias), options)[0]
     return result
 
 
@@ -141,7 +135,7 @@ def _activated_matmul(
     keep_pre: bool,
 ) -> tuple[Tensor, Tensor]:
     options = Options(dtype, out_dtype, activation, keep_pre, False, split_k, allows_tf32(dtype))
-    out, pre = _run(Tensors(a, b, bias), options, backend)
+    out, pre = products.run("matmul", backend, Tensors(a, b, bias), options)
     return out, pre if keep_pre else nothing(out)
 
 
@@ -166,7 +160,8 @@ def _matmul_into(
 ) -> None:
     bias = None if bias is None else common.apart_from(out, bias)
     tensors = Tensors(common.apart_from(out, a), common.apart_from(out, b), bias, out)
-    _run(tensors, Options(dtype, out.dtype, activation, False, accumulate, split_k, allows_tf32(dtype)), backend)
+    options = Options(dtype, out.dtype, activation, False, accumulate, split_k, allows_tf32(dtype))
+    products.run("matmul", backend, tensors, options)
     torch.autograd.graph.increment_version(out)
 
 

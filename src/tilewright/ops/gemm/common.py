@@ -4,11 +4,17 @@ import torch
 from torch import Tensor
 
 from tilewright.core.backends import Family
-from tilewright.core.checks import FLOATS, HALVES, autocast_type, check_tensor
+from tilewright.core.checks import FLOATS, HALVES, autocast_type, check_length, check_tensor
 from tilewright.core.operation import Operation
 from tilewright.ops.gemm.problem import ACTIVATIONS, GATES, Options, Tensors
 
+
+def _check_lengths(tensors: Tensors) -> None:
+    check_length("an axis of an operand", max(*tensors.a.shape, *tensors.b.shape))
+
+
 family = Family("tilewright.ops.gemm", lambda tensors, options: options.dtype)
+products = Family(family.package, family.problem, _check_lengths)
 
 
 def operand_type(x_name: str, x: Tensor, weight_name: str, weight: Tensor, master_weight: bool) -> torch.dtype:
@@ -18,9 +24,10 @@ def operand_type(x_name: str, x: Tensor, weight_name: str, weight: Tensor, maste
     dtype = autocast_type(x)
     if dtype is not None and weight.dtype != torch.float64:
         return dtype
-    if x.dtype != weight.dtype and not (master_weight and x.dtype in HALVES and weight.dtype == torch.float32):
-        raise TypeError(f"{x_name} is {x.dtype} and {weight_name} is {weight.dtype}; they must have one type")
-    return x.dtype
+    dtype = x.dtype
+    if dtype != weight.dtype and not (master_weight and dtype in HALVES and weight.dtype == torch.float32):
+        raise TypeError(f"{x_name} is {dtype} and {weight_name} is {weight.dtype}; they must have one type")
+    return dtype
 
 
 def activation_name(activation: str | None, width: int) -> str:

@@ -7,19 +7,10 @@ import torch
 from torch import Tensor
 
 from tilewright.core.backends import forced_backend
-from tilewright.core.checks import (
-    FLOATS,
-    INDICES,
-    allows_tf32,
-    check_length,
-    check_offsets,
-    check_shape,
-    check_tensor,
-    sum_type,
-)
+from tilewright.core.checks import FLOATS, INDICES, allows_tf32, check_offsets, check_shape, check_tensor, sum_type
 from tilewright.core.operation import Operation, nothing
 from tilewright.ops.gemm import common
-from tilewright.ops.gemm.common import family
+from tilewright.ops.gemm.common import family, products
 from tilewright.ops.gemm.problem import Options, Tensors, width_after
 
 
@@ -103,9 +94,8 @@ def _check_pair(x: Tensor, grad_output: Tensor, offsets: Tensor) -> torch.dtype:
 
 def _run(function: str, backend: str, tensors: Tensors, options: Options) -> Any:
     assert tensors.offsets is not None
-    check_length("an axis of a grouped operand", max(*tensors.a.shape, *tensors.b.shape))
     check_offsets("offsets", tensors.offsets, tensors.a.shape[0])
-    return family.run(function, backend, tensors, options._replace(tf32=allows_tf32(options.dtype)))
+    return products.run(function, backend, tensors, options._replace(tf32=allows_tf32(options.dtype)))
 
 
 def _linear(
