@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # the interpreter and the compilers make many small objects, and each sweep would visit all of PyTorch
     gc.set_threshold(50_000)
     # A worker takes a few tests at a time. So these long ones go early and apart, or one worker would end up with all.
-    for i, item in enumerate([item for item in items if item.get_closest_marker("compiles")]):
+    for i, item in enumerate([item for item in items if item.get_closest_marker("long")]):
         items.remove(item)
         items.insert(10 * i, item)
     for item in items:

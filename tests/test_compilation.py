@@ -12,6 +12,7 @@ SPILL_BUDGET = 512  # bytes in a whole kernel, with both copies of a consumer an
 OVER_BUDGET = {(90, "attention-options"): 1280, (90, "attention-float32"): 736}
 
 
+@pytest.mark.long
 @pytest.mark.compiles
 @pytest.mark.oldest
 @pytest.mark.timeout(900)

@@ -1,5 +1,7 @@
 """Every case of every family, on every backend that this machine has."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -26,6 +28,18 @@ RUNS = [
 @pytest.mark.parametrize(("case", "name"), RUNS)
 def test_accuracy(case, name):
     assert failures(case, name, DEVICE) == []
+
+
+@pytest.mark.parametrize("faulty_draw", range(3))
+def test_a_fault_in_any_one_draw_breaks_the_rule(faulty_draw):
+    case, calls = next(case for case in CASES if case.ours is tw.matmul and not case.large), []
+
+    def ours(**inputs):
+        calls.append(case.ours(**inputs))  # the truth's call comes first in each draw
+        return calls[-1] * (1.1 if len(calls) == 2 * faulty_draw + 2 else 1)
+
+    assert failures(case, "reference", DEVICE, draws=3) == []
+    assert failures(dataclasses.replace(case, ours=ours), "reference", DEVICE, draws=3)[0].startswith("out is off")
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if not case.large], ids=lambda case: case.name)

@@ -1,5 +1,7 @@
 """Seeded random shapes, strides and options. TILEWRIGHT_TEST_EXAMPLES sets how many for each family."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import assume, given, note
@@ -7,15 +9,28 @@ from hypothesis import strategies as st
 
 from tests.support import DEVICE
 from tests.support.random_cases import FAMILIES, seeded
-from tilewright.verify.accuracy import Maker, differentiated, failures
+from tilewright.verify.accuracy import TYPE_OPTIONS, Maker, differentiated, failures
+
+ENOUGH_ROWS, MOST_DRAWS = 32, 16
 
 
-def every_query_sees_one_key(case):
+def exactly(case):
+    options = {name: value for name, value in case.options.items() if name not in TYPE_OPTIONS}
+    return differentiated(case.plain, case.inputs(Maker(case.dtype, DEVICE)) | options, torch.float64)
+
+
+def every_query_sees_one_key(exact):
     """Then dQ and dK are exactly 0, in plain PyTorch too, and the rule leaves no room for any rounding."""
-    inputs = case.inputs(Maker(case.dtype, DEVICE))
-    return "q" in inputs and not differentiated(case.plain, inputs, torch.float64)["gradient of q"].any()
+    return "gradient of q" in exact and not exact["gradient of q"].any()
 
 
+def draws_for(exact):
+    """The largest of a handful of errors is a matter of luck, so a case with a tiny result is drawn several times."""
+    fewest = min((x.numel() // (x.shape[-1] if x.ndim > 1 else 1) for x in exact.values() if x.numel()), default=1)
+    return min(math.ceil(ENOUGH_ROWS / fewest), MOST_DRAWS)
+
+
+@pytest.mark.long
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("family", FAMILIES)
 @seeded()
@@ -24,6 +39,7 @@ def test_accuracy(family, backend, data):
     case = data.draw(FAMILIES[family])
     assume(case.serves(backend))
     note(case.name)
-    found = failures(case, backend, DEVICE)
-    assume(not found or not every_query_sees_one_key(case))
+    exact = exactly(case)
+    found = failures(case, backend, DEVICE, draws_for(exact))
+    assume(not found or not every_query_sees_one_key(exact))
     assert found == []

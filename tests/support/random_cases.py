@@ -4,14 +4,18 @@ import dataclasses
 import os
 
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 from tests.support import DEVICE
 from tilewright.verify import attention, gemm, sparse
 
 ON_GPU = DEVICE.type == "cuda"
 EXAMPLES = int(os.environ.get("TILEWRIGHT_TEST_EXAMPLES", 40 if ON_GPU else 6))
+
+# Hypothesis mixes in constants from the modules loaded so far, and the cases would then depend on the tests before.
+providers.is_local_module_file = lambda path: False
 
 # How a tensor may lie in memory. What lies around it is NaN, or for integers a wild value.
 LAYOUTS = {
@@ -27,7 +31,8 @@ LAYOUTS = {
 
 
 def seeded(examples=EXAMPLES):
-    return settings(max_examples=examples, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+    chosen = settings(max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    return lambda test: seed(0)(chosen(test))
 
 
 def sizes(*edges, most):

@@ -6,7 +6,7 @@ Our largest error may be twice the yardstick's (three times for gradients), plus
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +22,8 @@ CONSTANTS = ("alibi_slopes",)
 class Maker:
     """Seeded inputs, of order 1: small values would hide wrong ones."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device | str) -> None:
-        self.dtype, self.device, self.generator = dtype, device, torch.Generator().manual_seed(0)
+    def __init__(self, dtype: torch.dtype, device: torch.device | str, seed: int = 0) -> None:
+        self.dtype, self.device, self.generator = dtype, device, torch.Generator().manual_seed(seed)
 
     def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, dtype or self.dtype)
@@ -53,6 +53,12 @@ class Case:
         return backend in self.backends and (half or backend != "hopper")
 
 
+class Outcome(NamedTuple):
+    truth: Tensor
+    yardstick: Tensor
+    result: Tensor
+
+
 def differentiated(function: Callable[..., Any], inputs: Inputs, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
     """The results, and each float input's gradient, with the float inputs first converted to `dtype`."""
     leaves = {
@@ -79,28 +85,35 @@ def largest_error(result: Tensor, truth: Tensor) -> float:
     return error.max().item() if error.numel() else 0.0
 
 
-def failures(case: Case, backend: str, device: torch.device | str) -> list[str]:
-    """What breaks the rule, if anything."""
-    inputs, narrowest = case.inputs(Maker(case.dtype, device)), case.narrowest or case.dtype
-    untyped = inputs | {name: value for name, value in case.options.items() if name not in TYPE_OPTIONS}
-    with tw.backend("reference"):
-        truths = differentiated(case.ours, untyped, torch.float64)
-    yardsticks = differentiated(case.plain, untyped, narrowest)
-    poison_allocator(device)
-    with tw.backend(backend):
-        results = differentiated(case.ours, inputs | case.options)
-    found = []
-    for name, truth in truths.items():
-        if results[name].shape != truth.shape:
-            found.append(f"{name} has shape {list(results[name].shape)}, not {list(truth.shape)}")
+def failures(case: Case, backend: str, device: torch.device | str, draws: int = 1) -> list[str]:
+    """What breaks the rule, if anything. Several draws of the inputs count as one batch."""
+    found, narrowest = [], case.narrowest or case.dtype
+    drawn = [_outcomes(case, backend, Maker(case.dtype, device, 10 * i)) for i in range(draws)]
+    for name in drawn[0]:
+        outcomes = [draw[name] for draw in drawn]
+        if odd := next((x for x in outcomes if x.result.shape != x.truth.shape), None):
+            found.append(f"{name} has shape {list(odd.result.shape)}, not {list(odd.truth.shape)}")
             continue
-        rounding = max(torch.finfo(narrowest).eps, torch.finfo(results[name].dtype).eps, TRUTH_ERROR)
+        truth, yardstick, result = (torch.cat([x.flatten() for x in parts]) for parts in zip(*outcomes, strict=True))
+        rounding = max(torch.finfo(narrowest).eps, torch.finfo(result.dtype).eps, TRUTH_ERROR)
         step = rounding * largest_error(truth.nan_to_num(0, 0, 0), torch.zeros_like(truth))
-        allowed = (3 if name.startswith("gradient") else 2) * largest_error(yardsticks[name], truth) + step
-        error = largest_error(results[name], truth)
+        allowed = (3 if name.startswith("gradient") else 2) * largest_error(yardstick, truth) + step
+        error = largest_error(result, truth)
         if not error <= allowed < torch.inf:
             found.append(f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed")
     return found
+
+
+def _outcomes(case: Case, backend: str, make: Maker) -> dict[str, Outcome]:
+    inputs = case.inputs(make)
+    untyped = inputs | {name: value for name, value in case.options.items() if name not in TYPE_OPTIONS}
+    with tw.backend("reference"):
+        truths = differentiated(case.ours, untyped, torch.float64)
+    yardsticks = differentiated(case.plain, untyped, case.narrowest or case.dtype)
+    poison_allocator(make.device)
+    with tw.backend(backend):
+        results = differentiated(case.ours, inputs | case.options)
+    return {name: Outcome(truth, yardsticks[name], results[name]) for name, truth in truths.items()}
 
 
 def poison_allocator(device: torch.device | str) -> None:
