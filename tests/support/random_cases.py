@@ -4,7 +4,7 @@ import dataclasses
 import os
 
 import torch
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
@@ -31,7 +31,14 @@ LAYOUTS = {
 
 
 def seeded(examples=EXAMPLES):
-    chosen = settings(max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    """A failing case is reported as it was drawn: shrinking it would compile kernels for minutes."""
+    chosen = settings(
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
     return lambda test: seed(0)(chosen(test))
 
 

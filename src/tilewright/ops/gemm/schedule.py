@@ -13,7 +13,7 @@ from tilewright.core.integers import cdiv
 from tilewright.core.target import Target
 from tilewright.ops.gemm.problem import Product
 
-BANDS = (1, 4, 8, 16, 32)
+BANDS = (1, 4, 8, 16, 22, 32)
 PANELS = 8  # of a sparse product's dense operand, walked side by side
 PREFERENCE = 1.03  # for each earlier, larger shape: its lighter traffic pays more on long runs than tuning can see
 LEAST_STEPS = 4  # in a part, when the split is ours to choose

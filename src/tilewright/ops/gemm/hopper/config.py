@@ -21,7 +21,7 @@ MOST_STAGES = 8
 STAGING_BYTES = 16384  # for each consumer
 GATHER_AHEAD_FROM = 4096  # uses of each element; the loader's gather slows a product by about a tenth
 CONFIGS = (
-    Config(128, 256, 700),
+    Config(128, 256, 700, 22),  # a band that divides the 132 programs keeps each on the same rows of A
     Config(256, 128, 680, 8),
     Config(128, 128, 600),
     Config(64, 128, 400),
