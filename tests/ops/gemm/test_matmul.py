@@ -124,6 +124,14 @@ def test_tf32_follows_pytorchs_setting():
         setting.fp32_precision = before
 
 
+def test_a_float32_sigmoid_keeps_the_digits_of_its_slope_near_one():
+    x = torch.linspace(-20, 20, 81, device=DEVICE)[:, None].requires_grad_()
+    with tw.backend("portable"):
+        (slope,) = torch.autograd.grad(tw.matmul(x, torch.ones(1, 1, device=DEVICE), activation="sigmoid").sum(), x)
+    expected = 0.25 / torch.cosh(x.detach().double() / 2) ** 2
+    torch.testing.assert_close(slope.double(), expected, rtol=1e-5, atol=0)
+
+
 def test_the_result_may_be_changed_in_place():
     x, weight = randn(2, 3, 8, grad=True), randn(8, 8)
     changed, plain = tw.linear(x, weight).mul_(2), tw.linear(x, weight) * 2

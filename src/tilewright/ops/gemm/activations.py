@@ -14,6 +14,15 @@ def sigmoid(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def complement(s: tl.tensor, x: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """`1 - s` for `s = sigmoid(x)`. Near 1, subtracting keeps too few digits for a float32 slope."""
+    if F.half_precision:
+        return 1 - s
+    else:
+        return sigmoid(-x, F)
+
+
+@triton.jit
 def value_and_slope(x: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Comparisons are written so that NaN passes through. The compiler drops the slope where it is not used."""
     if F.function == "relu":
@@ -26,17 +35,18 @@ def value_and_slope(x: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor
         return positive * positive, 2 * positive
     elif F.function == "sigmoid":
         s = sigmoid(x, F)
-        return s, s * (1 - s)
+        return s, s * complement(s, x, F)
     elif F.function == "silu":
         s = sigmoid(x, F)
-        return x * s, s * (1 + x * (1 - s))
+        return x * s, s * (1 + x * complement(s, x, F))
     elif F.function == "gelu":
         cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         return x * cdf, cdf + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
     else:
         tl.static_assert(F.function == "gelu_tanh")
-        s = sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x), F)  # (1 + tanh(u)) / 2 = sigmoid(2 u)
-        return x * s, s + x * s * (1 - s) * 1.5957691216057308 * (1 + 0.134145 * x * x)
+        inner = 1.5957691216057308 * x * (1 + 0.044715 * x * x)
+        s = sigmoid(inner, F)  # (1 + tanh(u)) / 2 = sigmoid(2 u)
+        return x * s, s + x * s * complement(s, inner, F) * 1.5957691216057308 * (1 + 0.134145 * x * x)
 
 
 @triton.jit
