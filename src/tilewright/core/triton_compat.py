@@ -18,7 +18,7 @@ from triton.compiler import ASTSource, code_generator
 from tilewright.core.target import Target
 
 VERSION: str = triton.__version__
-TESTED = VERSION.startswith(("3.6.", "3.8."))
+TESTED = VERSION.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 Path = tuple[int, ...]
 Launcher = Callable[[int, int, list[Any]], None]  # takes the programs, the stream and the flat arguments
@@ -70,6 +70,7 @@ def compile_kernel(
     signature = dict(zip(kernel.arg_names, types, strict=True))
     constants = {path: _Fields(x) if dataclasses.is_dataclass(x) else x for path, x in constants.items()}
     hints = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items()}
+    options = {"enable_fp_fusion": True} | options  # Triton's own default changes in 3.10
     with _compiling, _sound_tuple_types():
         return triton.compile(source_type(kernel, signature, constants, hints), target=gpu, options=options)
 

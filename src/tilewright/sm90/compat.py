@@ -1,12 +1,25 @@
 """Every Gluon call that is private or differs between Triton releases."""
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
-__all__ = ["as_blocks", "barrier", "builtin"]
+__all__ = ["as_blocks", "async_load", "barrier", "builtin", "tma_load", "tma_store"]
 
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # among the warps of one partition
+
+def _first(owner: Any, *names: str) -> Any:
+    """The newest name comes first: a retired one may linger only to raise."""
+    return getattr(owner, next((name for name in names if hasattr(owner, name)), names[0]))
+
+
+barrier = _first(gl, "barrier", "thread_barrier")  # among the warps of one partition
+tma_load = _first(tma, "async_load", "async_copy_global_to_shared")
+tma_store = _first(tma, "async_store", "async_copy_shared_to_global")
+async_load = _first(async_copy, "async_load", "async_copy_global_to_shared")  # cp.async
+_reinterpret = _first(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 
 
 @gluon.jit
@@ -14,4 +27,4 @@ def as_blocks(
     buffer: gl.shared_memory_descriptor, tiles: gl.base_value, COUNT: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """The same bytes, as `COUNT` of a descriptor's blocks."""
-    return buffer._reinterpret(tiles.dtype, [COUNT] + tiles.block_type.shape, tiles.layout)
+    return _reinterpret(buffer, tiles.dtype, [COUNT] + tiles.block_type.shape, tiles.layout)

@@ -35,6 +35,16 @@ def column_indices(COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def columns_from(first: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """`first + column_indices`, as one number for each thread plus constants.
+
+    Written plainly, a thread's columns are worked out ahead of the loop that moves `first`, and take a register each.
+    """
+    columns = column_indices(COLUMNS)
+    return (first + (columns & 6)) + (columns & (COLUMNS - 7))
+
+
+@gluon.jit
 def as_operand(values: gl.tensor, DTYPE: gl.constexpr, RESULT_COLUMNS: gl.constexpr) -> gl.tensor:
     """Round an accumulator so that it can be the left side of a product. No value leaves its thread."""
     return gl.convert_layout(values.to(DTYPE), gl.DotOperandLayout(0, mma_layout(RESULT_COLUMNS), 2))

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from tilewright.sm90.compat import barrier
+from tilewright.sm90.compat import barrier, tma_load
 
 
 class Ring(NamedTuple):
@@ -71,7 +71,7 @@ def fetch(ring: Ring, step: gl.tensor, sources: gl.tuple, coordinates: gl.tuple)
     slot = reserve(ring, step)
     mbarrier.expect(ring.full.index(slot), _bytes(sources))
     for i in gl.static_range(len(sources)):
-        tma.async_copy_global_to_shared(sources[i], coordinates[i], ring.full.index(slot), ring.buffers[i].index(slot))
+        tma_load(sources[i], coordinates[i], ring.full.index(slot), ring.buffers[i].index(slot))
 
 
 @gluon.constexpr_function

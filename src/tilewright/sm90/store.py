@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from tilewright.sm90.compat import as_blocks, barrier
+from tilewright.sm90.compat import as_blocks, barrier, tma_store
 from tilewright.sm90.ring import matrix
 
 
@@ -30,7 +30,7 @@ def store_staged(
     matrix(buffer).store(values)
     fence_async_shared()
     barrier()
-    tma.async_copy_shared_to_global(tiles, coordinates, buffer)
+    tma_store(tiles, coordinates, buffer)
 
 
 @gluon.jit

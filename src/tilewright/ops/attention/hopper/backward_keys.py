@@ -188,7 +188,7 @@ def one_step(
         query_sum.add(work.dq, work.job, visit.tile, later, share, F, WHO)
     if given(work.dk):
         weight_grad = transfers.start_products((mine[len(mine) - 1],), incoming)
-    queries = query_block * F.queries + layouts.column_indices(F.queries)
+    queries = layouts.columns_from(query_block * F.queries, F.queries)
     block = score.block_of(work.job, sequence, head, queries, visit.keys)
     products = warpgroup_mma_wait(1 if given(work.dk) else 0, deps=(started,))
 

@@ -82,7 +82,7 @@ def sum_over_keys(
     ring.wait(rings.own[WHO], turn)
     for i in range(gl.maximum(path.steps, 1)):
         head, key_block, masked = walk.visit(job, tile, path, i, F)
-        block = score.block_of(job, tile.sequence, head, queries, key_block * F.keys + layouts.column_indices(F.keys))
+        block = score.block_of(job, tile.sequence, head, queries, layouts.columns_from(key_block * F.keys, F.keys))
         own, k = ring.peek(rings.own[WHO], turn, first + i), ring.acquire(rings.first, first + i)
         started = transfers.start_products(own, k)
         weight_grad = transfers.start_products((own[len(own) - 1],), ring.acquire(rings.second, first + i))

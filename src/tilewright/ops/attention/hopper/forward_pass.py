@@ -40,7 +40,7 @@ from tilewright.sm90.warp import pinned
 def forward_kernel(job: Job, counter: gl.tensor, sources: Sources, rows: Rows, out: Sink, F: gl.constexpr) -> None:
     rings, staging = transfers.rings_by_queries(sources, F), transfers.staging_each(out, F)
     roles.follow_previous_kernel()
-    roles.specialize(consume, load, (job, counter, sources, rings, rows, out, staging, F), F.consumers, 1, 40)
+    roles.specialize(consume, load, (job, counter, sources, rings, rows, out, staging, F), F.consumers, 1, 24)
 
 
 @gluon.jit
@@ -157,7 +157,7 @@ def block_at(
     job: Job, tile: Tile, path: Walk, i: gl.tensor, heads: gl.tensor, queries: gl.tensor, F: gl.constexpr
 ) -> tuple[Block, gl.tensor]:
     head, key_block, masked = walk.visit(job, tile, path, gl.to_tensor(i), F)
-    keys = key_block * F.keys + layouts.column_indices(F.keys)
+    keys = layouts.columns_from(key_block * F.keys, F.keys)
     return score.block_of(
         job, tile.sequence, heads[:, None] if F.stacked_heads > 1 else head, queries[:, None], keys
     ), masked

@@ -9,7 +9,7 @@ from tilewright.ops.attention import score
 from tilewright.ops.attention.job import Job, Sequence
 from tilewright.ops.attention.softmax import Rows
 from tilewright.sm90 import layouts, ring
-from tilewright.sm90.compat import barrier
+from tilewright.sm90.compat import async_load, barrier
 from tilewright.sm90.ring import Ring
 
 SHIFT, LOG_SUM, DELTA, START, END = map(gl.constexpr, range(5))  # the planes; the last two only if `F.planes` is 5
@@ -57,7 +57,7 @@ def copy(
     first, inside = jobs.row_numbers(job, sequence, head, query, F), within < sequence.q_len - query
     sources = rows.stats + first, rows.stats + rows.count + first, rows.delta + first
     for i in gl.static_range(3):
-        async_copy.async_copy_global_to_shared(planes.index(slot * F.planes + i), sources[i] + within, inside)
+        async_load(planes.index(slot * F.planes + i), sources[i] + within, inside)
     async_copy.mbarrier_arrive(queries.full.index(slot), increment_count=False)
 
 

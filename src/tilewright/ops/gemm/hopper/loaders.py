@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from tilewright.core.triton_compat import given
 from tilewright.ops.gemm import tiles
 from tilewright.ops.gemm.tiles import Space, Tile
 from tilewright.sm90 import descriptors, ring
-from tilewright.sm90.compat import as_blocks
+from tilewright.sm90.compat import as_blocks, async_load, tma_load
 from tilewright.sm90.ring import Ring
 
 GATHER_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
@@ -83,7 +83,7 @@ def copy(
             coordinates = descriptors.bounded((), row, tile.k_end, column)
         else:
             coordinates = descriptors.broadcasting(source, tile.outer, inner, row, column)
-        tma.async_copy_global_to_shared(
+        tma_load(
             source, coordinates, stages.full.index(slot), blocks.index(slot * HALVES + half)
         )
 
@@ -109,7 +109,7 @@ def copy_pre(
     for half in gl.static_range(F.halves):
         for consumer in gl.static_range(F.rows // 64):
             block = pre_block(pre, stages, slot, consumer, half, F)
-            tma.async_copy_global_to_shared(pre[half], (tile.row + 64 * consumer, column), full, block)
+            tma_load(pre[half], (tile.row + 64 * consumer, column), full, block)
     if GATHERS:
         async_copy.mbarrier_arrive(full, increment_count=False)
 
@@ -133,6 +133,6 @@ def gather(operand: Operand, rows: gl.tensor, column: gl.tensor, buffer: gl.shar
     """What lies outside arrives as zeros."""
     columns = gl.multiple_of(column, 64) + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, GATHER_LAYOUT))
     pointers = operand.pointer + rows[:, None] * operand.row_stride + columns[None, :]
-    async_copy.async_copy_global_to_shared(
+    async_load(
         buffer, pointers, (rows >= 0)[:, None] & (columns < operand.columns)[None, :], ".cg"
     )
