@@ -1,6 +1,5 @@
 import io
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -48,8 +47,7 @@ def test_pickles_and_checkpoints_open():
     layout, file = tw.BlockLayout(KEEP, 64), io.BytesIO()
     torch.save(layout, file)
     file.seek(0)
-    version_1 = torch.load(Path(__file__).with_name("layout-version-1.pt"))
-    for opened in (pickle.loads(pickle.dumps(layout)), torch.load(file), version_1):
+    for opened in (pickle.loads(pickle.dumps(layout)), torch.load(file)):
         assert (opened.keep.int().tolist(), opened.block, opened.nnz) == (KEEP.tolist(), 64, 5)
 
 

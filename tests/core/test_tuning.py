@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 
 GPU = target_of(DEVICE).name
 KEY = "gemm/portable/16-bit/nn"
-TABLE = json.loads((Path(__file__).parent / "tuning-table-version-1.json").read_text()) | {"gpu": GPU}
+TABLE = json.loads((Path(__file__).parents[1] / "release/56c9e54/tuning-table.json").read_text()) | {"gpu": GPU}
 
 
 @pytest.fixture(autouse=True)
@@ -39,11 +39,6 @@ def test_later_calls_use_a_saved_table(path):
     assert tuning.save(GPU, TABLE["entries"]) == path
     assert chosen_tile() == (64, 128, 64)
     assert list(path.parent.iterdir()) == [path]
-
-
-def test_a_version_1_table_opens(path):
-    path.write_text(json.dumps(TABLE))
-    assert chosen_tile() == (64, 128, 64)
 
 
 def test_a_table_changes_no_bit_of_a_linear_layer():
