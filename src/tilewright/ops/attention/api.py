@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS, INDICES, check_broadcast, check_shape, check_tensor
@@ -219,6 +220,16 @@ def check_scoring(q: Tensor, scale: float | None, softcap: float | None, dropout
         check_shape("sinks", sinks, "[H]", (q.shape[1],))
 
 
+def _draw_seed(device: torch.device) -> Tensor:
+    """Under a memory budget, `torch.compile` draws again in the backward pass. It replays the generator for that only
+    within a checkpoint."""
+
+    def draw() -> Tensor:
+        return torch.randint(2**62, (1,), device=device)
+
+    return checkpoint(draw, use_reentrant=False) if torch.compiler.is_dynamo_compiling() else draw()
+
+
 def _attend(
     t: Tensors,
     batch: int,
@@ -236,7 +247,7 @@ def _attend(
     left, right = band_of(causal, window)
     slopes = None if t.slopes is None else _slopes(t.slopes, t.q, batch)
     q, k, v, (tile, accumulator, out_dtype, saved_dtype) = resolve(precision, t.q, t.k, t.v)
-    seed = torch.randint(2**62, (1,), device=q.device) if dropout > 0 else None
+    seed = _draw_seed(q.device) if dropout > 0 else None
     tensors = (q, k, v, t.bias, t.sinks, slopes, *t[6 : INPUTS - 1], seed)
     settings = (scale, left, right, q_offset, block, softcap, float(dropout), tile, accumulator, saved_dtype, out_dtype)
     results = operation.attention(*tensors, *settings, deterministic, forced_backend())

@@ -83,9 +83,7 @@ def copy(
             coordinates = descriptors.bounded((), row, tile.k_end, column)
         else:
             coordinates = descriptors.broadcasting(source, tile.outer, inner, row, column)
-        tma_load(
-            source, coordinates, stages.full.index(slot), blocks.index(slot * HALVES + half)
-        )
+        tma_load(source, coordinates, stages.full.index(slot), blocks.index(slot * HALVES + half))
 
 
 @gluon.jit
@@ -133,6 +131,4 @@ def gather(operand: Operand, rows: gl.tensor, column: gl.tensor, buffer: gl.shar
     """What lies outside arrives as zeros."""
     columns = gl.multiple_of(column, 64) + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, GATHER_LAYOUT))
     pointers = operand.pointer + rows[:, None] * operand.row_stride + columns[None, :]
-    async_load(
-        buffer, pointers, (rows >= 0)[:, None] & (columns < operand.columns)[None, :], ".cg"
-    )
+    async_load(buffer, pointers, (rows >= 0)[:, None] & (columns < operand.columns)[None, :], ".cg")
