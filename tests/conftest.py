@@ -14,12 +14,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 import tilewright as tw
-from tilewright.core import backends, target
+from tilewright.core import backends
+from tilewright.runtime import target
 
 if DEVICE.type == "cpu" and target.has_triton():
-    from tests.support.interpreter import mend
+    from tests.support.interpreter import prepare
 
-    mend()
+    prepare()
 
 if os.environ.get("TILEWRIGHT_TEST_WITHOUT_HOPPER") == "1":  # as on an A100 or an RTX card
     why_not = backends.why_not_here
@@ -42,6 +43,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if DEVICE.type == "cpu" and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
 
 
 @pytest.fixture(params=AVAILABLE)

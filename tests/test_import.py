@@ -5,6 +5,7 @@ def test_importing_loads_no_extra_and_touches_no_gpu():
     code = """
 import sys, torch, tilewright
 assert not {"transformers", "matplotlib", "typer"} & set(sys.modules)
+assert tilewright.compat.flash_attn.flash_attn_func
 assert not torch.cuda.is_initialized()
 """
     done = run_python("-c", code)

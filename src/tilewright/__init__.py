@@ -5,8 +5,7 @@ from tilewright.core.backends import Explanation, backend, explain
 from tilewright.core.layout import BlockLayout
 from tilewright.ops.attention.api import attention, attention_varlen
 from tilewright.ops.attention.precision import Precision
-from tilewright.ops.gemm.api import linear, matmul
-from tilewright.ops.gemm.grouped import grouped_linear, grouped_weight_grad
+from tilewright.ops.gemm.api import grouped_linear, grouped_weight_grad, linear, matmul
 from tilewright.ops.moe.api import moe
 
 __version__ = "0.1.0"

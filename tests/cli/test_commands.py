@@ -5,6 +5,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+import tilewright as tw
 from tests.support import DEVICE
 from tests.support.process import run_python
 from tilewright.cli import check
@@ -24,6 +25,19 @@ def test_check_without_a_gpu_says_so_and_checks_the_reference():
     done = run_python("-m", "tilewright", "check")
     assert done.returncode == 0, done.stderr
     assert "No GPU was found" in done.stdout and " passed, 0 failed" in done.stdout
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("filters", [["attention/bias-h", "matmul/split-3"], pytest.param([], marks=pytest.mark.slow)])
+def test_check_passes_in_the_interpreter(filters):
+    pytest.importorskip("triton")
+    done = run_python("-m", "tilewright", "check", *filters, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ok     portable" in done.stdout and "Warning" not in done.stderr
+
+
+def test_the_version():
+    assert run("--version").output == f"tilewright {tw.__version__}\n"
 
 
 def test_check_reports_a_wrong_kernel(monkeypatch):

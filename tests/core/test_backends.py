@@ -1,12 +1,16 @@
 import threading
 import warnings
+from unittest import mock
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import tilewright as tw
 from tests.support import DEVICE, randn
-from tilewright.core import backends, target
+from tilewright.cli.main import app
+from tilewright.core import backends, dispatch
+from tilewright.runtime import target
 
 
 def test_explain_names_the_backend_and_why_the_faster_ones_declined():
@@ -48,12 +52,8 @@ def test_a_forced_backend_that_cannot_serve_gives_its_reason():
 
 def test_the_backward_pass_keeps_the_backend_after_the_block(kernels, monkeypatch):
     x, served = randn(8, 8, grad=True), []
-    out, run = tw.linear(x, x), backends.Family.run
-    monkeypatch.setattr(
-        backends.Family,
-        "run",
-        lambda self, name, forced, *rest: served.append(forced) or run(self, name, forced, *rest),
-    )
+    out, run = tw.linear(x, x), dispatch.Entry.__call__
+    monkeypatch.setattr(dispatch.Entry, "__call__", lambda *call: served.append(call[2].backend) or run(*call))
     with tw.backend("reference"):
         out.sum().backward()
     assert served == [kernels, kernels]
@@ -78,31 +78,50 @@ def test_a_compiled_function_follows_the_forced_backend():
         compiled(x, x)
 
 
-def test_gluon_failing_under_an_untested_triton_warns_once_and_uses_portable(monkeypatch):
-    pytest.importorskip("triton")
-    load = backends.importlib.import_module
+@pytest.fixture
+def gluon_fails(monkeypatch):
+    """On a pretended H100. Yields the kernels whose build was tried."""
+    absent_gpu, tried = pytest.importorskip("tests.support.absent_gpu"), []
+    with absent_gpu.planning_only(90):
+        compile_kernel = absent_gpu.triton_compat.compile_kernel
 
-    def without_gluon(name):
-        if name.endswith(".hopper"):
-            raise ImportError("no Gluon")
-        return load(name)
+        def failing(kernel, *rest):
+            if ".hopper." in kernel.fn.__module__:
+                tried.append(kernel)
+                raise AttributeError("module 'tma' has no attribute 'async_load'")
+            return compile_kernel(kernel, *rest)
 
-    monkeypatch.setattr(backends, "why_not_here", lambda *_: None)
-    monkeypatch.setattr(backends.importlib, "import_module", without_gluon)
-    monkeypatch.setattr("tilewright.core.triton_compat.TESTED", False)
-    monkeypatch.setattr(backends, "_choices", {})
-    backends.warn_once.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        served = [tw.explain(tw.matmul, randn(n, 8), randn(8, 8)).backend for n in (3, 5)]
-    assert served == ["portable", "portable"]
-    assert ["do not build under Triton" in str(warning.message) for warning in caught] == [True]
+        with mock.patch.object(absent_gpu.triton_compat, "compile_kernel", failing):
+            backends.warn_once.cache_clear()
+            yield tried
+
+
+def test_a_failed_build_is_tried_once_and_warned_of_once(gluon_fails):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for n in (3, 64, 200, 4096):
+            x = torch.ones(1, 1, n, 64 if n % 2 else 128, dtype=torch.bfloat16)
+            tw.matmul(x, x.mT), tw.attention(x, x, x, causal=n > 64)
+        explanation = tw.explain(tw.attention, x, x, x)
+    assert len(gluon_fails) == 2 and explanation.backend == "portable"
+    assert "do not build under Triton" in explanation.declined["hopper"]
+    (message,) = [str(warning.message) for warning in caught]
+    assert all(
+        part in message for part in (f"Triton {target.triton_version()}", "half the speed", "Upgrade tilewright")
+    )
+
+
+def test_check_says_that_a_build_failed(gluon_fails, monkeypatch):
+    monkeypatch.setattr("tilewright.cli.console.device", lambda: torch.device("cpu"))
+    result = CliRunner().invoke(app, ["check", "matmul/nn", "--backend", "hopper"])
+    assert result.exit_code == 1
+    assert "async_load" in result.output and "hopper kernels do not build under Triton" in result.output
 
 
 @pytest.mark.gpu
 def test_a_gpu_never_gets_the_reference_silently(monkeypatch):
     assert tw.explain(tw.matmul, randn(8, 8), randn(8, 8)).backend != "reference"
     monkeypatch.setattr(target, "has_triton", lambda: False)
-    monkeypatch.setattr(backends, "_choices", {})
+    dispatch.forget_plans()
     with pytest.warns(RuntimeWarning, match="slow reference on the GPU, because Triton is not installed"):
         tw.matmul(randn(8, 8), randn(8, 8))
+    dispatch.forget_plans()

@@ -4,16 +4,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import DEVICE
-from tilewright.core.target import target_of
+from tilewright.runtime.plan import sizes_of
+from tilewright.runtime.target import target_of
 
-ragged = pytest.importorskip("tilewright.core.ragged")
+ragged = pytest.importorskip("tilewright.ops.common.ragged")
 
 
 def assert_cut(values, rows, block):
     offsets = torch.tensor(values, device=DEVICE)
     plan = ragged.Plan(target_of(DEVICE), (offsets,))
-    plan.finish(ragged.cut(plan, plan.inputs[0], rows, block))
-    found = plan.run((offsets,))
+    run = plan.finish(ragged.cut(plan, plan.inputs[0], rows, block))(*sizes_of([offsets]))
+    found = run(offsets)
     bounds = [0]
     for value in [*values[1:], rows]:
         bounds.append(min(max(value, bounds[-1]), rows))

@@ -9,7 +9,7 @@ import torch
 import tilewright as tw
 from tests.support import DEVICE, randn
 from tilewright.core import backends, tuning
-from tilewright.core.target import target_of
+from tilewright.runtime.target import target_of
 
 pytest.importorskip("triton")
 
@@ -74,6 +74,7 @@ def with_record(**changes):
         json.dumps(TABLE | {"entries": {KEY: [{"rows": 64}]}}).encode(),
         with_record(rows=48),
         with_record(band=0),
+        with_record(tflops=10**400),
         with_record(tflops=float("nan")),
         with_record(columns="128"),
         None,

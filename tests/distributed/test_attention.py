@@ -13,7 +13,7 @@ import tilewright as tw
 from tests.distributed.ranks import summed
 from tests.support import relative_error
 from tests.support.calls import Recorder, assert_fakes_are_true
-from tilewright.core.backends import Family
+from tilewright.core.dispatch import Entry
 
 pytestmark = pytest.mark.xdist_group("ranks")
 both_sizes = pytest.mark.parametrize("size", [2, 4])
@@ -154,7 +154,7 @@ def test_fake_results_have_the_real_shapes_and_strides(ranks, strategy):
 
 def overlaps(group, strategy):
     """Notes how many transfers are under way whenever a kernel starts."""
-    flying, under_way, run = set(), [], Family.run
+    flying, under_way, run = set(), [], Entry.__call__
 
     def watched(work):
         handle = mock.Mock(wait=lambda: (work.wait(), flying.remove(handle)))
@@ -166,7 +166,7 @@ def overlaps(group, strategy):
     with (
         mock.patch.object(dist, "batch_isend_irecv", lambda operations: list(map(watched, swap(operations)))),
         mock.patch.object(dist, "all_to_all_single", lambda *args, **kwargs: watched(exchange(*args, **kwargs))),
-        mock.patch.object(Family, "run", lambda *args: (under_way.append(len(flying)), run(*args))[1]),
+        mock.patch.object(Entry, "__call__", lambda *args: (under_way.append(len(flying)), run(*args))[1]),
     ):
         both_passes(partial(tw.distributed.attention, group=group, strategy=strategy, causal=True), tensors, grad)
     assert len(under_way) == 8 and not flying

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tests.support import gradients, randn, relative_error
+from tilewright.distributed import parts
 from tilewright.distributed.ring import pieces_of
 from tilewright.distributed.sharding import chunks_of
-from tilewright.ops.attention import parts
 from tilewright.ops.attention.problem import Options, Tensors
 
 sides = st.none() | st.integers(0, 30)
@@ -68,14 +68,16 @@ def test_merged_parts_are_as_accurate_as_the_whole(backend, scale, softcap):
     grad = torch.randn(whole.shape, generator=torch.Generator().manual_seed(3)).to(whole)
     expected = [truth, *torch.autograd.grad(truth, exact, grad.double())]
     yardsticks = [whole, *gradients(whole, q, k, v)]
-    options = Options(scale, None, 0, None, 0, softcap, 0.0, half, torch.float32, half, wanted=(True,) * 3)
+    options = Options(
+        scale, None, 0, None, 0, softcap, 0.0, half, torch.float32, half, backend=backend, wanted=(True,) * 3
+    )
     q, k, v, sinks = (x.detach() for x in (q, k, v, sinks))
     cut = [(k[:, :, at : at + 48], v[:, :, at : at + 48], options._replace(q_offset=-at)) for at in (96, 0, 48)]
     total = parts.Total(Tensors(q, k, v, sinks=sinks), options)
     for keys, values, moved in cut:
-        total.add(everything, Tensors(q, keys, values), moved, backend)
+        total.add(everything, Tensors(q, keys, values), moved)
     saved = Tensors(q, k, v, out=total.out.to(half), stats=total.stats(), grad=grad)
-    dq, dk, dv = zip(*(parts.gradients(saved, everything, *part, backend) for part in cut), strict=True)
+    dq, dk, dv = zip(*(parts.gradients(saved, everything, *part) for part in cut), strict=True)
     found = [saved.out, sum(x.float() for x in dq), *(torch.cat([*x[1:], x[0]], 2) for x in (dk, dv))]
     assert all(x.isfinite().all() for x in found)
     for i in (0, 3) if scale > 1 else range(4):  # at that scale dQ and dK are 0, plus rounding times the scale

@@ -89,6 +89,16 @@ def test_gpt_oss_gets_one_operation_for_its_gate(backend, dtype, rows):
     assert pre.grad[~finite].isnan().all()
 
 
+@pytest.mark.parametrize("backend", ["portable", "reference"], indirect=True)
+def test_gpt_osss_gate_keeps_a_float32_slopes_digits_where_it_is_open(backend):
+    layer = next(module for module in build("gpt_oss").modules() if hasattr(module, "_apply_gate"))
+    pre = torch.stack([torch.linspace(4, 6.99, 4000), torch.zeros(4000)], 1).to(DEVICE).requires_grad_()
+    exact = pre.detach().double().requires_grad_()
+    experts._activation(layer)(pre).sum().backward()
+    layer._apply_gate(exact).sum().backward()
+    assert (pre.grad.double() - exact.grad)[:, 0].abs().max() <= 3 * torch.finfo(torch.float32).eps
+
+
 def test_a_norm_after_each_expert():
     def one_by_one(layer, x, ids, weights):
         layer.has_post_expert_norm = False

@@ -13,7 +13,7 @@ import tilewright as tw
 from tests.hf import tiny
 from tests.hf.tiny import DECODERS, FAMILIES, assert_same, batch, pair, results, run, tokens
 from tests.support import DEVICE, relative_error
-from tilewright.core.backends import Family
+from tilewright.core.dispatch import Entry
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 MASK_ONLY = ["phimoe", "llama4_text"]
@@ -22,10 +22,10 @@ DOCUMENTS = [(9, 1, 10), (3, 17)]
 
 @contextlib.contextmanager
 def families_reached():
-    with mock.patch.object(Family, "run", autospec=True, side_effect=Family.run) as spy:
+    with mock.patch.object(Entry, "__call__", autospec=True, side_effect=Entry.__call__) as spy:
         reached = set()
         yield reached
-        reached |= {call.args[0].package.split(".")[-1] for call in spy.call_args_list}
+        reached |= {call.args[0].family.name for call in spy.call_args_list}
 
 
 @pytest.mark.parametrize("padding", ["none", "right", "left", "middle"])

@@ -2,6 +2,7 @@
 
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,20 +12,22 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tests.support import DEVICE
 from tests.support.random_cases import EXAMPLES, FAMILIES, seeded
+from tilewright.core import dispatch
 from tilewright.ops.attention.problem import Tensors
+from tilewright.runtime.plan import Plan
 from tilewright.verify.accuracy import Maker, differentiated
 
 planning_only = pytest.importorskip("tests.support.absent_gpu").planning_only
-passes = pytest.importorskip("tilewright.ops.attention.passes")
+passes = pytest.importorskip("tilewright.ops.attention.kernels.passes")
 both_backends = pytest.mark.parametrize("name", ["hopper", "portable"])
 
 
-def assert_the_copy_engine_takes(descriptor, address):
+def assert_tma_takes(descriptor, address, shape, strides):
     """The conditions of cuTensorMapEncodeTiled."""
     size = descriptor.base.element_size()
-    assert address % 16 == 0 and len(descriptor.shape) <= 5 and descriptor.strides[-1] == 1
-    assert all(0 < length <= 2**32 for length in descriptor.shape)
-    assert all(0 < step * size < 2**40 and step * size % 16 == 0 for step in descriptor.strides[:-1])
+    assert address % 16 == 0 and len(shape) <= 5 and strides[-1] == 1
+    assert all(0 < length <= 2**32 for length in shape)
+    assert all(0 < step * size < 2**40 and step * size % 16 == 0 for step in strides[:-1])
     assert all(0 < side <= 256 for side in descriptor.block) and descriptor.block[-1] * size % 16 == 0
 
 
@@ -37,19 +40,19 @@ def test_every_layout_gets_legal_descriptors(family, data):
     note(case.name)
     with planning_only(90) as launches, tw.backend("hopper"):
         differentiated(case.ours, case.inputs(Maker(case.dtype, "cpu")) | case.options)
-    for launch, slots in launches:
-        for _, slot, offset, descriptor in launch.signature.descriptors:
-            assert_the_copy_engine_takes(descriptor, slots[slot].data_ptr() + offset)
+    for launch in launches:
+        for described in launch.descriptors:
+            assert_tma_takes(*described)
 
 
-@pytest.mark.parametrize(("width", "by_copy_engine"), [(20, False), (24, True)])
-def test_the_copy_engine_stores_only_rows_of_whole_16_byte_units(width, by_copy_engine):
+@pytest.mark.parametrize(("width", "by_tma"), [(20, False), (24, True)])
+def test_tma_stores_only_rows_of_whole_16_byte_units(width, by_tma):
     a, b, whole = (torch.empty(64, 64, dtype=torch.bfloat16) for _ in range(3))
     with planning_only(90) as launches, tw.backend("hopper"):
         tw.matmul(a, b[:, :width], out=whole[:, :width])
-    ((launch, slots),) = launches
-    described = [slots[slot].data_ptr() for _, slot, _, _ in launch.signature.descriptors]
-    assert (whole.data_ptr() in described) == by_copy_engine
+    (launch,) = launches
+    described = [address for _, address, _, _ in launch.descriptors]
+    assert (whole.data_ptr() in described) == by_tma
 
 
 def empty(*shape):
@@ -61,7 +64,7 @@ def empty(*shape):
 )
 def test_a_group_that_fills_the_gpu_gets_no_copy_of_dk_for_each_head(group, causal, parts):
     q, k = (torch.empty(4, heads, 4096, 128, dtype=torch.bfloat16, device="meta") for heads in (4 * group, 4))
-    plan = SimpleNamespace(target=SimpleNamespace(multiprocessors=132))
+    plan = SimpleNamespace(target=SimpleNamespace(sms=132))
     options = SimpleNamespace(left=None, right=0 if causal else None)
     assert passes.group_parts(plan, Tensors(q, k, k), options) == parts
 
@@ -94,9 +97,48 @@ def test_200_lengths_need_only_a_few_compilations(name, work):
             out = CHANGING[work](length)
             out.backward(torch.empty_like(out))
             most = len(launches)
-            kernels |= {id(launch.binary) for launch, _ in launches}
+            kernels |= {id(launch.binary) for launch in launches}
             launches.clear()
     assert 0 < len(kernels) <= 3 * most  # for each launch, a few tile shapes and alignments
+
+
+def what_is_launched(work, length):
+    random.seed(length)
+    out = CHANGING[work](length)
+    out.backward(torch.empty_like(out))
+
+
+def without_addresses(launch):
+    numbers = [x[1:] if isinstance(x, tuple) else x for x in launch.values if not (isinstance(x, int) and x > 2**24)]
+    return id(launch.binary), launch.programs, numbers
+
+
+@both_backends
+@pytest.mark.parametrize("work", CHANGING)
+def test_a_plan_for_other_lengths_launches_what_a_new_one_would(name, work):
+    lengths, found = random.Random(0).sample(range(300, 5001), 25), []
+    with planning_only(90) as launches, tw.backend(name):
+        for forget in (lambda: None, dispatch.forget_plans):
+            for length in lengths:
+                forget()
+                what_is_launched(work, length)
+            found.append([without_addresses(launch) for launch in launches])
+            launches.clear()
+    assert found[0] == found[1]
+
+
+@both_backends
+def test_generation_plans_once(name):
+    q, cache = (torch.empty(1, heads, n, 128, dtype=torch.bfloat16) for heads, n in ((8, 1), (2, 600)))
+    with (
+        planning_only(90),
+        tw.backend(name),
+        mock.patch.object(Plan, "finish", autospec=True, side_effect=Plan.finish) as spy,
+    ):
+        for n in range(300, 600):
+            k = cache[:, :, :n].contiguous()
+            tw.attention(q, k, k, causal=True, q_offset=n - 1)
+    assert spy.call_count == 1
 
 
 def wide(*shape, dtype=torch.bfloat16, device=DEVICE):

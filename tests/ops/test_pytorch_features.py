@@ -214,7 +214,7 @@ def test_a_new_thread_and_a_side_stream(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in CALLS if name != "attention-layout"])  # its n is a head size
 def test_lengths_cause_no_recompilation(name):
-    from tilewright.core.launch import binaries
+    from tilewright.runtime.launch import binaries
 
     def run(lengths):
         for n in lengths:

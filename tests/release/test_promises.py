@@ -10,7 +10,7 @@ import tilewright as tw
 from tests.release import surface
 from tests.support import DEVICE, randn
 from tilewright.core import tuning
-from tilewright.core.target import target_of
+from tilewright.runtime.target import target_of
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
 MODULES = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import re
 from types import SimpleNamespace
@@ -12,7 +13,8 @@ import torch
 from triton import knobs
 from triton.backends.nvidia.compiler import CUDABackend
 
-from tilewright.core import backends, launch, target, triton_compat
+from tilewright.core import dispatch
+from tilewright.runtime import launch, target, triton_compat
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
@@ -42,36 +44,54 @@ def keeping_logs():
 
 
 @contextlib.contextmanager
+def pretending(arch, start, encoders):
+    gpu = target.Target(torch.device("cpu"), f"sm_{arch}", arch, 132, SHARED_MEMORY[arch])
+    dispatch.forget_plans()
+    with (
+        mock.patch.object(target, "target_of", lambda device: gpu),
+        mock.patch.object(launch.Launch, "start", start),
+        mock.patch.object(triton_compat, "encoders", lambda compiled: itertools.repeat(encoders)),
+    ):
+        try:
+            yield
+        finally:
+            dispatch.forget_plans()
+
+
+@contextlib.contextmanager
 def absent_gpu(arch):
     """Operations on CPU tensors compile their kernels and launch none. Yields the list of kernels they reach."""
-    gpu = target.Target(torch.device("cpu"), f"sm_{arch}", arch, 132, SHARED_MEMORY[arch])
     reached = []
 
-    def note(self, slots):
+    def note(self, *_):
         if self.binary.compiled not in reached:
             reached.append(self.binary.compiled)
 
-    backends.forget_plans()
-    with (
-        mock.patch.object(target, "target_of", lambda device: gpu),
-        mock.patch.object(launch.Launch, "__call__", note),
-        keeping_logs(),
-    ):
-        try:
-            yield reached
-        finally:
-            backends.forget_plans()
+    with pretending(arch, note, lambda *_: None), keeping_logs():
+        yield reached
+
+
+class Launched(NamedTuple):
+    binary: launch.Binary
+    programs: int
+    values: tuple
+    descriptors: list  # for each: what was planned, and its address, shape and strides in this call
 
 
 @contextlib.contextmanager
 def planning_only(arch):
     """As `absent_gpu`, but nothing is compiled either. Yields the list of launches that would run."""
     launches, compiled = [], SimpleNamespace(metadata=SimpleNamespace(shared=0))
+
+    def note(self, programs, stream, values):
+        pairs = zip(self.values, values, strict=True)
+        descriptors = [(x.descriptor, *value) for x, value in pairs if isinstance(x, launch.Encoded)]
+        launches.append(Launched(self.binary, programs, values, descriptors))
+
     with (
-        absent_gpu(arch),
-        mock.patch.multiple(triton_compat, compile_kernel=lambda *_: compiled, encoder=lambda *_: None),
+        pretending(arch, note, lambda *described: described),
+        mock.patch.object(triton_compat, "compile_kernel", lambda *_: compiled),
         mock.patch.object(launch, "binaries", {}),
-        mock.patch.object(launch.Launch, "__call__", lambda self, slots: launches.append((self, slots.copy()))),
     ):
         yield launches
 

@@ -9,7 +9,7 @@ import torch
 
 import tilewright as tw
 from tests.support.absent_gpu import absent_gpu, report
-from tilewright.ops.gemm import candidates
+from tilewright.ops.gemm.kernels import candidates
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -33,8 +33,9 @@ def packed():
 
 def every_tile_shape(backend, dtype):
     a = torch.empty(512, 512, dtype=dtype)
-    for config in candidates.legal(backend, dtype):
-        candidates.bind(backend, config, a, a.T)()
+    loop = candidates.main_loop(backend)
+    for tiling in candidates.legal(loop, dtype):
+        candidates.bind(loop, tiling, a, a.T)()
 
 
 def linear(_):

@@ -1,4 +1,4 @@
-"""Mends Triton's CPU interpreter, which computes on bfloat16's raw bits and truncates where a GPU rounds."""
+"""Makes Triton's CPU interpreter faster, and has it check every access."""
 
 import dataclasses
 import functools
@@ -8,61 +8,13 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder as Builder
-from triton.runtime.interpreter import TensorHandle
-
-from tilewright.core.arguments import Double, Stride
-from tilewright.core.plan import Plan
 
 
-def widened(value):
-    if value.dtype.scalar != tl.bfloat16:
-        return value
-    return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-
-
-def rounded(array):
-    array = np.ascontiguousarray(array, np.float32)
-    bits = array.view(np.uint32)
-    nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return TensorHandle(np.where(np.isnan(array), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16)
-
-
-def mend():
-    cast, binary, convert = Builder.cast_impl, Builder.binary_op, Builder.create_fp_to_fp
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def mended_cast(self, value, to):
-        return rounded(widened(value).data) if to.scalar == tl.bfloat16 else cast(self, widened(value), to)
-
-    def mended_convert(self, value, to, rounding):
-        if to.scalar == tl.bfloat16 and rounding != interpreter._ir.ROUNDING_MODE.RTZ:
-            return rounded(widened(value).data)
-        return convert(self, value, to, rounding)
-
-    def mended_binary(self, left, right, operation):
-        if left.dtype.scalar != tl.bfloat16:
-            return binary(self, left, right, operation)
-        result = operation(widened(left).data, widened(right).data)
-        return TensorHandle(result, tl.int1) if result.dtype == bool else rounded(result)
-
-    def mended_dot(self, a, b, total, *_):  # in float64, because NumPy's order of summation follows the shapes
-        product = widened(a).data.astype(np.float64) @ widened(b).data.astype(np.float64)
-        return TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
-
-    def mended_patch_tensor(tensor, scope):  # in 3.6, a loop with a run-time bound fails under recent NumPy
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    Builder.cast_impl, Builder.create_fp_to_fp, Builder.binary_op = mended_cast, mended_convert, mended_binary
-    Builder.create_dot = mended_dot
-    Builder.get_bf16 = lambda self, value: rounded(np.array([value]))
-    interpreter._patch_lang_tensor = mended_patch_tensor
+def prepare():
     patch_once_a_launch()
     skip_idle_work()
     remember_shapes()
-    pass_wide_scalars_whole()
     check_bounds()
-    np.seterr(all="ignore")  # a GPU does not warn about the infinities that the kernels count on
 
 
 def patch_once_a_launch():
@@ -114,20 +66,6 @@ def remember_shapes():
         vars(self).update(known[type.name], handle=handle, type=type, dtype=type.scalar)
 
     tl.block_type.__init__, tl.tensor.__init__ = typed, made
-
-
-def pass_wide_scalars_whole():
-    """The interpreter types a scalar by its value. Compiled, a `Double` and a `Stride` always have 64 bits."""
-    convert, resolver = interpreter._implicit_cvt, Plan._resolver
-
-    def converted(argument, *rest, **more):
-        if isinstance(argument, (Double, Stride)):
-            numpy_type, dtype = (np.float64, tl.float64) if isinstance(argument, Double) else (np.int64, tl.int64)
-            return tl.tensor(TensorHandle(np.array([argument], numpy_type), dtype), dtype)
-        return convert(argument, *rest, **more)
-
-    interpreter._implicit_cvt = converted
-    Plan._resolver = lambda self, value: (lambda slots: value) if isinstance(value, Stride) else resolver(self, value)
 
 
 def check_bounds():

@@ -11,9 +11,12 @@ import typer
 
 from tilewright.cli import console as shared
 from tilewright.cli.console import console
-from tilewright.core.target import interpreting
+from tilewright.core.dispatch import BuildError, failed_build
+from tilewright.runtime.target import interpreting
 from tilewright.verify.accuracy import failures
 from tilewright.verify.cases import CASES
+
+DID_NOT_BUILD = "It does not build"
 
 
 def check(
@@ -39,15 +42,18 @@ def check(
     runs = [(case.name, name) for case in cases for name in backends or ["reference"] if case.serves(name)]
     if not runs:
         shared.fail("none of these cases can run on this machine")
-    failed = 0
+    failed, unbuilt = 0, False
     workers = 1 if slow else _workers(len(runs))
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         results = pool.map(_run, runs) if workers > 1 else map(_run, runs)
         for (case, name), problems in zip(shared.progress(runs, "Checking"), results, strict=True):
             failed += bool(problems)
+            unbuilt |= name == "hopper" and any(problem.startswith(DID_NOT_BUILD) for problem in problems)
             console.print(f"{'FAILED' if problems else 'ok':6} {name:9} {case}", style="red" if problems else None)
             for problem in problems:
                 console.print(f"       {problem}", soft_wrap=True)
+    if unbuilt:
+        console.print(failed_build("hopper"), style="red", soft_wrap=True)
     console.print(f"{len(runs) - failed} passed, {failed} failed, in {time.perf_counter() - start:.0f} s")
     raise typer.Exit(1 if failed else 0)
 
@@ -61,5 +67,7 @@ def _workers(runs: int) -> int:
 def _run(run: tuple[str, str]) -> list[str]:
     try:
         return failures(CASES[run[0]], run[1], shared.device())
-    except Exception as error:  # one kernel that does not build should not hide the state of the others
+    except BuildError as error:
+        return [f"{DID_NOT_BUILD}: {error.__cause__!r}"]
+    except Exception as error:  # one case that fails should not hide the state of the others
         return [f"{type(error).__name__}: {error}"]

@@ -12,7 +12,7 @@ from rich.progress import track
 
 import tilewright as tw
 from tilewright.core.backends import BACKENDS, why_not_here
-from tilewright.core.target import has_triton
+from tilewright.runtime.target import has_triton
 
 T = TypeVar("T")
 

@@ -1,7 +1,10 @@
 """The command line."""
 
+from typing import Annotated
+
 import typer
 
+import tilewright as tw
 from tilewright.cli.bench.command import bench
 from tilewright.cli.check import check
 from tilewright.cli.tune import tune
@@ -15,3 +18,18 @@ app = typer.Typer(
 app.command()(check)
 app.command()(bench)
 app.command()(tune)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"tilewright {tw.__version__}")
+        raise typer.Exit()
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and stop.")
+    ] = False,
+) -> None:
+    pass

@@ -10,15 +10,15 @@ from tilewright.cli import console as shared
 from tilewright.cli import timing
 from tilewright.cli.console import console
 from tilewright.core import tuning
-from tilewright.core.integers import round_up
-from tilewright.core.target import Target, target_of
+from tilewright.runtime.integers import round_up
+from tilewright.runtime.target import Target, target_of
 
 NOISE = 1.03  # a band must win by more than this to replace the built-in one
 LARGEST_ERROR = {torch.bfloat16: 4e-3, torch.float32: 1e-5}  # relative to the reference, in norm
 
 
 def tune() -> None:
-    """Measure every matmul configuration on this GPU, and keep the results for later calls."""
+    """Measure every matmul tiling on this GPU, and keep the results for later calls."""
     target, backends = target_of(shared.device()), shared.kernel_backends(None)
     console.print(shared.describe_machine())
     if target is None or target.interpreted or not backends:
@@ -42,9 +42,10 @@ def tune() -> None:
 
 def search(target: Target, backend: str, dtype: torch.dtype, layout: str) -> tuple[str, list[dict[str, float]]]:
     """Each tile shape's best band and speed, on a product that fills every wave."""
-    from tilewright.ops.gemm import candidates
+    from tilewright.ops.gemm.kernels import candidates
 
-    m, n, k = round_up(64 * target.multiprocessors, 256), 8192, 4096 if dtype.itemsize == 2 else 512
+    loop = candidates.main_loop(backend)
+    m, n, k = round_up(64 * target.sms, 256), 8192, 4096 if dtype.itemsize == 2 else 512
     generator = torch.Generator(target.device).manual_seed(0)
 
     def operand(rows: int, columns: int, transposed: bool) -> torch.Tensor:
@@ -55,14 +56,14 @@ def search(target: Target, backend: str, dtype: torch.dtype, layout: str) -> tup
     a, b = operand(m, k, layout[0] == "t"), operand(k, n, layout[1] == "t")
     with tw.backend("reference"):
         expected = tw.matmul(a, b, out_dtype=torch.float32)
-    calls = {config: candidates.bind(backend, config, a, b) for config in candidates.legal(backend, dtype)}
-    for config, call in calls.items():
+    calls = {tiling: candidates.bind(loop, tiling, a, b) for tiling in candidates.legal(loop, dtype)}
+    for tiling, call in calls.items():
         error = ((call() - expected).norm() / expected.norm()).item()
         if not error < LARGEST_ERROR[dtype]:
-            shared.fail(f"{backend} computes wrong results with {config} (error {error:.2g}); no table was written")
+            shared.fail(f"{backend} computes wrong results with {tiling} (error {error:.2g}); no table was written")
     times, measured = timing.side_by_side(dict(calls), rounds=6, round_ms=5.0), []
-    for usual in candidates.built_in(backend, dtype):
+    for usual in loop.built_in(dtype):
         best = min((c for c in times if (c.rows, c.columns) == (usual.rows, usual.columns)), key=times.__getitem__)
         best = best if times[best] * NOISE < times[usual] else usual
         measured.append(dataclasses.replace(best, tflops=round(2 * m * n * k / times[best] / 1e9, 1)))
-    return candidates.table_key(backend, a, b), [dataclasses.asdict(config) for config in measured]
+    return candidates.table_key(backend, a, b), [dataclasses.asdict(tiling) for tiling in measured]

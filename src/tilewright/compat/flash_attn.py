@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.core.checks import FLOATS, check_shape, check_tensor
+from tilewright.core.checks import FLOATS, check_shape, check_tensor, integer
 from tilewright.ops.attention.api import attention, attention_varlen
 
 
@@ -17,7 +17,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Tensor, Tensor] | No
     dropout, scale, causal, window, softcap, slopes, deterministic, return_attn_probs = tail
     options = {
         "causal": causal,
-        "window": tuple(None if side < 0 else side for side in window),
+        "window": tuple(None if side < 0 else side for side in [integer("window_size", x) for x in window]),
         "scale": scale,
         "softcap": softcap if softcap > 0 else None,
         "alibi_slopes": None if slopes is None else slopes.detach(),

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from tilewright.core.checks import FLOATS, INDICES, check_shape, check_tensor
 from tilewright.ops.attention.api import attention
-from tilewright.ops.gemm.api import matmul
-from tilewright.ops.gemm.grouped import grouped_linear, grouped_weight_grad
+from tilewright.ops.gemm.api import grouped_linear, grouped_weight_grad, matmul
 
 
 def scaled_dot_product_attention(

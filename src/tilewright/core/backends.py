@@ -1,24 +1,18 @@
-"""Which backend serves a call, and why.
-
-A backend is a module named `hopper`, `portable` or `reference` in a family's package. The first two have
-`why_not(target, problem)` and functions `(plan, tensors, options)`; the reference has functions `(tensors, options)`.
-"""
+"""The backends' names, forcing one, and asking which would serve."""
 
 import contextlib
 import functools
-import importlib
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from tilewright.core import target as targets
+from tilewright.runtime import target as targets
 
 BACKENDS = ("hopper", "portable", "reference")
-MOST_PLANS = 2048
 
 
 class _State(threading.local):
@@ -27,7 +21,7 @@ class _State(threading.local):
         self.explaining = False
 
 
-_state = _State()
+state = _State()
 
 
 @contextlib.contextmanager
@@ -38,16 +32,16 @@ def backend(name: str) -> Iterator[None]:
     """
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {name!r}")
-    outer, _state.forced = _state.forced, name
+    outer, state.forced = state.forced, name
     try:
         yield
     finally:
-        _state.forced = outer
+        state.forced = outer
 
 
 def forced_backend() -> str:
     """Empty when the choice is free."""
-    return _state.forced
+    return state.forced
 
 
 @dataclass(frozen=True)
@@ -55,7 +49,7 @@ class Explanation:
     """The backend that serves a call, its configuration, and why each faster backend declined."""
 
     backend: str
-    config: dict[str, Any]
+    config: dict[str, object]
     declined: dict[str, str]
 
     def __str__(self) -> str:
@@ -65,7 +59,7 @@ class Explanation:
         return "\n".join(lines)
 
 
-class _Explained(BaseException):
+class Explained(BaseException):
     """Carries the explanation out of the call, before anything is launched."""
 
 
@@ -75,98 +69,16 @@ def explain(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Explana
     For a module or a function of your own, this describes the first tilewright operation that it reaches.
     """
     gpus = {x.device.index for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor) and x.is_cuda}
-    _state.explaining = True
+    state.explaining = True
     try:
         with torch.random.fork_rng(list(gpus)), torch.no_grad():
             operation(*args, **kwargs)
-    except _Explained as found:
+    except Explained as found:
         explanation: Explanation = found.args[0]
         return explanation
     finally:
-        _state.explaining = False
+        state.explaining = False
     raise ValueError(f"{operation!r} called no tilewright operation")
-
-
-class _Choice(NamedTuple):
-    run: Callable[[Any], Any]
-    explanation: Explanation
-
-
-_choices: dict[Any, _Choice] = {}
-
-
-def forget_plans() -> None:
-    _choices.clear()
-
-
-class Family:
-    """The backends of one package. `problem(tensors, options)` is what their `why_not` judges.
-
-    `check(tensors)` may refuse shapes. It runs only for those that have no plan yet, and so costs later calls nothing.
-    """
-
-    def __init__(
-        self, package: str, problem: Callable[[Any, Any], Any], check: Callable[[Any], None] = lambda tensors: None
-    ) -> None:
-        self.package, self.problem, self.check = package, problem, check
-
-    def run(self, function: str, forced: str, tensors: Any, options: Hashable) -> Any:
-        """Call a backend's `function` on a named tuple of tensors, the first of which decides the device."""
-        described = [x if x is None else (x.shape, x.stride(), x.dtype, x.data_ptr() & 15) for x in tensors]
-        key = (self, function, forced, options, tensors[0].device, *described)
-        choice = _choices.get(key)
-        if choice is None:
-            choice = self._choose(function, forced, tensors, options)
-            if len(_choices) >= MOST_PLANS:
-                _choices.clear()
-            _choices[key] = choice
-        if _state.explaining:
-            raise _Explained(choice.explanation)
-        return choice.run(tensors)
-
-    def _choose(self, function: str, forced: str, tensors: Any, options: Hashable) -> _Choice:
-        self.check(tensors)
-        device = tensors[0].device
-        declined: dict[str, str] = {}
-        for name in BACKENDS[:2]:
-            reason = f"{forced} is forced" if forced not in ("", name) else why_not_here(name, device, bool(forced))
-            if reason is None:
-                found = self._plan(name, function, tensors, options, may_fail=name == "hopper" and not forced)
-                if not isinstance(found, str):
-                    return _Choice(found.run, Explanation(name, found.config, declined))
-                reason = found
-            if forced == name:
-                raise ValueError(f"the {name} backend cannot serve this call: {reason}")
-            declined[name] = reason
-        if device.type == "cuda" and not forced:
-            warn_once(f"tilewright runs its slow reference on the GPU, because {declined['portable']}")
-        reference = getattr(importlib.import_module(f"{self.package}.reference"), function)
-
-        def run(tensors: Any) -> Any:
-            with torch.no_grad(), _without_autocast(device):
-                return reference(tensors, options)
-
-        return _Choice(run, Explanation("reference", {}, declined))
-
-    def _plan(self, name: str, function: str, tensors: Any, options: Hashable, may_fail: bool) -> Any:
-        """The backend's plan, or its reason to decline."""
-        from tilewright.core import plan, triton_compat  # these import Triton
-
-        target = targets.target_of(tensors[0].device)
-        assert target is not None
-        try:
-            module = importlib.import_module(f"{self.package}.{name}")
-            if reason := module.why_not(target, self.problem(tensors, options)):
-                return reason
-            recorded = plan.Plan(target, tensors)
-            recorded.finish(getattr(module, function)(recorded, type(tensors)(*recorded.inputs), options))
-        except Exception as error:
-            if triton_compat.TESTED or not may_fail:
-                raise
-            reason = f"its Gluon kernels do not build under Triton {triton_compat.VERSION}"
-            warn_once(f"tilewright uses the portable backend, because {reason}")
-            return f"{reason}: {type(error).__name__}"
-        return recorded
 
 
 def why_not_here(name: str, device: torch.device, forced: bool = True) -> str | None:
@@ -193,8 +105,3 @@ def why_not_here(name: str, device: torch.device, forced: bool = True) -> str | 
 @functools.cache
 def warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    available = torch.amp.autocast_mode.is_autocast_available(device.type)
-    return torch.autocast(device.type, enabled=False) if available else contextlib.nullcontext()

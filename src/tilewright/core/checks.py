@@ -1,9 +1,14 @@
 """Argument checks that every family shares. All of them can be traced by `torch.compile`."""
 
+import contextlib
+import operator
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from tilewright.runtime.torch_compat import any_autocast
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 HALVES = (torch.bfloat16, torch.float16)
@@ -11,10 +16,17 @@ INDICES = (torch.int32, torch.int64)
 LONGEST = 2**29  # of any one axis; leaves room for sums of coordinates in 32 bits
 
 
+def is_dtensor(value: object) -> bool:
+    """By name, because importing the class takes most of a second."""
+    return type(value).__name__ == "DTensor"
+
+
 def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], beside: Tensor | None = None) -> None:
     """`value` is a dense tensor of one of `dtypes`, on the same device as `beside`."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if is_dtensor(value):
+        raise TypeError(f"{name} is a DTensor, which only linear, matmul and attention take: pass {name}.to_local()")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {value.dtype}")
     if value.layout != torch.strided or value.is_nested:
@@ -40,6 +52,41 @@ def check_broadcast(name: str, value: Tensor, meaning: str, shape: tuple[int, ..
         )
 
 
+def integer(name: str, value: Any) -> int:
+    """Anything that `operator.index` takes."""
+    if isinstance(value, torch.SymInt) or type(value) is int:
+        return value  # type: ignore[return-value]
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__} {value!r}") from None
+
+
+def real(name: str, value: Any, dtype: torch.dtype) -> float:
+    """A number that stays finite in the sums of `dtype`."""
+    if isinstance(value, (Tensor, str)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    largest = 1e308 if dtype == torch.float64 else 1e38  # with room for a change to base 2
+    if not -largest < value < largest:
+        raise ValueError(f"{name} must be finite, and below {largest} in size for {dtype}, got {value}")
+    return float(value)
+
+
+def check_q_offset(q_offset: Any, batch: int, beside: Tensor) -> tuple[int | None, Tensor | None]:
+    """The offset as a number or as a `[B]` tensor."""
+    if isinstance(q_offset, Tensor):
+        check_tensor("q_offset", q_offset, INDICES, beside)
+        offsets = q_offset.expand(batch) if q_offset.ndim == 0 else q_offset
+        check_shape("q_offset", offsets, "[B]", (batch,))
+        return None, offsets
+    if q_offset is None:
+        return None, None
+    q_offset = integer("q_offset", q_offset)
+    if not -LONGEST <= q_offset <= LONGEST:
+        raise ValueError(f"q_offset must be between -2^29 and 2^29, got {q_offset}")
+    return q_offset, None
+
+
 def check_length(name: str, length: int) -> None:
     if length > LONGEST:
         raise ValueError(f"{name} is {length}, and the limit is 2^29")
@@ -60,16 +107,29 @@ def check_offsets(name: str, offsets: Tensor, total: int) -> None:
 
 def autocast_type(operand: Tensor) -> torch.dtype | None:
     """The type that autocast gives this operand, if it is on."""
-    if not torch._C._is_any_autocast_enabled() or operand.dtype == torch.float64:
+    if not any_autocast() or operand.dtype == torch.float64:
         return None
     kind = operand.device.type
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    on = any_autocast() and device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if on else contextlib.nullcontext()
 
 
 def sum_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def reference_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """What a reference computes in: wide enough that only the last rounding counts, where the device has that."""
+    return torch.float32 if dtype in HALVES or device.type == "mps" else torch.float64
+
+
 def allows_tf32(dtype: torch.dtype) -> bool:
-    """Whether PyTorch's matmul setting lets products of this type round their operands to TF32."""
-    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    """Whether PyTorch's matmul setting lets products of this type round their operands to TF32.
+
+    Triton refuses TF32 for most of AMD's GPUs.
+    """
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip

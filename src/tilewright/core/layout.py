@@ -1,10 +1,16 @@
 """`BlockLayout`: which blocks of a matrix exist."""
 
-from typing import Any
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from tilewright.core.checks import integer
+from tilewright.runtime.torch_compat import constant_when_compiled, is_traced, version_of
+
+T = TypeVar("T")
 BLOCKS = (16, 32, 64, 128)
 SHADES = "·░▒▓█"
 DRAWN_SIDE, DRAWN_HEADS = 64, 4
@@ -13,8 +19,8 @@ DRAWN_SIDE, DRAWN_HEADS = 64, 4
 class BlockLayout:
     """The blocks that a block-sparse matrix keeps.
 
-    Its *values* are `[B, nnz, block, block]`, ordered by head, then block row, then block column. A layout does not
-    change: it copies `keep`. Making one reads nothing on the host.
+    Its *values* are `[B, nnz, block, block]`, ordered by head, then block row, then block column. A layout copies
+    `keep`. Making one from a GPU's tensor reads nothing on the host.
 
     Args:
         keep: Boolean or 0/1, as `[R, C]`, `[H, R, C]` or, for attention only, `[B, H, R, C]`.
@@ -26,15 +32,43 @@ class BlockLayout:
             raise TypeError(f"keep must be a tensor, got {type(keep).__name__}")
         if not 2 <= keep.ndim <= 4:
             raise ValueError(f"keep must have shape [R, C], [H, R, C] or [B, H, R, C], got {list(keep.shape)}")
-        if block not in BLOCKS:
+        if (block := integer("block", block)) not in BLOCKS:
             raise ValueError(f"block must be 16, 32, 64 or 128, got {block!r}")
-        self._keep, self._block = (keep != 0).contiguous(), int(block)
-        self._copies = {keep.device: self._keep}
+        with _for_training_too():
+            self._keep = keep.detach().to(torch.bool, copy=True, memory_format=torch.contiguous_format)
+        self._block, self._version = block, -1
         self._nnz: int | None = None
-        if keep.is_cpu and not torch.compiler.is_compiling():
-            if keep.dtype != torch.bool and (keep != self._keep).any():
-                raise ValueError(f"keep must hold only 0 and 1, got {keep[keep != self._keep][0].item()}")
-            self._nnz = _count(self._keep)
+        self._derived: dict[tuple[str, torch.device], Any] = {}
+        on_host = keep.is_cpu and not torch.compiler.is_compiling()
+        if on_host and self.nnz and keep.dtype != torch.bool and _count(keep == 1) != self.nnz:
+            raise ValueError(f"keep must hold only 0 and 1, got {keep[(keep != 1) & self._keep][0].item()}")
+
+    def _follow_changes(self) -> None:
+        """Whatever was worked out from `keep` is dropped if that has been written to."""
+        if (
+            not torch.compiler.is_compiling()
+            and not self._keep.is_inference()
+            and self._version != version_of(self._keep)
+        ):
+            self._version, self._nnz, self._derived = version_of(self._keep), None, {}
+
+    def derived(self, name: str, device: torch.device, make: Callable[[], T]) -> T | None:
+        """What `make` works out from `keep` on a device, made once and then safe on any stream.
+
+        It is `None` under tracing, and during a CUDA graph's capture if it has not been made before.
+        """
+        if torch.compiler.is_compiling() or device.type == "meta":
+            return None
+        self._follow_changes()
+        if (name, device) not in self._derived:
+            if is_traced() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+                return None
+            with _for_training_too():
+                made = make()
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+            self._derived[name, device] = made
+        return self._derived[name, device]
 
     @property
     def keep(self) -> Tensor:
@@ -47,6 +81,7 @@ class BlockLayout:
     @property
     def nnz(self) -> int:
         """The kept blocks of all heads. On a GPU, the first use waits for it."""
+        self._follow_changes()
         if self._nnz is None:
             self._nnz = _count(self._keep)
         return self._nnz
@@ -57,9 +92,10 @@ class BlockLayout:
 
     def keep_on(self, device: torch.device) -> Tensor:
         """`keep`, copied to each device once."""
-        if device not in self._copies:
-            self._copies[device] = self._keep.to(device)
-        return self._copies[device]
+        if device == self._keep.device:
+            return self._keep
+        kept = self.derived("copy", device, lambda: self._keep.to(device))
+        return self._keep.to(device) if kept is None else kept
 
     def to(self, device: torch.device | str | int) -> "BlockLayout":
         keep = self._keep.to(device)
@@ -153,11 +189,15 @@ BlockLayout.__module__ = "tilewright"  # pickles name the public path, which wil
 torch.serialization.add_safe_globals([BlockLayout])
 
 
+@constant_when_compiled
 def _count(keep: Tensor) -> int:
-    return int(keep.sum())
+    return int(keep.count_nonzero())
 
 
-_count._dynamo_marked_constant = True  # type: ignore[attr-defined]  # assume_constant_result, without importing Dynamo
+def _for_training_too() -> contextlib.AbstractContextManager[Any]:
+    """A tensor made under `inference_mode` could never be kept for a backward pass."""
+    needed = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    return torch.inference_mode(False) if needed else contextlib.nullcontext()
 
 
 def check_layout(layout: object) -> None:

@@ -1,95 +1,171 @@
 """Registers functions with PyTorch's dispatcher, and goes around it when nobody is watching.
 
-The dispatcher's path through Python costs more than a small kernel takes. It is needed only while something traces or
-intercepts operations: `torch.compile`, a dispatch mode such as selective checkpointing, or a tensor subclass.
+The dispatcher's path through Python costs more than a small kernel takes. It is needed only while something traces,
+intercepts or profiles operations, and for tensors whose memory is not simply their value.
 """
 
-import inspect
-import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tilewright.core.extras import O, T, from_leaves, leaves
+from tilewright.core.schema import Schema
+from tilewright.runtime import torch_compat
+from tilewright.runtime.torch_compat import in_forward_mode, is_watched, memory_is_value
+
 _library = torch.library.Library("tilewright", "DEF")
-_ORDINARY = (Tensor, torch.nn.Parameter)
+
+Backward = Callable[[T, O, Sequence[Any], tuple[bool, ...]], Sequence[Tensor | None]]
 
 
-class Operation:
-    """`torch.ops.tilewright.<name>`, with a schema read from the function's annotations. Call it positionally.
+class Operation(Generic[T, O]):
+    """`torch.ops.tilewright.<name>`. It is called, like each function given here, with its tensors and its options.
 
-    Its tensors come first, either as separate arguments or all in one list.
+    Args:
+        name: Released, as `arguments` is.
+        arguments: Which of their fields the schema has. See `Schema`.
+        run: Computes the results. One that was not asked for is `None`, which the dispatcher gets as an empty tensor.
+        fake: Gives their shapes, strides and types.
+        flop: Counts two for each multiplication of its matrix products, as PyTorch does.
     """
 
-    def __init__(self, function: Callable[..., Any], name: str = "", mutates: tuple[str, ...] = ()) -> None:
-        self.function, self.name = function, name or function.__name__.lstrip("_")
-        schema = torch.library.infer_schema(function, mutates_args=mutates)
-        _library.define(self.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _library.impl(self.name, function, "CompositeExplicitAutograd")
-        self.registered = getattr(torch.ops.tilewright, self.name).default
-        is_tensor = [p.annotation in (Tensor, Tensor | None) for p in inspect.signature(function).parameters.values()]
-        count = sum(is_tensor)
-        if not all(is_tensor[:count]):
-            raise TypeError(f"the tensors of {self.name} must be its first arguments")
-        self._tensors = operator.itemgetter(slice(count) if count else 0)
-        self._differentiable: Callable[..., Any] = function
+    def __init__(
+        self,
+        name: str,
+        arguments: str,
+        run: Callable[[T, O], Any],
+        fake: Callable[[T, O], Any],
+        flop: Callable[[T, O], int] | None = None,
+    ) -> None:
+        self.name, self.run, self.schema = name, run, Schema(arguments, run)
+        self._outputs = 0  # how many of the results a call returns, if not all
+        self._apply: Callable[..., Any] | None = None
+        grouped = self.schema.grouped
+        _library.define(f"{name}{self.schema}", tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(name, lambda *values: _filled(self._run_any(*grouped(values))), "CompositeExplicitAutograd")
+        packet = getattr(torch.ops.tilewright, name)
+        self.registered = packet.default
+        torch.library.register_fake(self.registered, lambda *values: _filled(fake(*grouped(values))), lib=_library)
+        if flop is not None:
+            torch_compat.register_flop_formula(packet, lambda *values, out_val=None: flop(*grouped(values)))
 
-    def fake(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Decorates the function that gives the results' shapes, strides and types."""
-        torch.library.register_fake(self.registered, function, lib=_library)
-        return function
+    def __call__(self, tensors: T, options: O) -> Any:
+        if in_forward_mode():
+            _refuse_tangents(tensors)
+        if torch.compiler.is_compiling():
+            return self._dispatch(tensors, options)
+        direct, recorded = not is_watched(), False
+        for x in leaves(tensors):
+            if x is not None:
+                direct, recorded = direct and memory_is_value(x), recorded or x.requires_grad
+        if recorded and torch.is_grad_enabled():
+            if self._apply is None:
+                return self._refusing(tensors, options)
+            if direct:
+                return self._apply(tensors, options)
+        if direct:
+            return self._returned(self.run(tensors, options))
+        if any(x is not None and torch_compat.is_batched_gradient(x) for x in leaves(tensors)):
+            raise RuntimeError("tilewright's operations cannot take is_grads_batched=True: loop over the gradients")
+        return self._dispatch(tensors, options)
 
-    def differentiate(self, remember: Callable[..., None], backward: Callable[..., Any]) -> None:
-        """`remember(ctx, inputs, output)` and `backward(ctx, *grads)`, as for an `autograd.Function`."""
-        torch.library.register_autograd(self.registered, backward, setup_context=remember, lib=_library)
+    def differentiate(
+        self, of: str, save: Callable[[T, O, Any], T], backward: Backward[T, O], outputs: int = 1
+    ) -> None:
+        """Without this, asking for a gradient raises, which is what the steps of a backward pass need.
 
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            output = self.function(*inputs)
-            remember(ctx, inputs, output)
-            return output
+        Args:
+            of: The tensors that get gradients. The extras follow them.
+            save: From the tensors, the options and the results, to the tensors that `backward` gets.
+            backward: Also gets the outputs' gradients, and which of `of` want one. Returns a gradient for each of `of`.
+            outputs: How many of the results are for the caller. The others are only for `save`.
+        """
+        self._outputs, schema, names = outputs, self.schema, of.split()
+        places = [schema.tensors._fields.index(name) for name in names]
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        node: Any = type(self.name.title().replace("_", ""), (torch.autograd.Function,), methods)
-        self._differentiable = node.apply
+        def remember(ctx: Any, tensors: T, options: O, results: Any) -> None:
+            ctx.options = options
+            ctx.save_for_backward(*leaves(save(tensors, options, results)))
+            ctx.set_materialize_grads(False)
 
-    def refuse_gradients(self) -> None:
-        """For the steps of a backward pass: differentiating them raises."""
-        self._differentiable = self._refusing
+        def gradients(ctx: Any, grads: Sequence[Any], wanted: tuple[bool, ...]) -> Sequence[Tensor | None]:
+            if all(grad is None for grad in grads):
+                return [None] * len(wanted)
+            return backward(from_leaves(schema.tensors, ctx.saved_tensors), ctx.options, grads, wanted)
 
-    def _refusing(self, *inputs: Any) -> Any:
+        def forward(ctx: Any, call: tuple[T, O], *_: Tensor | None) -> Any:
+            results = self.run(*call)
+            remember(ctx, *call, results)
+            return self._returned(results)
+
+        def set_up(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            remember(ctx, *schema.grouped(inputs), output)
+            if isinstance(output, tuple):
+                ctx.mark_non_differentiable(*output[outputs:])
+
+        def in_schema_order(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
+            needs = dict(zip(schema.names, ctx.needs_input_grad, strict=False))
+            found = gradients(ctx, grads[:outputs], (*map(needs.__getitem__, names), *(needs.get("extras") or ())))
+            by_name = dict(zip(names, found, strict=False)) | {"extras": list(found[len(names) :]) or None}
+            return tuple(by_name.get(name, [] if need == [] else None) for name, need in needs.items())
+
+        def in_call_order(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+            return None, *gradients(ctx, grads, ctx.needs_input_grad[1:])
+
+        torch.library.register_autograd(self.registered, in_schema_order, setup_context=set_up, lib=_library)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(in_call_order)}
+        apply = torch_compat.direct_apply(type(self.name.title().replace("_", ""), (torch.autograd.Function,), methods))
+        self._apply = lambda t, options: apply((t, options), *[t[i] for i in places], *getattr(t, "extras", None) or ())
+
+    def _returned(self, results: Any) -> Any:
+        if not self._outputs or isinstance(results, Tensor):
+            return results
+        return results[0] if self._outputs == 1 else results[: self._outputs]
+
+    def _dispatch(self, tensors: T, options: O) -> Any:
+        return self._returned(self.registered(*self.schema.flat(tensors, options)))
+
+    def _run_any(self, tensors: T, options: O) -> Any:
+        names = [*self.schema.tensors._fields, *["extras"] * len(leaves(tensors))]
+        return self.run(from_leaves(type(tensors), list(map(_in_memory, names, leaves(tensors)))), options)
+
+    def _refusing(self, tensors: T, options: O) -> Any:
         with torch.no_grad():
-            results = self(*inputs)
-        sources = [x for x in self._tensors(inputs) if x is not None and x.requires_grad]
+            results = self(tensors, options)
+        sources = [x for x in leaves(tensors) if x is not None and x.requires_grad]
         if isinstance(results, Tensor):
             return _Refusal.apply(results, *sources)
-        return type(results)(_Refusal.apply(result, *sources) for result in results)
+        return type(results)(None if x is None else _Refusal.apply(x, *sources) for x in results)
 
-    def _refuse_tangents(self, inputs: tuple[Any, ...]) -> None:
-        """PyTorch would drop them without a word, which reads as a derivative of 0."""
-        for x in self._tensors(inputs):
-            if x is not None and forward_ad.unpack_dual(x).tangent is not None:
-                raise RuntimeError("tilewright's operations have no forward-mode derivative: use backward passes")
 
-    def __call__(self, *inputs: Any) -> Any:
-        if forward_ad._current_level >= 0:
-            self._refuse_tangents(inputs)
-        if torch.compiler.is_compiling():
-            return self.registered(*inputs)
-        watched = (
-            torch._C._len_torch_dispatch_stack()
-            or torch._C._are_functorch_transforms_active()
-            or torch._C._is_tracing()
+def _filled(results: Any) -> Any:
+    """A schema cannot return `None` in place of a tensor."""
+    if not isinstance(results, tuple):
+        return results
+    return tuple(results[0].new_empty(0) if x is None else x for x in results)
+
+
+def _in_memory(name: str, x: Tensor | None) -> Tensor | None:
+    if x is None or not x.numel() or memory_is_value(x):
+        return x
+    if torch_compat.is_known_zero(x):
+        return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+    if not x.untyped_storage().nbytes():
+        raise ValueError(
+            f"the tensor {name}, of shape {list(x.shape)}, has no memory: its storage was resized to 0, as FSDP "
+            "leaves a weight outside its own module's forward pass"
         )
-        recorded = False
-        for x in self._tensors(inputs):
-            if x is not None:
-                watched = watched or type(x) not in _ORDINARY or x.is_meta
-                recorded = recorded or x.requires_grad
-        if recorded and torch.is_grad_enabled() and (not watched or self._differentiable == self._refusing):
-            return self._differentiable(*inputs)
-        return (self.registered if watched else self.function)(*inputs)
+    return x.resolve_neg()
+
+
+def _refuse_tangents(tensors: tuple[Any, ...]) -> None:
+    """PyTorch would drop them without a word, which reads as a derivative of 0."""
+    for x in leaves(tensors):
+        if x is not None and forward_ad.unpack_dual(x).tangent is not None:
+            raise RuntimeError("tilewright's operations have no forward-mode derivative: use backward passes")
 
 
 class _Refusal(torch.autograd.Function):
@@ -102,6 +178,7 @@ class _Refusal(torch.autograd.Function):
         raise RuntimeError("tilewright's operations are differentiable only once: they have no second derivative")
 
 
-def nothing(like: Tensor) -> Tensor:
-    """What an operation returns in place of a result that was not asked for; a schema cannot return `None`."""
-    return torch.empty(0, dtype=like.dtype, device=like.device)
+def spread_over(wanted: Sequence[bool], found: Sequence[Tensor]) -> list[Tensor | None]:
+    """A backward operation returns only the gradients that are wanted. This puts them in their places."""
+    remaining = iter(found)
+    return [next(remaining) if want else None for want in wanted]

@@ -7,7 +7,6 @@ The user's table comes first, then one shipped for this GPU, then the built-in r
 
 import functools
 import json
-import math
 import os
 import re
 import tempfile
@@ -15,7 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tilewright.core.backends import forget_plans, warn_once
+from tilewright.core.backends import warn_once
+from tilewright.core.dispatch import forget_plans
 
 VERSION = 1
 SHIPPED = Path(__file__).parent.parent / "tables"
@@ -97,7 +97,7 @@ def _validated(table: Any, gpu: str) -> Entries:
 
 
 def _is_record(record: Any) -> bool:
-    return isinstance(record, dict) and all(type(x) in (int, float) and 0 < x < math.inf for x in record.values())
+    return isinstance(record, dict) and all(type(x) in (int, float) and 1e-6 < x < 1e9 for x in record.values())
 
 
 def _ignore(path: Path, reason: str) -> None:

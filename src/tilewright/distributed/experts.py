@@ -8,17 +8,19 @@ from torch import Tensor
 
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS, check_tensor
-from tilewright.core.integers import cdiv
 from tilewright.distributed import groups
 from tilewright.distributed.groups import Group
-from tilewright.ops.gemm.common import needs_gradient
+from tilewright.ops.gemm.checks import needs_gradient
 from tilewright.ops.moe import api, unfused
+from tilewright.ops.moe.problem import Combined, Options
 from tilewright.ops.moe.routing import route
+from tilewright.runtime.integers import cdiv
+from tilewright.runtime.torch_compat import never_compiled
 
-GRAIN = 256  # arrivals are padded to a multiple of it, so that their sizes recur and their launch plans are reused
+GRAIN = 256  # arrivals are padded to a multiple of it, so that their sizes recur
 
 
-@groups.never_compiled
+@never_compiled
 def moe(
     x: Tensor,
     expert_ids: Tensor,
@@ -41,7 +43,7 @@ def moe(
     """
     group = groups.resolve(group)
     check_tensor("x", x, FLOATS)
-    rank, ranks, backend = group.rank(), group.size(), forced_backend()
+    rank, ranks, options = group.rank(), group.size(), Options(forced_backend())
     try:
         dtype, name = api.check_arguments(x, expert_ids, expert_weights, up, down, up_bias, down_bias, activation)
     except (TypeError, ValueError) as error:  # the other ranks must hear of it, or they would wait for this one
@@ -59,12 +61,12 @@ def moe(
     room = cdiv(sum(received), GRAIN) * GRAIN
     ids = torch.empty_like(tokens).scatter_(0, rows.flatten().long(), expert_ids.flatten().int())
     ids = _exchange(ids[:, None], sent, received, room, group, -1) - rank * held
-    arrived = _Exchange.apply(unfused.spread(x.to(dtype), tokens, rows, offsets, backend), sent, received, room, group)
+    leaving = unfused.spread(unfused.Spread(rows, offsets, x.to(dtype), tokens), options)
+    arrived = _Exchange.apply(leaving, sent, received, room, group)
     whole = torch.ones_like(ids, dtype=torch.float32)
     values = api.moe(arrived, ids, whole, up, down, up_bias=up_bias, down_bias=down_bias, activation=activation)
     values = _Exchange.apply(values, received, sent, tokens.shape[0], group)
-    out: Tensor = unfused.combine(values, expert_weights, rows, offsets, backend)
-    return out
+    return unfused.combine(Combined(values, expert_weights, rows, offsets), options)
 
 
 def _exchange(rows: Tensor, sent: list[int], received: list[int], room: int, group: Group, filler: int = 0) -> Tensor:

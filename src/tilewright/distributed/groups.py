@@ -1,12 +1,14 @@
 """Process groups, and the check that their ranks agree. Unchecked, a collective on unequal sizes hangs."""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from tilewright.runtime.torch_compat import assert_on_device
 
 if TYPE_CHECKING or dist.is_available():
     Group = dist.ProcessGroup
@@ -14,8 +16,6 @@ else:  # some builds of PyTorch have no torch.distributed
     Group = object
 
 DESCRIPTION_BYTES = 512
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _checked: set[str] = set()
 
@@ -28,15 +28,6 @@ def resolve(group: Group | None) -> Group:
         hint = " (new_group returns an integer on the ranks that it leaves out)" if isinstance(found, int) else ""
         raise TypeError(f"group must be a ProcessGroup that this rank is in, got {type(found).__name__}{hint}")
     return found
-
-
-def never_compiled(function: Function) -> Function:
-    """`torch.compiler.disable`, without importing the compiler before it is used."""
-    return torch._compile._disable_dynamo(function)  # type: ignore[return-value]
-
-
-def named(name: Any) -> Group:
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
 
 
 def describe(**facts: Any) -> str:
@@ -80,7 +71,7 @@ def agree(operation: str, group: Group, device: torch.device, description: str) 
         _checked.add(group.group_name)
     else:
         message = f"the ranks gave tilewright.distributed.{operation} unequal sizes; TILEWRIGHT_CHECK=1 shows them"
-        torch._assert_async((everyone == everyone[0]).all(), message)
+        assert_on_device((everyone == everyone[0]).all(), message)
 
 
 def agree_and_share(operation: str, group: Group, description: str, numbers: Tensor) -> list[list[int]]:

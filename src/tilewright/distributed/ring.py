@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
+from tilewright.distributed import parts
 from tilewright.distributed.groups import Group, Transfers
 from tilewright.distributed.sharding import check_halves, chunks_of
-from tilewright.ops.attention import parts
 from tilewright.ops.attention.problem import Options, Tensors, empty_like
 
 ALL = slice(None)
@@ -115,7 +115,7 @@ def _finishing() -> Iterator[Transfers]:
         transfers.finish()
 
 
-def forward(group: Group, t: Tensors, options: Options, backend: str) -> tuple[Tensor, Tensor]:
+def forward(group: Group, t: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     """The unrounded result, and the statistics."""
     check_halves("q", t.q.shape[2], group.size())
     check_halves("k", t.k.shape[2], group.size())
@@ -124,11 +124,11 @@ def forward(group: Group, t: Tensors, options: Options, backend: str) -> tuple[T
         for step, operands in _visit(group, t, options, transfers):
             for piece in step.pieces:
                 k, v = (x[:, :, piece.keys] for x in operands)
-                total.add(piece.rows, Tensors(t.q[:, :, piece.rows], k, v), piece.applied_to(options), backend)
+                total.add(piece.rows, Tensors(t.q[:, :, piece.rows], k, v), piece.applied_to(options))
     return total.out, total.stats()
 
 
-def backward(group: Group, t: Tensors, options: Options, backend: str) -> list[Tensor]:
+def backward(group: Group, t: Tensors, options: Options) -> list[Tensor]:
     wide = sum_type(options.tile)
     dq, *own = (empty_like(x, wide).zero_() for x in (t.q, t.k, t.v))
     arriving: list[Tensor] = []
@@ -144,7 +144,7 @@ def backward(group: Group, t: Tensors, options: Options, backend: str) -> list[T
             shares = own if at_home else [x.new_zeros(x.shape, dtype=wide) for x in operands]  # none without pieces
             for piece in step.pieces:
                 k, v = (x[:, :, piece.keys] for x in operands)
-                found = parts.gradients(t, piece.rows, k, v, piece.applied_to(options), backend)
+                found = parts.gradients(t, piece.rows, k, v, piece.applied_to(options))
                 for total, where, share in zip((dq, *shares), (piece.rows, piece.keys, piece.keys), found, strict=True):
                     total[:, :, where].add_(share)
             collect()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewright.distributed import groups
 from tilewright.distributed.groups import Group
+from tilewright.runtime.torch_compat import never_compiled
 
 
 def chunks_of(strategy: str, rank: int, ranks: int) -> tuple[int, ...]:
@@ -50,7 +51,7 @@ def shard(x: Tensor, dim: int, *, group: Group | None = None, strategy: str = "r
     return torch.cat([x.narrow(dim, chunk * size, size) for chunk in own], dim)
 
 
-@groups.never_compiled
+@never_compiled
 def unshard(x: Tensor, dim: int, *, group: Group | None = None, strategy: str = "ring") -> Tensor:
     """The whole sequence, on every rank. A part's gradient is the sum of what the ranks' copies of it get."""
     group = groups.resolve(group)

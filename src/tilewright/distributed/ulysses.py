@@ -4,13 +4,14 @@ A rank's heads go in a few rounds, so that one round computes while the later on
 What a rank gathers has as many elements as what it gave, and is kept for the backward pass in a tensor of that shape.
 """
 
-import torch
+from typing import Any
+
 import torch.distributed as dist
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
 from tilewright.distributed.groups import Group, Transfers
-from tilewright.ops.attention.operation import family
+from tilewright.ops.attention import operation
 from tilewright.ops.attention.problem import Options, Tensors, empty_like
 
 MOST_ROUNDS = 4
@@ -85,26 +86,24 @@ class Rounds:
             place.copy_(received)
 
 
-def forward(
-    group: Group, t: Tensors, options: Options, out_dtype: torch.dtype, backend: str
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+def forward(group: Group, t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The result, and then the statistics, the operands and the result as they were gathered."""
-    out = empty_like(t.q, out_dtype, t.v.shape[3])
-    kept = out.new_empty(out.shape, dtype=options.out)
+    out = empty_like(t.q, options.out_dtype, t.v.shape[3])
+    kept = out.new_empty(out.shape, dtype=options.saved_dtype)
     stats = out.new_empty((2, *out.shape[:3]), dtype=sum_type(options.tile))
     with Rounds(group, t) as rounds:
         q, k, v = rounds.gather(*zip((t.q, t.k, t.v), rounds.counts, strict=True))
         gathered = t._replace(q=q, k=k, v=v)
         for index, arrival in enumerate(rounds.arrivals):
             arrival.finish()
-            result, _, found = family.run("forward", backend, rounds.operands(gathered, index), options)
+            result, _, found = operation.forward(rounds.operands(gathered, index), options)
             rounds.scatter(result, out, rounds.count, index)
             rounds.operand(kept, rounds.count, index).copy_(result)
             stats.view(rounds.count, *found.shape)[index] = found
     return out, stats, q, k, v, kept
 
 
-def backward(group: Group, t: Tensors, options: Options, backend: str) -> list[Tensor]:
+def backward(group: Group, t: Tensors, options: Options) -> list[Tensor]:
     assert t.out is not None and t.stats is not None and t.grad is not None
     dq, dk, dv = (empty_like(x) for x in (t.q, t.k, t.v))
     dsinks = [] if t.sinks is None else [t.sinks.new_zeros(t.sinks.shape)]
@@ -115,7 +114,8 @@ def backward(group: Group, t: Tensors, options: Options, backend: str) -> list[T
             out, incoming = (rounds.operand(x, rounds.count, index) for x in (t.out, grad))
             stats = t.stats.view(rounds.count, 2, *out.shape[:3])[index]
             part = rounds.operands(t, index)._replace(out=out, stats=stats, grad=incoming)
-            q_grad, *key_grads, _, sink_grad = family.run("backward", backend, part, options)
+            found: tuple[Any, ...] = operation.backward(part, options)
+            q_grad, *key_grads, _, sink_grad = found
             rounds.scatter(q_grad, dq, rounds.count, index)
             if rounds.key_count < rounds.count:  # one key head serves every round
                 wide = [x.to(sum_type(x.dtype)) for x in key_grads]

@@ -1,5 +1,5 @@
 """Hugging Face Transformers models on tilewright's kernels. Transformers is imported only when it is needed."""
 
-from tilewright.hf.models import enable, register
+from tilewright.hf.models import disable, enable, register
 
-__all__ = ["enable", "register"]
+__all__ = ["disable", "enable", "register"]

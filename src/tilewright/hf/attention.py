@@ -57,16 +57,27 @@ def attend(
         raise TypeError(f"a 4-D attention_mask must be boolean or additive floats, got {attention_mask.dtype}")
     positions = positions if isinstance(positions, Tensor) and _attends_to_itself(module, mask) else None
     marks = Marks(positions, keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k"))
-    found = settle(mask, marks, query.device, may_pack=bias is None)
+    found = settle(mask, marks, query.device, bias is None, getattr(module, "config", None))
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "dropout": dropout}
     options["sinks"] = _sinks(module, query, s_aux, sinks)
     if isinstance(found, Packed):
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
         offsets = found.offsets.to(q.device)
-        out = attention_varlen(q, k, v, offsets, causal=True, window=(found.left, 0), **options)
+        out = attention_varlen(q, k, v, offsets, window=found.window, **options)
         return out.unflatten(0, (shape[0], shape[2])).contiguous(), None
     out = attention(query, key, value, bias=bias, **_on(query.device, found), **options)
     return out.transpose(1, 2).contiguous(), None
+
+
+def attend_without_packing(
+    module: Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | Mask | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    return attend(module, query, key, value, attention_mask, **keywords | {"position_ids": None})
 
 
 def _as_4d(x: Tensor) -> Tensor:

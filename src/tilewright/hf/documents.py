@@ -1,6 +1,8 @@
 """Keeps packed documents apart. Transformers does so only without a cache and a padding mask, and not in all models."""
 
-from typing import NamedTuple
+import warnings
+import weakref
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from tilewright.core.checks import check_offsets
 from tilewright.hf.masks import Keys, Mask, may_read
+from tilewright.ops.attention.api import Window
 
 Range = tuple[Tensor, Tensor]
 
@@ -21,21 +24,69 @@ class Marks(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """Causal documents that fill the batch, for `tw.attention_varlen`, which is faster than key ranges."""
+    """Documents that fill the batch, for `tw.attention_varlen`, which is faster than key ranges."""
 
     offsets: Tensor
-    left: int | None
+    window: Window
 
 
-def settle(mask: Mask, marks: Marks, device: torch.device, may_pack: bool) -> Keys | Packed:
+def settle(mask: Mask, marks: Marks, device: torch.device, may_pack: bool, config: object) -> Keys | Packed:
     """The mask and the documents together. Only the first layer of a forward pass works them out."""
+    if mask.whole is not None:  # the marks are for all of its rows
+        keys = settle(mask.whole[0], marks, device, False, config)
+        assert isinstance(keys, Keys)
+        return keys.rows(mask.whole[1], mask.shape[2])
+    if may_pack and _is_one_packed_row(mask, marks):
+        assert marks.cu_seq_lens_q is not None
+        return Packed(F.pad(marks.cu_seq_lens_q, (0, 1), value=mask.shape[2]), (None, None))
     if torch.compiler.is_compiling():  # where a checkpointed layer may change nothing outside it
         return _within_documents(mask, marks, device)
     if mask.settled is None or any(old is not new for old, new in zip(mask.settled[0], marks, strict=True)):
         keys = _within_documents(mask, marks, device)
+        if marks.cu_seq_lens_q is None and keys is not mask.keys:
+            _warn_of_new_cuts(mask, keys, config)
         mask.settled = marks, keys, _as_packed(keys, mask)
     found: Keys | Packed = (may_pack and mask.settled[2]) or mask.settled[1]
     return found
+
+
+def _is_one_packed_row(mask: Mask, marks: Marks) -> bool:
+    """As a vision tower's windows are, with nothing else hidden. Such offsets need no reading."""
+    offsets, keys = marks.cu_seq_lens_q, mask.keys
+    plain = not keys.causal and keys.window is None and keys.key_range is None and keys.mask is None
+    one_row = mask.shape[0] == 1 and mask.shape[2] == mask.shape[3]
+    return plain and one_row and offsets is not None and offsets.ndim == 1 and marks.cu_seq_lens_k is offsets
+
+
+_warned: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # the models' configurations
+
+
+def _warn_of_new_cuts(mask: Mask, keys: Keys, config: object) -> None:
+    """Once for a model, if a document's first token would have seen the token before it."""
+    assert keys.key_range is not None
+    start = keys.key_range[0]
+    if id(config) in _warned or not may_read(start):
+        return
+    own = torch.arange(mask.shape[2], device=start.device) + mask.keys.q_offset
+    cut = (start == own) & (own > 0)
+    if mask.keys.key_range is not None:
+        cut = cut & (mask.keys.key_range[0].to(start.device) < own)
+    elif mask.keys.mask is not None and mask.keys.mask.shape[2] > 1:
+        cut = (
+            cut
+            & mask.keys.mask.to(start.device)[
+                :, 0, torch.arange(len(own), device=own.device), (own - 1).clamp(0, mask.shape[3] - 1)
+            ]
+        )
+    if cut.any():
+        if config is not None:
+            _warned[id(config)] = config
+        warnings.warn(
+            "position_ids start again within a row, so tilewright keeps those documents apart, where Transformers' own "
+            "backends would let them see each other. If they are one document, use tw.hf.enable(model, packing=False)",
+            UserWarning,
+            stacklevel=2,
+        )
 
 
 def _within_documents(mask: Mask, marks: Marks, device: torch.device) -> Keys:
@@ -107,4 +158,4 @@ def _as_packed(keys: Keys, mask: Mask) -> Packed | None:
         start = start if keys.window is None else torch.maximum(start, own - left)
     if not ((start == expected) & (end > own if keys.causal else end == own + 1)).all():
         return None
-    return Packed(F.pad(firsts.flatten(), (0, 1), value=True).nonzero()[:, 0].int(), left)
+    return Packed(F.pad(firsts.flatten(), (0, 1), value=True).nonzero()[:, 0].int(), (left, 0))

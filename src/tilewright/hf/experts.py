@@ -12,6 +12,7 @@ from transformers.integrations.moe import _default_apply_gate
 from tilewright.core.backends import forced_backend
 from tilewright.ops.moe.api import moe
 from tilewright.ops.moe.gate import clamped_gate
+from tilewright.ops.moe.problem import Gate, Gated
 
 # An activation's class: its fused name, and that of the gate made from it.
 FUSED: dict[type, tuple[str, str | None]] = {
@@ -53,5 +54,5 @@ def _activation(module: Any) -> str | Callable[[Tensor], Tensor]:
         return plain or module.act_fn
     own = None if "_apply_gate" in module.__dict__ else type(module)._apply_gate
     if (getattr(own, "__module__", None), getattr(own, "__qualname__", None)) == GPT_OSS_GATE:
-        return lambda pre: clamped_gate(pre, float(module.alpha), float(module.limit), forced_backend())
+        return lambda pre: clamped_gate(Gated(pre), Gate(float(module.alpha), float(module.limit), forced_backend()))
     return gated if gated and own is _default_apply_gate else module._apply_gate

@@ -33,6 +33,15 @@ class Keys(NamedTuple):
     key_range: tuple[Tensor, Tensor] | None = None
     mask: Tensor | None = None
 
+    def rows(self, first: int, count: int) -> "Keys":
+        def cut(x: Tensor, axis: int) -> Tensor:
+            return x if x.shape[axis] == 1 else x.narrow(axis, first, count)
+
+        key_range = self.key_range and (cut(self.key_range[0], -1), cut(self.key_range[1], -1))
+        return Keys(
+            self.causal, self.window, self.q_offset + first, key_range, None if self.mask is None else cut(self.mask, 2)
+        )
+
 
 class Mask:
     """What the model hands to its attention layers in place of a `[B, 1, Sq, Sk]` tensor."""
@@ -44,6 +53,21 @@ class Mask:
         self.real = real  # [B, Sk], false for padding
         self.span = span  # of a window or chunk
         self.settled: Any = None  # what the first layer found out about the documents, for the others
+        self.whole: tuple[Mask, int] | None = None  # the mask that this was cut from, and its first row there
+
+    def __getitem__(self, index: Any) -> "Mask":
+        """A run of its rows. Gemma 4 takes the last for the layers that share their keys."""
+        if not isinstance(index, tuple) or len(index) > 4 or not all([isinstance(x, slice) for x in index]):  # noqa: C419
+            self._refuse()
+        spans = [range(size)[x] for size, x in zip(self.shape, (*index, *[slice(None)] * 4), strict=False)]
+        if spans[2].step != 1 or any([spans[i] != range(self.shape[i]) for i in (0, 1, 3)]):  # noqa: C419
+            self._refuse()
+        if len(spans[2]) == self.shape[2]:
+            return self
+        shape = (*self.shape[:2], len(spans[2]), self.shape[3])
+        part = Mask(self.model, shape, self.keys.rows(spans[2].start, shape[2]), self.real, self.span)
+        part.whole = self, spans[2].start
+        return part
 
     def _complaint(self, use: str) -> str:
         return (
@@ -57,7 +81,7 @@ class Mask:
     def _refuse(self, *_: Any) -> NoReturn:
         raise TypeError(self._complaint("in an expression"))
 
-    __getitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __invert__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __invert__ = _refuse
     __and__ = __rand__ = __or__ = __ror__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
     def __eq__(self, other: object) -> bool:

@@ -1,17 +1,36 @@
-"""`register` and `enable`."""
+"""`register`, `enable` and `disable`."""
 
+import copy
 import inspect
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch.nn import Module
 
 from tilewright.core.checks import FLOATS
 
 NAME = "tilewright"
+WITHOUT_PACKING = "tilewright_without_packing"
+FOR_OFFSETS = "tilewright_as_flash"  # vision towers pass their windows as offsets only to a name with "flash" in it
+RECORD = "_before_tilewright"
 OLDEST = (5, 17)
 
 Model = TypeVar("Model", bound=Module)
+
+
+class Before(NamedTuple):
+    """A module's backends before `enable`. Unpickling this registers ours, so a saved model runs in a new process."""
+
+    attention: str | None
+    experts: str | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, tuple(self)
+
+
+def _unpickled(attention: str | None, experts: str | None) -> Before:
+    register()
+    return Before(attention, experts)
 
 
 def register() -> None:
@@ -22,31 +41,35 @@ def register() -> None:
     transformers = _import_transformers()
     from transformers.integrations.moe import ExpertsInterface
 
-    from tilewright.hf.attention import attend
+    from tilewright.hf.attention import attend, attend_without_packing
     from tilewright.hf.experts import run_experts
     from tilewright.hf.masks import make_mask
 
-    transformers.AttentionInterface.register(NAME, attend)
-    transformers.AttentionMaskInterface.register(NAME, make_mask)
+    for name, function in (
+        (NAME, attend),
+        (WITHOUT_PACKING, attend_without_packing),
+        (FOR_OFFSETS, attend_without_packing),
+    ):
+        transformers.AttentionInterface.register(name, function)
+        transformers.AttentionMaskInterface.register(name, make_mask)
     ExpertsInterface.register(NAME, run_experts)
 
 
-def enable(model: Model, *, attention: bool = True, experts: bool = True) -> Model:
+def enable(model: Model, *, attention: bool = True, experts: bool = True, packing: bool = True) -> Model:
     """Put a Transformers model's attention and experts on tilewright's kernels, and return it.
 
     Args:
-        model: A Transformers model, or a module that wraps one. Its parameters and state dict do not change.
+        model: A Transformers model, or a module that wraps one. Its parameters and state dict do not change. It gets
+            its own copy of its configuration, so no other model is touched.
         attention: Whether to switch the attention layers.
         experts: Whether to switch the experts, if it has any.
+        packing: Whether `position_ids` that start again keep documents apart even where Transformers' own backends
+            would not. `cu_seq_lens_q` always does.
 
     Raises:
         ValueError: The model would not use the kernels. It is then left as it was.
     """
-    transformers = _import_transformers()
-    modules = list(model.modules()) if isinstance(model, Module) else []
-    parts = [module for module in modules if isinstance(module, transformers.PreTrainedModel)]
-    if not parts:
-        raise TypeError(f"model must be or contain a Transformers PreTrainedModel, got {type(model).__name__}")
+    modules, parts = _modules_of(model)
     if not attention and not experts:
         raise ValueError("attention and experts are both False, so there is nothing to enable")
     if attention:
@@ -54,12 +77,36 @@ def enable(model: Model, *, attention: bool = True, experts: bool = True) -> Mod
     if experts:
         _check_experts(parts[0], modules, required=not attention)
     register()
-    for config in _configs(modules, transformers.PreTrainedConfig):
+    configured = _with_own_configs(modules)
+    for module in configured:
+        before = Before(module.config._attn_implementation, module.config._experts_implementation)
+        vars(module).setdefault(RECORD, before)
+    for module in configured:
         if attention:
-            config._attn_implementation = NAME
+            module.config._attn_implementation = NAME if packing else WITHOUT_PACKING
         if experts:
-            config._experts_implementation = NAME
+            module.config._experts_implementation = NAME
+    for config in _taking_offsets(configured) if attention else ():
+        config._attn_implementation = FOR_OFFSETS
     return model
+
+
+def disable(model: Model) -> Model:
+    """Give a model back the backends that it had before `enable`, and return it."""
+    for module in _with_own_configs(_modules_of(model)[0]):
+        if before := vars(module).pop(RECORD, None):
+            module.config._attn_implementation, module.config._experts_implementation = before
+    return model
+
+
+def _modules_of(model: Module) -> tuple[list[Module], list[Module]]:
+    """All of them, and those that are Transformers models."""
+    transformers = _import_transformers()
+    modules = list(model.modules()) if isinstance(model, Module) else []
+    parts = [module for module in modules if isinstance(module, transformers.PreTrainedModel)]
+    if not parts:
+        raise TypeError(f"model must be or contain a Transformers PreTrainedModel, got {type(model).__name__}")
+    return modules, parts
 
 
 def _import_transformers() -> Any:
@@ -72,15 +119,34 @@ def _import_transformers() -> Any:
     return transformers
 
 
-def _configs(modules: list[Module], kind: type) -> Iterator[Any]:
-    """Every module's own: some models copy theirs, and `set_attn_implementation` does not reach all the copies."""
-    return (config for module in modules if isinstance(config := vars(module).get("config"), kind))
+def _with_own_configs(modules: list[Module]) -> list[Any]:
+    """Copies every configuration, which other models may share, and returns the modules that have one.
+
+    Some models copy theirs for a part, and `set_attn_implementation` does not reach all the copies.
+    """
+    kind, copies = _import_transformers().PreTrainedConfig, dict[int, Any]()
+    for module in modules:
+        vars(module).update({name: copy.deepcopy(x, copies) for name, x in vars(module).items() if isinstance(x, kind)})
+    return [module for module in modules if isinstance(vars(module).get("config"), kind)]
+
+
+def _taking_offsets(modules: list[Any]) -> Iterator[Any]:
+    """The configurations whose attention layers all get `cu_seqlens`, and would make one call for each window."""
+    layers = [module for module in modules if _asks_for_attention(type(module))]
+    for config in {id(layer.config): layer.config for layer in layers}.values():
+        kinds = {type(layer) for layer in layers if layer.config is config}
+        if all(_mentions(kind, "is_flash_attention_requested", "cu_seqlens") for kind in kinds):
+            yield config
+
+
+def _mentions(kind: type, *names: str) -> bool:
+    """Whether one method of this class uses all of these names."""
+    methods = (inspect.unwrap(x) for base in kind.__mro__ for x in vars(base).values() if inspect.isfunction(x))
+    return any(set(names) <= {*method.__code__.co_names, *method.__code__.co_varnames} for method in methods)
 
 
 def _asks_for_attention(kind: type) -> bool:
-    """Whether a method of this class looks up the attention backend."""
-    methods = (inspect.unwrap(x) for base in kind.__mro__ for x in vars(base).values() if inspect.isfunction(x))
-    return any({"ALL_ATTENTION_FUNCTIONS", "get_interface"} <= set(method.__code__.co_names) for method in methods)
+    return _mentions(kind, "ALL_ATTENTION_FUNCTIONS", "get_interface")
 
 
 def _uses_attention_backend(model: Module) -> bool:

@@ -1,6 +1,6 @@
 """Modules built on the operations."""
 
-from tilewright.nn.linear import GatedMLP, Linear
+from tilewright.nn.linear import ActivatedLinear, GatedMLP, Linear
 from tilewright.nn.moe import MoE
 
-__all__ = ["GatedMLP", "Linear", "MoE"]
+__all__ = ["ActivatedLinear", "GatedMLP", "Linear", "MoE"]

@@ -2,25 +2,39 @@
 
 import math
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright import distributed
-from tilewright.core.checks import sum_type
+from tilewright.core.checks import sum_type, without_autocast
 from tilewright.distributed import groups
+from tilewright.distributed.whole import as_whole, own_part
 from tilewright.nn.linear import Device
-from tilewright.ops.gemm.common import activation_name, width_before, with_axes
+from tilewright.ops.gemm.checks import activation_name, width_before, with_axes
 from tilewright.ops.moe.api import moe
+from tilewright.runtime.torch_compat import never_compiled, process_group_named
 
 
-class Router(torch.nn.Linear):
-    """Gives each expert's probability, computed in float32 whatever the weight's type, and also under autocast."""
+class Router(torch.nn.Module):
+    """Gives each expert's probability, computed in float32 whatever the weight's type, and also under autocast.
+
+    It has a `torch.nn.Linear`'s attributes, but is not one: a tool that replaced it would drop the softmax.
+    """
+
+    in_features: int
+    weight: Tensor
+    reset_parameters, extra_repr = torch.nn.Linear.reset_parameters, torch.nn.Linear.extra_repr
+
+    def __init__(self, hidden: int, experts: int, device: Device = None, dtype: torch.dtype | None = None) -> None:
+        vars(self).update(vars(torch.nn.Linear(hidden, experts, False, device, dtype)))
 
     def forward(self, input: Tensor) -> Tensor:
         dtype = sum_type(input.dtype)
-        with torch.autocast(input.device.type, enabled=False):
+        with without_autocast(input.device):
             return F.linear(input.to(dtype), self.weight.to(dtype)).softmax(-1)
 
 
@@ -29,6 +43,7 @@ class MoE(torch.nn.Module):
 
     With `normalize`, each token's chosen weights sum to 1. With a process `group`, each of its ranks holds the whole
     router and an equal run of the experts, and tokens travel to their experts: see `tilewright.distributed.moe`.
+    Its state dict then has `up` and `down` as DTensors of all the experts, so that a checkpoint saves them whole.
     """
 
     def __init__(
@@ -56,14 +71,14 @@ class MoE(torch.nn.Module):
         ranks = 1 if group is None else group.size()
         if experts % ranks:
             raise ValueError(f"{experts} experts do not divide among {ranks} ranks")
-        self.router = Router(hidden, experts, bias=False, device=device, dtype=dtype)
+        self.router = Router(hidden, experts, device, dtype)
         self.up = torch.nn.Parameter(torch.empty(experts // ranks, width, hidden, device=device, dtype=dtype))
         self.down = torch.nn.Parameter(torch.empty(experts // ranks, hidden, intermediate, device=device, dtype=dtype))
         self.reset_parameters()
 
     @property
     def group(self) -> groups.Group | None:
-        return None if self._group_name is None else groups.named(self._group_name)
+        return None if self._group_name is None else process_group_named(self._group_name)
 
     def reset_parameters(self) -> None:
         """Each expert starts as a pair of `torch.nn.Linear`s would.
@@ -97,7 +112,7 @@ class MoE(torch.nn.Module):
             out = self._on_every_rank(tokens, ids, weights)
         return with_axes(out, x.shape[:-1]), balance_loss
 
-    @groups.never_compiled
+    @never_compiled
     def _on_every_rank(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         group = groups.resolve(self.group)
         out = distributed.moe(tokens, ids, weights, self.up, self.down, group=group, activation=self.activation)
@@ -105,6 +120,43 @@ class MoE(torch.nn.Module):
             self._compared = True
             _warn_of_replicas(self.up, group)
         return out
+
+    def register_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Make the optimizer's state dict present its state for split experts as this module's presents the experts.
+
+        Without this, a distributed checkpoint takes the ranks' moments for copies of each other, and keeps one.
+        """
+        if (group := self.group) is None:
+            return
+
+        def converted(convert: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., dict[str, Any]]:
+            def hook(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+                state = dict(saved["state"])
+                for live, listed in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+                    for weight, key in zip(live["params"], listed["params"], strict=False):
+                        if key in state and (weight is self.up or weight is self.down):
+                            state[key] = {
+                                name: convert(x, weight) if getattr(x, "ndim", 0) == 3 else x
+                                for name, x in state[key].items()
+                            }
+                return saved | {"state": state}
+
+            return hook
+
+        optimizer.register_state_dict_post_hook(converted(lambda x, weight: as_whole(x, group)))
+        optimizer.register_load_state_dict_pre_hook(converted(lambda x, weight: own_part(x, weight, group)))
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (group := self.group) is not None and not keep_vars:  # which asks for the parameters themselves
+            for name in ("up", "down"):
+                destination[prefix + name] = as_whole(destination[prefix + name], group)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name in ("up", "down"):
+            if (group := self.group) is not None and prefix + name in state_dict:
+                state_dict[prefix + name] = own_part(state_dict[prefix + name], getattr(self, name), group)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
         settings = f"top_k={self.top_k}, activation={self.activation!r}, normalize={self.normalize}"

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilewright.core.integers import cdiv
 from tilewright.core.layout import BLOCKS, BlockLayout
+from tilewright.runtime.integers import cdiv
 
 Device = torch.device | str | int | None
 Places = Sequence[int | tuple[int, int]]  # blocks, or half-open ranges of them
@@ -118,7 +118,7 @@ def bigbird(
 
 def _at_least(least: int, **counts: int) -> None:
     for name, count in counts.items():
-        if not isinstance(count, int) or count < least:
+        if not hasattr(count, "__index__") or count < least:
             raise ValueError(f"{name} must be an integer of at least {least}, got {count!r}")
 
 
@@ -134,7 +134,7 @@ def _grid(length: int, block: int, heads: int, device: Device) -> tuple[Tensor, 
 def _marked(column: Tensor, places: Places) -> Tensor:
     marked = torch.zeros_like(column, dtype=torch.bool)
     for place in places:
-        start, end = (place, place + 1) if isinstance(place, int) else place
+        start, end = place if isinstance(place, Sequence) else (place, place + 1)
         if not 0 <= start < end:
             raise ValueError(f"global_at takes blocks from 0 up, or ranges (start, end) of them, got {place!r}")
         marked[start:end] = True

@@ -1,22 +1,20 @@
-"""The accuracy rule.
+"""Runs a case on a backend, beside the truth and the yardstick that `rule` compares it with."""
 
-The truth is the reference backend in float64. The yardstick is plain PyTorch in the narrowest type that the case uses.
-Our largest error may be twice the yardstick's (three times for gradients), plus one rounding step.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.verify import rule
+from tilewright.verify.rule import Outcome
 
 Inputs = dict[str, Any]
 TYPE_OPTIONS = ("precision", "out_dtype")
-TRUTH_ERROR = 64 * torch.finfo(torch.float64).eps  # it is computed in float64 too
 CONSTANTS = ("alibi_slopes",)
+OPERANDS = ("q", "k", "v")  # what is rounded to the narrowest type on the way to an LSE
 
 
 class Maker:
@@ -53,12 +51,6 @@ class Case:
         return backend in self.backends and (half or backend != "hopper")
 
 
-class Outcome(NamedTuple):
-    truth: Tensor
-    yardstick: Tensor
-    result: Tensor
-
-
 def differentiated(function: Callable[..., Any], inputs: Inputs, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
     """The results, and each float input's gradient, with the float inputs first converted to `dtype`."""
     leaves = {
@@ -79,37 +71,28 @@ def differentiated(function: Callable[..., Any], inputs: Inputs, dtype: torch.dt
     return {name: result.detach() for name, result in results.items()}
 
 
-def largest_error(result: Tensor, truth: Tensor) -> float:
-    """Equal infinities agree; NaN agrees with nothing."""
-    error = torch.where(result == truth, 0.0, result.double() - truth).abs().nan_to_num(torch.inf, torch.inf)
-    return error.max().item() if error.numel() else 0.0
-
-
 def failures(case: Case, backend: str, device: torch.device | str, draws: int = 1) -> list[str]:
     """What breaks the rule, if anything. Several draws of the inputs count as one batch."""
-    found, narrowest = [], case.narrowest or case.dtype
+    return [f"{name} {error}" for name, error in errors(case, backend, device, draws) if not error.allowed]
+
+
+def errors(case: Case, backend: str, device: torch.device | str, draws: int = 1) -> Iterator[tuple[str, rule.Error]]:
     drawn = [_outcomes(case, backend, Maker(case.dtype, device, 10 * i)) for i in range(draws)]
     for name in drawn[0]:
-        outcomes = [draw[name] for draw in drawn]
-        if odd := next((x for x in outcomes if x.result.shape != x.truth.shape), None):
-            found.append(f"{name} has shape {list(odd.result.shape)}, not {list(odd.truth.shape)}")
-            continue
-        truth, yardstick, result = (torch.cat([x.flatten() for x in parts]) for parts in zip(*outcomes, strict=True))
-        rounding = max(torch.finfo(narrowest).eps, torch.finfo(result.dtype).eps, TRUTH_ERROR)
-        step = rounding * largest_error(truth.nan_to_num(0, 0, 0), torch.zeros_like(truth))
-        allowed = (3 if name.startswith("gradient") else 2) * largest_error(yardstick, truth) + step
-        error = largest_error(result, truth)
-        if not error <= allowed < torch.inf:
-            found.append(f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed")
-    return found
+        for error in rule.errors(name, [draw[name] for draw in drawn], case.narrowest or case.dtype):
+            yield name, error
 
 
 def _outcomes(case: Case, backend: str, make: Maker) -> dict[str, Outcome]:
-    inputs = case.inputs(make)
+    inputs, narrowest = case.inputs(make), case.narrowest or case.dtype
     untyped = inputs | {name: value for name, value in case.options.items() if name not in TYPE_OPTIONS}
     with tw.backend("reference"):
         truths = differentiated(case.ours, untyped, torch.float64)
-    yardsticks = differentiated(case.plain, untyped, case.narrowest or case.dtype)
+    yardsticks = differentiated(case.plain, untyped, narrowest)
+    if never_rounded := [name for name in truths if rule.is_never_rounded(name, narrowest)]:
+        rounded = {name: untyped[name].to(narrowest) for name in OPERANDS if name in untyped}
+        wide = differentiated(case.plain, untyped | rounded, torch.float32)
+        yardsticks |= {name: wide[name] for name in never_rounded}
     poison_allocator(make.device)
     with tw.backend(backend):
         results = differentiated(case.ours, inputs | case.options)

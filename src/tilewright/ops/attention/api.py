@@ -1,25 +1,70 @@
 """`attention` and `attention_varlen`."""
 
-import math
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from tilewright.core import extras
 from tilewright.core.backends import forced_backend
-from tilewright.core.checks import FLOATS, INDICES, check_broadcast, check_shape, check_tensor
-from tilewright.core.integers import cdiv
+from tilewright.core.checks import (
+    FLOATS,
+    INDICES,
+    check_broadcast,
+    check_q_offset,
+    check_shape,
+    check_tensor,
+    integer,
+    is_dtensor,
+    real,
+)
 from tilewright.core.layout import BlockLayout, check_layout
+from tilewright.core.sharded import Argument, on_shards
 from tilewright.ops.attention import operation
 from tilewright.ops.attention.precision import Precision, resolve
-from tilewright.ops.attention.problem import INPUTS, Tensors
+from tilewright.ops.attention.problem import LONGEST, Options, Tensors, sequence_count
+from tilewright.runtime.integers import cdiv
 
 LARGEST_HEAD = 512
 
 Window = tuple[int | None, int | None]
 
 
+class PackedOptions(TypedDict, total=False):
+    """For type checkers. `attention` describes them."""
+
+    causal: bool
+    window: Window | None
+    scale: float | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    dropout: float
+    precision: Precision | None
+    deterministic: bool | None
+
+
+class BatchOptions(PackedOptions, total=False):
+    q_offset: int | Tensor | None
+    bias: Tensor | None
+    mask: Tensor | None
+    key_range: tuple[Tensor, Tensor] | None
+    layout: BlockLayout | None
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Unpack[BatchOptions]
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[BatchOptions]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[BatchOptions]
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def attention(
     q: Tensor,
     k: Tensor,
@@ -40,7 +85,7 @@ def attention(
     precision: Precision | None = None,
     deterministic: bool | None = None,
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`softmax(scores) @ v`, without ever storing the scores.
 
     Query `i` stands at position `p = i + q_offset`. Its score for key `j` is `scale * (q[i] . k[j])`, then
@@ -71,28 +116,53 @@ def attention(
     Returns:
         `[B, H, Sq, Dv]`, laid out in memory like `q`; with `return_lse`, that and the LSE.
     """
+    if is_dtensor(q) or is_dtensor(k) or is_dtensor(v):
+        return _on_shards(**locals())
     check_batches(q, k, v)
-    batch, heads, q_len, _ = q.shape
-    for name, value, dtypes in (("bias", bias, FLOATS), ("mask", mask, (torch.bool, torch.uint8))):
-        if value is not None:
-            check_tensor(name, value, dtypes, q)
-            check_broadcast(name, value, "[B, H, Sq, Sk]", (batch, heads, q_len, k.shape[2]))
+    if bias is not None or mask is not None:
+        _check_matrices(q, k, bias, mask)
     start, end = (None, None) if key_range is None else _key_range(key_range, q)
-    q_offsets = None
-    if isinstance(q_offset, Tensor):
-        check_tensor("q_offset", q_offset, INDICES, q)
-        q_offsets, q_offset = q_offset.expand(batch) if q_offset.ndim == 0 else q_offset, None
-        check_shape("q_offset", q_offsets, "[B]", (batch,))
-    elif q_offset is not None and not isinstance(q_offset, (int, torch.SymInt)):
-        raise TypeError(f"q_offset must be an integer or a tensor, got {type(q_offset).__name__}")
+    q_offset, q_offsets = check_q_offset(q_offset, q.shape[0], q)
     keep, block = (None, 0) if layout is None else (_keep(layout, q, k), layout.block)
-    tensors = Tensors(q, k, v, bias, sinks, alibi_slopes, mask, keep, start, end, q_offsets)
-    out, lse = _attend(
-        tensors, batch, causal, window, q_offset, block, scale, softcap, dropout, precision, deterministic
-    )
+    t = Tensors(q, k, v, bias, sinks, alibi_slopes, mask, keep, start, end, q_offsets)
+    t, options = prepared(t, causal, window, scale, softcap, dropout, precision, deterministic, q_offset, block)
+    out, lse = operation.attention(*_with_terms(t, options))
     return (out, lse) if return_lse else out
 
 
+@overload
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[PackedOptions],
+) -> Tensor: ...
+@overload
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[PackedOptions],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    return_lse: bool,
+    **options: Unpack[PackedOptions],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def attention_varlen(
     q: Tensor,
     k: Tensor,
@@ -110,7 +180,7 @@ def attention_varlen(
     precision: Precision | None = None,
     deterministic: bool | None = None,
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` within each of several sequences that are packed end to end.
 
     Args:
@@ -132,11 +202,35 @@ def attention_varlen(
         check_tensor("cu_seqlens_k", cu_seqlens_k, INDICES, q)
         check_shape("cu_seqlens_k", cu_seqlens_k, "[B + 1]", (cu_seqlens_q.shape[0],))
     q, k, v = q.transpose(0, 1).unsqueeze(0), k.transpose(0, 1).unsqueeze(0), v.transpose(0, 1).unsqueeze(0)
-    tensors = Tensors(q, k, v, sinks=sinks, slopes=alibi_slopes, cu_q=cu_seqlens_q, cu_k=cu_seqlens_k)
-    batch = cu_seqlens_q.shape[0] - 1
-    out, lse = _attend(tensors, batch, causal, window, None, 0, scale, softcap, dropout, precision, deterministic)
+    t = Tensors(q, k, v, sinks=sinks, slopes=alibi_slopes, cu_q=cu_seqlens_q, cu_k=cu_seqlens_k)
+    t, options = prepared(t, causal, window, scale, softcap, dropout, precision, deterministic)
+    out, lse = operation.attention(*_with_terms(t, options))
     out = out.squeeze(0).transpose(0, 1)
     return (out, lse.squeeze(0)) if return_lse else out
+
+
+def _with_terms(t: Tensors, options: Options, **terms: Tensor | float | None) -> tuple[Tensors, Options]:
+    """Each is named after its file in `kernels/terms`."""
+    numbers = {
+        name: x if x is None or isinstance(x, Tensor) else real(name, x, options.tile) for name, x in terms.items()
+    }
+    return extras.attach(t, options, numbers)
+
+
+def _on_shards(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
+    """Batches and heads may be split. A sequence is gathered."""
+    for name in ("dropout", "key_range", "layout"):
+        if options[name]:
+            raise ValueError(f"attention on DTensors does not take {name}: pass each rank's to_local() tensors")
+    if not isinstance(v, Tensor) or not (q.ndim == k.ndim == v.ndim == 4):
+        raise ValueError("q, k and v must have shape [B, H, S, D]")
+    axes = ("batch", "head", None, None)
+    labels = {"bias": axes, "mask": axes, "sinks": axes[1:2], "alibi_slopes": axes[:2], "q_offset": axes[:1]}
+    tensors = {name: Argument(x, axes) for name, x in (("q", q), ("k", k), ("v", v))}
+    tensors |= {name: Argument(options.pop(name), x) for name, x in labels.items() if isinstance(options[name], Tensor)}
+    results = [(axes, (*q.shape[:3], v.shape[3])), (axes[:3], q.shape[:3])]
+    whole_groups = {"head": k.shape[1] if k.shape[1] > 1 else q.shape[1]}
+    return on_shards(lambda **shards: attention(**shards, **options), tensors, results, whole_groups)
 
 
 def check_batches(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -155,6 +249,13 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor, axes: str, ndim: int) -> No
         raise ValueError(f"k and v may differ only in their head size, got {list(k.shape)} and {list(v.shape)}")
     if q.shape[1] % k.shape[1] if k.shape[1] else q.shape[1]:
         raise ValueError(f"the {k.shape[1]} heads of k must divide the {q.shape[1]} heads of q")
+
+
+def _check_matrices(q: Tensor, k: Tensor, bias: Tensor | None, mask: Tensor | None) -> None:
+    for name, value, dtypes in (("bias", bias, FLOATS), ("mask", mask, (torch.bool, torch.uint8))):
+        if value is not None:
+            check_tensor(name, value, dtypes, q)
+            check_broadcast(name, value, "[B, H, Sq, Sk]", (*q.shape[:3], k.shape[2]))
 
 
 def _key_range(key_range: tuple[Tensor, Tensor], q: Tensor) -> tuple[Tensor, Tensor]:
@@ -183,17 +284,16 @@ def _keep(layout: BlockLayout, q: Tensor, k: Tensor) -> Tensor:
     return keep
 
 
-def band_of(causal: bool, window: Window | None) -> Window:
+def _band(causal: bool, window: Window | None) -> Window:
     if window is None:
         return None, 0 if causal else None
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window must be a pair (left, right), got {window!r}")
-    for side in window:
-        if side is not None and not isinstance(side, (int, torch.SymInt)):
-            raise TypeError(f"window's entries must be integers or None, got {window!r}")
-        if side is not None and side < 0:
-            raise ValueError(f"window's entries cannot be negative (None is no limit), got {window!r}")
-    return window[0], 0 if causal else window[1]
+    left, right = [None if side is None else integer("each of window's entries", side) for side in window]
+    if (left is not None and left < 0) or (right is not None and right < 0):
+        raise ValueError(f"window's entries cannot be negative (None is no limit), got {window!r}")
+    left, right = [None if side is None else min(side, 3 * LONGEST) for side in (left, right)]
+    return left, 0 if causal else right
 
 
 def _slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
@@ -205,50 +305,44 @@ def _slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
     return slopes.unsqueeze(0) if slopes.ndim == 1 else slopes
 
 
-def check_scoring(q: Tensor, scale: float | None, softcap: float | None, dropout: float, sinks: Tensor | None) -> None:
-    for name, number in (("scale", scale), ("softcap", softcap), ("dropout", dropout)):
-        if isinstance(number, (Tensor, str)):
-            raise TypeError(f"{name} must be a number, got {type(number).__name__}")
-    if scale is not None and not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be finite, got {scale}")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap must be positive and finite (None is no cap), got {softcap}")
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
-    if sinks is not None:
-        check_tensor("sinks", sinks, FLOATS, q)
-        check_shape("sinks", sinks, "[H]", (q.shape[1],))
-
-
 def _draw_seed(device: torch.device) -> Tensor:
-    """Under a memory budget, `torch.compile` draws again in the backward pass. It replays the generator for that only
-    within a checkpoint."""
+    """Under a memory budget, `torch.compile` may draw again in the backward pass. It replays the generator for that
+    only within a checkpoint, and Inductor would move a `randint` out of one."""
 
     def draw() -> Tensor:
-        return torch.randint(2**62, (1,), device=device)
+        return torch.empty(1, dtype=torch.int64, device=device).random_(2**62)
 
     return checkpoint(draw, use_reentrant=False) if torch.compiler.is_dynamo_compiling() else draw()
 
 
-def _attend(
+def prepared(
     t: Tensors,
-    batch: int,
     causal: bool,
     window: Window | None,
-    q_offset: int | None,
-    block: int,
     scale: float | None,
     softcap: float | None,
     dropout: float,
     precision: Precision | None,
     deterministic: bool | None,
-) -> tuple[Tensor, Tensor]:
-    check_scoring(t.q, scale, softcap, dropout, t.sinks)
-    left, right = band_of(causal, window)
-    slopes = None if t.slopes is None else _slopes(t.slopes, t.q, batch)
+    q_offset: int | None = None,
+    block: int = 0,
+) -> tuple[Tensors, Options]:
+    """Checks the options that every form of attention has, applies autocast, and draws dropout's seed."""
     q, k, v, (tile, accumulator, out_dtype, saved_dtype) = resolve(precision, t.q, t.k, t.v)
-    seed = _draw_seed(q.device) if dropout > 0 else None
-    tensors = (q, k, v, t.bias, t.sinks, slopes, *t[6 : INPUTS - 1], seed)
-    settings = (scale, left, right, q_offset, block, softcap, float(dropout), tile, accumulator, saved_dtype, out_dtype)
-    results = operation.attention(*tensors, *settings, deterministic, forced_backend())
-    return results[0], results[1]
+    if q is not t.q or k is not t.k or v is not t.v:
+        t = t._replace(q=q, k=k, v=v)
+    if scale is not None:
+        scale = real("scale", scale, tile)
+    if softcap is not None and not (softcap := real("softcap", softcap, tile)) > 0:
+        raise ValueError(f"softcap must be positive and finite (None is no cap), got {softcap}")
+    if not 0 <= (dropout := real("dropout", dropout, tile)) < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+    if t.sinks is not None:
+        check_tensor("sinks", t.sinks, FLOATS, q)
+        check_shape("sinks", t.sinks, "[H]", (q.shape[1],))
+    if t.slopes is not None:
+        t = t._replace(slopes=_slopes(t.slopes, q, sequence_count(t)))
+    left, right = _band(causal, window)
+    types = tile, accumulator, saved_dtype, out_dtype
+    options = Options(scale, left, right, q_offset, block, softcap, dropout, *types, deterministic, forced_backend())
+    return t._replace(seed=_draw_seed(q.device)) if dropout > 0 else t, options

@@ -1,128 +1,135 @@
 """Attention's two registered operations, and the gradient that links them."""
 
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from tilewright.core.backends import Family
+from tilewright.core import dispatch
 from tilewright.core.checks import allows_tf32, check_offsets, sum_type
-from tilewright.core.operation import Operation, nothing
-from tilewright.ops.attention.problem import DIFFERENTIABLE, INPUTS, Options, Tensors, empty_like, problem_of
+from tilewright.core.operation import Operation, spread_over
+from tilewright.ops.attention import reference
+from tilewright.ops.attention.problem import LONGEST, Options, Tensors, empty_like
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.torch_compat import in_context_parallel
 
-LONGEST = 2**28  # so that a position plus a window still fits 32 bits
 
-family = Family("tilewright.ops.attention", problem_of)
+class Backend(dispatch.Backend[Tensors, Options], Protocol):
+    def forward(self, plan: Plan, t: Tensors, options: Options, /) -> tuple[Tensor, Tensor, Tensor]: ...
+    def backward(self, plan: Plan, t: Tensors, options: Options, /) -> tuple[Tensor | None, ...]: ...
 
 
-def options_of(t: Tensors, *settings: Any) -> Options:
-    scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, written = settings
-    longest = max(t.q.shape[2], t.k.shape[2])
-    if longest > LONGEST:
+def _hopper() -> Backend:
+    from tilewright.ops.attention import hopper
+
+    return hopper
+
+
+def _portable() -> Backend:
+    from tilewright.ops.attention import portable
+
+    return portable
+
+
+def _check_lengths(t: Tensors, options: Options) -> None:
+    if (longest := max(t.q.shape[2], t.k.shape[2])) > LONGEST:
         raise ValueError(f"attention takes at most 2^28 queries or keys, got {longest}")
-    if q_offset is not None and abs(q_offset) > 2 * LONGEST:
-        raise ValueError(f"q_offset must be between -2^29 and 2^29, got {q_offset}")
-    left, right = (None if side is None else min(side, 3 * LONGEST) for side in (left, right))
-    scale = t.q.shape[3] ** -0.5 if scale is None else scale
-    return Options(scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, written, allows_tf32(tile))
 
 
-@Operation
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    sinks: Tensor | None,
-    slopes: Tensor | None,
-    mask: Tensor | None,
-    keep: Tensor | None,
-    key_start: Tensor | None,
-    key_end: Tensor | None,
-    q_offsets: Tensor | None,
-    cu_q: Tensor | None,
-    cu_k: Tensor | None,
-    seed: Tensor | None,
-    scale: float | None,
-    left: int | None,
-    right: int | None,
-    q_offset: int | None,
-    block: int,
-    softcap: float | None,
-    dropout: float,
-    tile: torch.dtype,
-    accumulator: torch.dtype,
-    saved_dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    deterministic: bool | None,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+family = dispatch.Family("attention", hopper=_hopper, portable=_portable)
+forward = family.entry(reference.forward, lambda backend: backend.forward, _check_lengths)
+backward = family.entry(reference.backward, lambda backend: backend.backward)
+
+
+def with_global_settings(options: Options) -> Options:
+    """Read when a pass runs, and not when it is compiled."""
+    if options.deterministic is None and torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
+    return options._replace(tf32=True) if allows_tf32(options.tile) else options
+
+
+def _forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The result, the LSE, the rows' statistics, and the unrounded result if that is to be kept."""
-    t = Tensors(q, k, v, bias, sinks, slopes, mask, keep, key_start, key_end, q_offsets, cu_q, cu_k, seed)
-    if cu_q is not None:
-        check_offsets("cu_seqlens_q", cu_q, q.shape[2])
-        check_offsets("cu_seqlens_k", cu_q if cu_k is None else cu_k, k.shape[2])
-    options = options_of(t, scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, saved_dtype)
-    out, lse, stats = family.run("forward", backend, t, options)
-    return (out, lse, stats, nothing(out)) if saved_dtype == out_dtype else (out.to(out_dtype), lse, stats, out)
+    if in_context_parallel():
+        raise RuntimeError(
+            "PyTorch's context_parallel() knows only its own attention, so each rank would see only its own keys: "
+            "use tw.distributed.attention"
+        )
+    if t.cu_q is not None:
+        check_offsets("cu_seqlens_q", t.cu_q, t.q.shape[2])
+        check_offsets("cu_seqlens_k", t.cu_q if t.cu_k is None else t.cu_k, t.k.shape[2])
+    out, lse, stats = forward(t, with_global_settings(options))
+    if options.saved_dtype == options.out_dtype:
+        return out, lse, stats, None
+    return out.to(options.out_dtype), lse, stats, out
 
 
-@attention.fake
-def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    tile, _, saved_dtype, out_dtype, _, _ = rest[-6:]
-    out = empty_like(q, out_dtype, v.shape[3])
-    lse, stats = q.new_empty(q.shape[:3], dtype=sum_type(q.dtype)), q.new_empty((2, *q.shape[:3]), dtype=sum_type(tile))
-    return out, lse, stats, nothing(out) if saved_dtype == out_dtype else empty_like(q, saved_dtype, v.shape[3])
+def _forward_fake(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    out, unrounded = (empty_like(t.q, dtype, t.v.shape[3]) for dtype in (options.out_dtype, options.saved_dtype))
+    lse = t.q.new_empty(t.q.shape[:3], dtype=sum_type(t.q.dtype))
+    stats = t.q.new_empty((2, *lse.shape), dtype=sum_type(options.tile))
+    return out, lse, stats, None if options.saved_dtype == options.out_dtype else unrounded
 
 
-@Operation
-def _attention_backward(
-    tensors: list[Tensor | None],
-    scale: float | None,
-    left: int | None,
-    right: int | None,
-    q_offset: int | None,
-    block: int,
-    softcap: float | None,
-    dropout: float,
-    tile: torch.dtype,
-    accumulator: torch.dtype,
-    saved_dtype: torch.dtype,
-    deterministic: bool | None,
-    backend: str,
-    wanted: list[bool],
-) -> list[Tensor]:
-    """Returns the gradients that are wanted, and only those."""
-    t = Tensors._make(tensors)
-    if deterministic is None:
-        deterministic = torch.are_deterministic_algorithms_enabled()
-    options = options_of(t, scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, saved_dtype)
-    grads = family.run("backward", backend, t, options._replace(deterministic=deterministic, wanted=tuple(wanted)))
-    return [grad for grad in grads if grad is not None]
+def _backward(t: Tensors, options: Options) -> list[Tensor]:
+    return [grad for grad in backward(t, with_global_settings(options)) if grad is not None]
 
 
-@_attention_backward.fake
-def _(tensors: list[Tensor], *rest: Any) -> list[Tensor]:
-    wanted = [(i, x) for i, (x, want) in enumerate(zip(tensors, rest[-1], strict=False)) if want]
-    return [empty_like(x) if i < 3 else x.new_empty(x.shape) for i, x in wanted]
+def _backward_fake(t: Tensors, options: Options) -> list[Tensor]:
+    grads = [*map(empty_like, (t.q, t.k, t.v)), *(x if x is None else x.new_empty(x.shape) for x in (t.bias, t.sinks))]
+    return [grad for grad in itertools.compress(grads, options.wanted) if grad is not None]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    out, _, stats, unrounded = output
-    *settings, ctx.out_dtype, deterministic, backend = inputs[INPUTS:]
-    ctx.settings = (*settings, deterministic, backend)
-    ctx.save_for_backward(*inputs[:INPUTS], out if settings[-1] == ctx.out_dtype else unrounded, stats)
-    ctx.mark_non_differentiable(stats, unrounded)
-    ctx.set_materialize_grads(False)
+def pairs_of(t: Tensors) -> int:
+    """Of a query and a key. Like PyTorch's count, this ignores masks, and reads the offsets where it can."""
+    if t.cu_q is None or type(t.cu_q) is not Tensor or t.cu_q.is_meta:
+        return t.q.shape[:3].numel() * t.k.shape[2]
+    return t.q.shape[1] * int((t.cu_q.diff().long() * (t.cu_q if t.cu_k is None else t.cu_k).diff()).sum())
 
 
-def _backward(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:DIFFERENTIABLE])
+def forward_flop(t: Tensors, options: object) -> int:
+    return 2 * pairs_of(t) * (t.q.shape[3] + t.v.shape[3])
+
+
+def backward_flop(t: Tensors, options: object) -> int:
+    return 2 * pairs_of(t) * (3 * t.q.shape[3] + 2 * t.v.shape[3])
+
+
+_TENSORS = "q k v bias sinks slopes mask keep key_start key_end q_offsets cu_q cu_k seed"
+_OPTIONS = "scale left right q_offset block softcap dropout tile accumulator saved_dtype"
+attention = Operation(
+    "attention",
+    f"{_TENSORS} {_OPTIONS} out_dtype deterministic backend | extra_names extra_numbers extras",
+    _forward,
+    _forward_fake,
+    forward_flop,
+)
+attention_backward = Operation(
+    "attention_backward",
+    f"tensors {_OPTIONS} deterministic backend wanted | extra_names extra_numbers",
+    _backward,
+    _backward_fake,
+    backward_flop,
+)
+
+
+def _save(t: Tensors, options: Options, results: Sequence[Tensor]) -> Tensors:
+    out, _, stats, unrounded = results
+    return t._replace(out=out if options.saved_dtype == options.out_dtype else unrounded, stats=stats)
+
+
+def _gradients(
+    t: Tensors, options: Options, grads: Sequence[Tensor | None], wanted: tuple[bool, ...]
+) -> list[Tensor | None]:
+    grad, lse_grad = grads
+    if any(wanted[5:]):
+        raise RuntimeError(f"tilewright's attention gives no gradient to a tensor among {options.extra_names}")
     if grad is None:
-        grad = torch.zeros_like(saved[INPUTS], dtype=ctx.out_dtype)
-    found = iter(_attention_backward([*saved, grad, lse_grad], *ctx.settings, wanted))
-    return *[next(found) if want else None for want in wanted], *[None] * (len(ctx.needs_input_grad) - DIFFERENTIABLE)
+        grad = empty_like(t.q, options.out_dtype, t.v.shape[3]).zero_()
+    found = attention_backward(t._replace(grad=grad, lse_grad=lse_grad), options._replace(wanted=wanted[:5]))
+    return spread_over(wanted, found)
 
 
-attention.differentiate(_remember, _backward)
-_attention_backward.refuse_gradients()
+attention.differentiate("q k v bias sinks", _save, _gradients, outputs=2)

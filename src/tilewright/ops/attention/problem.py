@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.core import extras
+
+LONGEST = 2**28  # of a sequence, so that a position plus a window still fits 32 bits
+
 
 class Tensors(NamedTuple):
     """Packed inputs come as one batch entry, `[1, H, T, D]`."""
@@ -28,14 +32,11 @@ class Tensors(NamedTuple):
     stats: Tensor | None = None  # [2, B, H, Sq]: each row's shift, and the base-2 logarithm of its sum after that
     grad: Tensor | None = None
     lse_grad: Tensor | None = None
-
-
-INPUTS = Tensors._fields.index("out")
-DIFFERENTIABLE = 5  # the first fields
+    extras: tuple[Tensor, ...] | None = None
 
 
 class Options(NamedTuple):
-    scale: float
+    scale: float | None  # see `scale_of`
     left: int | None
     right: int | None  # 0 for causal
     q_offset: int | None
@@ -44,36 +45,40 @@ class Options(NamedTuple):
     dropout: float
     tile: torch.dtype
     accumulator: torch.dtype
-    out: torch.dtype  # in which the kernel writes the result
+    saved_dtype: torch.dtype  # in which the kernel writes the result
+    out_dtype: torch.dtype = torch.float32
+    deterministic: bool | None = None
+    backend: str = ""
     tf32: bool = False
-    deterministic: bool = False
     wanted: tuple[bool, ...] = ()  # the gradients of q, k, v, bias and sinks
     partial: bool = False  # `out` and `stats` cover more keys than these
+    extra_names: str = ""  # of score terms
+    extra_numbers: tuple[float, ...] = ()
 
 
-class Problem(NamedTuple):
-    """What decides whether a backend can serve."""
-
-    tile: torch.dtype
-    accumulator: torch.dtype
-    head_size: int
-    block: int
+def scale_of(t: Tensors, options: Options) -> float:
+    return int(t.q.shape[3]) ** -0.5 if options.scale is None else options.scale
 
 
-def problem_of(tensors: Tensors, options: Options) -> Problem:
-    return Problem(options.tile, options.accumulator, max(tensors.q.shape[3], tensors.v.shape[3]), options.block)
+def sequence_count(t: Tensors) -> int:
+    return t.q.shape[0] if t.cu_q is None else t.cu_q.shape[0] - 1
+
+
+def terms_of(t: Tensors, options: Options) -> dict[str, Any]:
+    """The score terms that are on, in the order in which they apply, each with its argument."""
+    released = {"softcap": options.softcap, "bias": t.bias, "alibi": t.slopes}  # these have places in the schema
+    return {name: x for name, x in released.items() if x is not None} | extras.named(t, options)
 
 
 def is_light(t: Tensors, options: Options) -> bool:
     """Whether the scores leave the registers to the largest tiles."""
-    return t.bias is None and t.seed is None and t.mask is None and t.slopes is None and options.softcap is None
+    return not terms_of(t, options) and t.seed is None and t.mask is None
 
 
-def is_plain(tensors: Tensors, options: Options) -> bool:
+def is_plain(t: Tensors, options: Options) -> bool:
     """Whether a score is just a positive multiple of `q . k`. The kernels then never multiply it out, and the
     shift in `stats` is in units of `q . k`."""
-    extras = (options.softcap, tensors.bias, tensors.slopes, tensors.sinks)
-    return options.scale > 1e-30 and all(extra is None for extra in extras)
+    return not terms_of(t, options) and t.sinks is None and scale_of(t, options) > 1e-30
 
 
 def laid_out_like(x: Tensor, width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -82,7 +87,7 @@ def laid_out_like(x: Tensor, width: int) -> tuple[tuple[int, ...], tuple[int, ..
     step: Any = width  # symbolic under torch.compile
     for axis in sorted((2, 1, 0), key=lambda axis: (not x.stride()[axis], x.stride()[axis])):
         strides[axis] = step
-        step = step * torch.sym_max(x.shape[axis], 1)
+        step = step * (torch.sym_max if isinstance(x.shape[axis], torch.SymInt) else max)(x.shape[axis], 1)
     return (*x.shape[:3], width), tuple(strides)
 
 

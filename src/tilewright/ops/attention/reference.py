@@ -4,14 +4,14 @@ It shares no mask or index code with the kernels, so that one mistake cannot pas
 """
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewright.core.checks import sum_type
-from tilewright.ops.attention.problem import Options, Tensors, empty_like, is_plain
+from tilewright.core.checks import reference_type, sum_type
+from tilewright.ops.attention.problem import Options, Tensors, empty_like, is_plain, scale_of, terms_of
 
 CHUNK_SCORES = 2**23  # on a GPU, 16 times as many
 
@@ -63,20 +63,39 @@ def _times(x: Tensor, by_key_head: Tensor) -> Tensor:
     return (_by_key_head(x, by_key_head.shape[1]) @ by_key_head).view(*x.shape[:3], by_key_head.shape[3])
 
 
-def _scores(t: Tensors, options: Options, chunk: Chunk, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | float]:
-    """The scores, with -inf where a key does not count, and their derivative by `q . k`."""
-    scores = _times(q, k.mT) * options.scale
-    slope: Tensor | float = 1.0
-    if options.softcap is not None:
-        capped = torch.tanh(scores / options.softcap)
-        scores, slope = options.softcap * capped, 1 - capped.square()
+class Scores(NamedTuple):
+    """What a term sees of a chunk."""
+
+    values: Tensor
+    ahead: Tensor  # each key's position less its query's
+    chunk: Chunk
+
+
+def _softcap(cap: float, scores: Scores) -> tuple[Tensor, Tensor]:
+    capped = torch.tanh(scores.values / cap)
+    return cap * capped, torch.cosh(scores.values / cap).pow(-2)
+
+
+def _alibi(slopes: Tensor, scores: Scores) -> tuple[Tensor, float]:
+    slopes = slopes[scores.chunk.sequences.flatten()] if slopes.shape[0] > 1 else slopes
+    return scores.values - slopes.to(scores.values.dtype)[:, :, None, None] * scores.ahead.abs(), 1.0
+
+
+# From a term's argument and the scores before it, to those after it and their derivative.
+TERMS: dict[str, Callable[[Any, Scores], tuple[Tensor, Tensor | float]]] = {
+    "softcap": _softcap,
+    "bias": lambda bias, scores: (scores.values + _part(bias, scores.chunk).to(scores.values.dtype), 1.0),
+    "alibi": _alibi,
+}
+
+
+def _scores(t: Tensors, options: Options, chunk: Chunk, q: Tensor, k: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    """The scores, with -inf where a key does not count, and each term's derivative."""
+    scores, slopes = _times(q, k.mT) * scale_of(t, options), {}
     keys = torch.arange(k.shape[2], device=k.device)
     ahead = keys - (chunk.queries + chunk.offset)
-    if t.bias is not None:
-        scores += _part(t.bias, chunk).to(scores.dtype)
-    if t.slopes is not None:
-        slopes = t.slopes[chunk.sequences.flatten()] if t.slopes.shape[0] > 1 else t.slopes
-        scores -= slopes.to(scores.dtype)[:, :, None, None] * ahead.abs()
+    for name, argument in terms_of(t, options).items():
+        scores, slopes[name] = TERMS[name](argument, Scores(scores, ahead, chunk))
     if options.left is not None:
         scores.masked_fill_(ahead < -options.left, -math.inf)
     if options.right is not None:
@@ -89,7 +108,7 @@ def _scores(t: Tensors, options: Options, chunk: Chunk, q: Tensor, k: Tensor) ->
     if t.key_start is not None and t.key_end is not None:
         start, end = (_part(x[:, None, :, None], chunk) for x in (t.key_start, t.key_end))
         scores.masked_fill_((keys < start) | (keys >= end), -math.inf)
-    return scores, slope * options.scale
+    return scores, slopes
 
 
 def _softmax(t: Tensors, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,7 +124,7 @@ def _softmax(t: Tensors, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _share(t: Tensors, options: Options, rows: tuple[slice, ...], scores: Tensor) -> Tensor:
     """The same probabilities where these keys are only some of a row's, from its statistics."""
     assert t.stats is not None
-    shift, log_sum, unit = t.stats[0][rows], t.stats[1][rows], options.scale if is_plain(t, options) else 1
+    shift, log_sum, unit = t.stats[0][rows], t.stats[1][rows], scale_of(t, options) if is_plain(t, options) else 1
     exponents = (scores / unit - shift[..., None]) * (unit / math.log(2)) - log_sum[..., None]
     return torch.nn.functional.pad(exponents.exp2(), (0, 1))
 
@@ -131,11 +150,11 @@ def _dropout_factor(t: Tensors, options: Options, chunk: Chunk, like: Tensor) ->
 
 def _operands(t: Tensors, options: Options, chunk: Chunk) -> list[Tensor]:
     parts = (t.q[chunk.batches, :, chunk.rows], t.k[chunk.batches, :, chunk.keys], t.v[chunk.batches, :, chunk.keys])
-    return [x.to(options.tile).to(sum_type(options.tile)) for x in parts]
+    return [x.to(options.tile).to(reference_type(options.tile, x.device)) for x in parts]
 
 
 def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor]:
-    out = empty_like(t.q, options.out, t.v.shape[3]).zero_()
+    out = empty_like(t.q, options.saved_dtype, t.v.shape[3]).zero_()
     lse = t.q.new_full(t.q.shape[:3], -math.inf, dtype=sum_type(t.q.dtype))
     stats = t.q.new_zeros(2, *lse.shape, dtype=sum_type(options.tile))
     for chunk in _chunks(t, options):
@@ -144,21 +163,21 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor]:
         probabilities, rows = probabilities[..., :-1], (chunk.batches, slice(None), chunk.rows)
         out[rows] = _times(probabilities * _dropout_factor(t, options, chunk, probabilities), v)
         lse[rows] = largest + total.log()
-        stats[0][rows], stats[1][rows] = largest / (options.scale if is_plain(t, options) else 1), total.log2()
+        stats[0][rows], stats[1][rows] = largest / (scale_of(t, options) if is_plain(t, options) else 1), total.log2()
     stats[1].masked_fill_(lse == -math.inf, math.inf)
     return out, lse, stats
 
 
 def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
     assert t.out is not None and t.grad is not None
-    wide, key_heads = sum_type(options.tile), t.k.shape[1]
+    wide, key_heads = reference_type(options.tile, t.q.device), t.k.shape[1]
     dq, dk, dv = (empty_like(x, wide).zero_() for x in (t.q, t.k, t.v))
     dbias = t.bias.new_zeros(t.bias.shape, dtype=wide) if t.bias is not None and options.wanted[3] else None
     dsinks = t.q.new_zeros(t.q.shape[1], dtype=wide)
     for chunk in _chunks(t, options):
         rows, keys = (chunk.batches, slice(None), chunk.rows), (chunk.batches, slice(None), chunk.keys)
         (q, k, v), grad = _operands(t, options, chunk), t.grad[rows].to(wide)
-        scores, slope = _scores(t, options, chunk, q, k)
+        scores, slopes = _scores(t, options, chunk, q, k)
         softmax = _share(t, options, rows, scores) if options.partial else _softmax(t, scores)[0]
         probabilities, sink = softmax.split([k.shape[2], 1], 3)
         kept = _dropout_factor(t, options, chunk, probabilities)
@@ -169,9 +188,11 @@ def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
             delta -= t.lse_grad[rows].to(wide)[..., None]
         score_grad = probabilities * (probability_grad - delta)
         dsinks -= (sink * delta).sum((0, 2, 3))
-        if dbias is not None:
-            _part(dbias, chunk).add_(score_grad.sum_to_size(_part(dbias, chunk).shape))
-        score_grad *= slope
+        for name, slope in reversed(slopes.items()):
+            if name == "bias" and dbias is not None:
+                _part(dbias, chunk).add_(score_grad.sum_to_size(_part(dbias, chunk).shape))
+            score_grad *= slope
+        score_grad *= scale_of(t, options)
         dq[rows] = _times(score_grad, k)
         dk[keys] += _by_key_head(score_grad, key_heads).mT @ _by_key_head(q, key_heads)
         dv[keys] += _by_key_head(probabilities * kept, key_heads).mT @ _by_key_head(grad, key_heads)

@@ -1,18 +1,18 @@
-"""`matmul` and `linear`."""
+"""`matmul`, `linear`, and their grouped forms, which have one weight for each group of rows."""
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from tilewright.core import extras
 from tilewright.core.backends import forced_backend
-from tilewright.core.checks import FLOATS, allows_tf32, check_shape, check_tensor, sum_type
-from tilewright.core.operation import Operation, nothing
-from tilewright.ops.gemm import common
-from tilewright.ops.gemm.common import products
-from tilewright.ops.gemm.problem import Options, Tensors, width_after
+from tilewright.core.checks import FLOATS, INDICES, check_shape, check_tensor, integer, is_dtensor, sum_type
+from tilewright.core.sharded import Argument, on_shards
+from tilewright.ops.gemm import checks, grouped_operation, operation
+from tilewright.ops.gemm.problem import GATES, Grouped, Options, Tensors, product_shape, width_after
 
 
 def matmul(
@@ -39,26 +39,31 @@ def matmul(
         accumulate: Add to `out` instead of overwriting it.
         split_k: The number of parts to cut K into, which are added in a fixed order. `None` decides by shape.
     """
-    dtype = common.operand_type("a", a, "b", b, master_weight=False)
-    a_shape, b_shape = a.shape, b.shape
-    if len(a_shape) < 2 or len(b_shape) < 2 or a_shape[-1] != b_shape[-2]:
-        raise ValueError(f"a must be [..., M, K] and b [..., K, N], got {list(a_shape)} and {list(b_shape)}")
-    if len(a_shape) > 2 and len(b_shape) > 2:
-        _product_shape(a, b)
-    if split_k is not None and (not isinstance(split_k, int) or split_k < 1):
+    if is_dtensor(a) or is_dtensor(b):
+        if out is not None:
+            raise ValueError("out cannot be used with DTensors")
+        options = {"activation": activation, "out_dtype": out_dtype, "accumulate": accumulate, "split_k": split_k}
+        return _on_shards(functools.partial(matmul, **options), activation, False, a=a, b=b, bias=bias)  # type: ignore[arg-type]
+    dtype = checks.operand_type("a", a, "b", b, master_weight=False)
+    if a.ndim < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"a must be [..., M, K] and b [..., K, N], got {list(a.shape)} and {list(b.shape)}")
+    if a.ndim > 2 and b.ndim > 2:
+        product_shape(a, b)
+    if split_k is not None and (split_k := integer("split_k", split_k)) < 1:
         raise ValueError(f"split_k must be None or a positive integer, got {split_k!r}")
-    common.check_out_dtype(out_dtype, out)
+    checks.check_out_dtype(out_dtype, out)
     if bias is not None:
-        _check_bias(bias, a, b_shape[-1])
-    name = common.activation_name(activation, b_shape[-1])
+        _check_bias(bias, a, b.shape[-1])
+    name = checks.activation_name(activation, b.shape[-1])
+    settings = Options(dtype, out_dtype or dtype, forced_backend(), split_k or 0, False, name, False, accumulate)
     if out is None:
         if accumulate:
             raise ValueError("accumulate=True needs out, the tensor to add to")
-        return _product(a, b, bias, name, dtype, out_dtype or dtype, split_k or 0)
-    common.check_out(out, (*_product_shape(a, b)[:-1], width_after(name, b_shape[-1])), (a, b, bias))
+        return _product(Tensors(a, b, bias), settings)
+    checks.check_out(out, (*product_shape(a, b)[:-1], width_after(name, b.shape[-1])), (a, b, bias))
     if accumulate and name:
         raise ValueError(f"accumulate=True cannot be combined with an activation, got {name!r}")
-    _matmul_into(a, b, bias, out, name, dtype, accumulate, split_k or 0, forced_backend())
+    operation.matmul_into(Tensors(a, b, bias, out), settings)
     return out
 
 
@@ -68,13 +73,94 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation:
     A row's result does not depend on the other rows. A float32 `weight` may meet a half-precision `x`: it is rounded
     inside the operation, and its gradient arrives in true float32.
     """
-    dtype = common.operand_type("x", x, "weight", weight, master_weight=True)
-    x_shape, weight_shape = x.shape, weight.shape
-    if len(x_shape) < 1 or len(weight_shape) != 2 or x_shape[-1] != weight_shape[1]:
-        raise ValueError(f"x must be [..., K] and weight [N, K], got {list(x_shape)} and {list(weight_shape)}")
+    if is_dtensor(x) or is_dtensor(weight):
+        return _on_shards(
+            functools.partial(linear, activation=activation), activation, True, x=x, weight=weight, bias=bias
+        )
+    dtype = checks.operand_type("x", x, "weight", weight, master_weight=True)
+    shape = weight.shape
+    if x.ndim < 1 or len(shape) != 2 or x.shape[-1] != shape[1]:
+        raise ValueError(f"x must be [..., K] and weight [N, K], got {list(x.shape)} and {list(shape)}")
     if bias is not None:
-        _check_bias(bias, x, weight_shape[0])
-    return _product(x, weight.t(), bias, common.activation_name(activation, weight_shape[0]), dtype, dtype, 1)
+        _check_bias(bias, x, shape[0])
+    options = Options(dtype, dtype, forced_backend(), 1, True, checks.activation_name(activation, shape[0]))
+    return _product(Tensors(x, weight, bias), options)
+
+
+def grouped_linear(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`linear` with `weight[e]` and `bias[e]` for the rows `offsets[e]:offsets[e + 1]` of `x`.
+
+    Args:
+        x: `[T, K]`. Rows past the last offset give 0 and get a zero gradient.
+        weight: `[E, N, K]`. It may be float32 beside a half-precision `x`, and then gets a true float32 gradient.
+        offsets: `[E + 1]` integers that start at 0 and never decrease. They stay on the device.
+        bias: `[E, N]`, of any float type.
+        activation: As in `matmul`.
+        out_dtype: The result's type, by default the operands'.
+    """
+    dtype = checks.operand_type("x", x, "weight", weight, master_weight=True)
+    check_shape("x", x, "[T, K]", (None, None))
+    check_shape("weight", weight, "[E, N, K]", (None, None, x.shape[1]))
+    check_tensor("offsets", offsets, INDICES, x)
+    check_shape("offsets", offsets, "[E + 1]", (weight.shape[0] + 1,))
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS, x)
+        check_shape("bias", bias, "[E, N]", (weight.shape[0], weight.shape[1]))
+    checks.check_out_dtype(out_dtype)
+    name = checks.activation_name(activation, weight.shape[1])
+    keep_pre = bool(name) and checks.needs_gradient(x, weight, bias)
+    options = Options(dtype, out_dtype or dtype, forced_backend(), activation=name, keep_pre=keep_pre)
+    return grouped_operation.grouped_linear(Grouped(x.to(dtype), offsets, weight, bias), options)
+
+
+def grouped_weight_grad(
+    x: Tensor,
+    grad_output: Tensor,
+    offsets: Tensor,
+    *,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Each group's `grad_output.T @ x`, as float32 `[E, N, K]` (float64 for float64). An empty group gives 0.
+
+    Args:
+        x: `[T, K]`.
+        grad_output: `[T, N]`.
+        offsets: As in `grouped_linear`.
+        out: Where to write the result, which then has its type. Not differentiable.
+        accumulate: Add to `out` instead of overwriting it.
+        out_dtype: Another type for the result.
+    """
+    dtype = _check_pair(x, grad_output, offsets)
+    checks.check_out_dtype(out_dtype, out)
+    if out is None:
+        if accumulate:
+            raise ValueError("accumulate=True needs out, the tensor to add to")
+        t = Grouped(x.to(dtype), offsets, grad_output=grad_output.to(dtype))
+        return grouped_operation.grouped_weight_grad(t, Options(dtype, out_dtype or sum_type(dtype), forced_backend()))
+    checks.check_out(out, (offsets.shape[0] - 1, grad_output.shape[1], x.shape[1]), (x, grad_output))
+    options = Options(dtype, backend=forced_backend(), accumulate=accumulate)
+    grouped_operation.grouped_weight_grad_into(Grouped(x, offsets, grad_output=grad_output, out=out), options)
+    return out
+
+
+def _check_pair(x: Tensor, grad_output: Tensor, offsets: Tensor) -> torch.dtype:
+    dtype = checks.operand_type("x", x, "grad_output", grad_output, master_weight=False)
+    check_shape("x", x, "[T, K]", (None, None))
+    check_shape("grad_output", grad_output, "[T, N]", (x.shape[0], None))
+    check_tensor("offsets", offsets, INDICES, x)
+    if offsets.ndim != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"offsets must have shape [E + 1], got {list(offsets.shape)}")
+    return dtype
 
 
 def _check_bias(bias: Tensor, beside: Tensor, n: int) -> None:
@@ -82,138 +168,31 @@ def _check_bias(bias: Tensor, beside: Tensor, n: int) -> None:
     check_shape("bias", bias, "[N]", (n,))
 
 
-def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
-    axes = max(a.ndim, b.ndim) - 2
-    left, right = ((1,) * (axes + 2 - x.ndim) + tuple(x.shape[:-2]) for x in (a, b))
-    for x, y in zip(left, right, strict=True):
-        if x != y and x != 1 and y != 1:
-            raise ValueError(f"the batch axes of a and b do not broadcast: {list(a.shape)} and {list(b.shape)}")
-    return (*[y if x == 1 else x for x, y in zip(left, right, strict=True)], a.shape[-2], b.shape[-1])
+def _product(t: Tensors, options: Options, **steps: Tensor | float | None) -> Tensor:
+    """Each of the `steps` after the activation is named after its file in `kernels/epilogues`."""
+    if t.a.dtype != options.dtype:  # here rather than inside, so that the smaller copy is the one kept for backward
+        t = t._replace(a=t.a.to(options.dtype))
+    if t.a.ndim == 1:
+        return checks.with_axes(_product(t._replace(a=t.a[None]), options, **steps), ())
+    if t.a.ndim > 2 and t.b.ndim == 2 and not t.a.is_contiguous():  # likewise, if one tall product needs a copy
+        t = t._replace(a=t.a.reshape(math.prod(t.a.shape[:-1]), t.a.shape[-1]).view(t.a.shape))
+    t, options = extras.attach(t, options, steps)
+    if not options.activation:
+        return operation.matmul(t, options)
+    return operation.activated_matmul(t, options._replace(keep_pre=checks.needs_gradient(*extras.leaves(t))))
 
 
-def _product(
-    a: Tensor, b: Tensor, bias: Tensor | None, activation: str, dtype: torch.dtype, out_dtype: torch.dtype, split_k: int
+def _on_shards(
+    function: Callable[..., Tensor], activation: str | None, transposed: bool, **tensors: Tensor | None
 ) -> Tensor:
-    if a.dtype != dtype:  # here rather than inside, so that the smaller copy is the one kept for the backward pass
-        a = a.to(dtype)
-    if a.ndim != 2 and b.ndim == 2:  # one tall product, whose gradient for `b` needs no sum over a batch
-        rows = _product(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b, bias, activation, dtype, out_dtype, split_k)
-        return common.with_axes(rows, a.shape[:-1])
-    result: Tensor
-    if activation:
-        keep_pre = common.needs_gradient(a, b, bias)
-        result = _activated_matmul(a, b, bias, dtype, out_dtype, split_k, forced_backend(), activation, keep_pre)[0]
-    else:
-        result = _matmul(a, b, bias, dtype, out_dtype, split_k, forced_backend())
-    return result
-
-
-@Operation
-def _matmul(
-    a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, out_dtype: torch.dtype, split_k: int, backend: str
-) -> Tensor:
-    options = Options(dtype, out_dtype, "", False, False, split_k, allows_tf32(dtype))
-    result: Tensor = products.run("matmul", backend, Tensors(a, b, bias), options)[0]
-    return result
-
-
-@_matmul.fake
-def _(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, out_dtype: torch.dtype, *_: Any) -> Tensor:
-    return a.new_empty(_product_shape(a, b), dtype=out_dtype)
-
-
-@Operation
-def _activated_matmul(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    split_k: int,
-    backend: str,
-    activation: str,
-    keep_pre: bool,
-) -> tuple[Tensor, Tensor]:
-    options = Options(dtype, out_dtype, activation, keep_pre, False, split_k, allows_tf32(dtype))
-    out, pre = products.run("matmul", backend, Tensors(a, b, bias), options)
-    return out, pre if keep_pre else nothing(out)
-
-
-@_activated_matmul.fake
-def _(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, out_dtype: torch.dtype, *rest: Any) -> Any:
-    (*_, activation, keep_pre), shape = rest, _product_shape(a, b)
-    out = a.new_empty((*shape[:-1], width_after(activation, shape[-1])), dtype=out_dtype)
-    return out, out.new_empty(shape) if keep_pre else nothing(out)
-
-
-@functools.partial(Operation, mutates=("out",))
-def _matmul_into(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    out: Tensor,
-    activation: str,
-    dtype: torch.dtype,
-    accumulate: bool,
-    split_k: int,
-    backend: str,
-) -> None:
-    bias = None if bias is None else common.apart_from(out, bias)
-    tensors = Tensors(common.apart_from(out, a), common.apart_from(out, b), bias, out)
-    options = Options(dtype, out.dtype, activation, False, accumulate, split_k, allows_tf32(dtype))
-    products.run("matmul", backend, tensors, options)
-    torch.autograd.graph.increment_version(out)
-
-
-_matmul_into.fake(lambda *_: None)
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    a, b, bias, ctx.dtype, _, _, ctx.backend, *rest = inputs
-    ctx.activation = rest[0] if rest else ""
-    ctx.bias_dtype = None if bias is None else bias.dtype
-    ctx.inputs = len(inputs)
-    ctx.save_for_backward(a, b, output[1] if rest else None)
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    a, b, pre = ctx.saved_tensors
-    grads: list[Tensor | None] = [None] * ctx.inputs
-    if grad is None:
-        return tuple(grads)
-    if ctx.activation:
-        grad = common.activation_backward(grad, pre, ctx.activation, ctx.dtype, ctx.backend)
-    assert grad is not None
-    if ctx.needs_input_grad[2]:
-        grads[2] = grad.sum(tuple(range(grad.ndim - 1)), dtype=sum_type(grad.dtype)).to(ctx.bias_dtype)
-    grad = grad.to(ctx.dtype)
-    if ctx.needs_input_grad[0]:
-        grads[0] = _gradient(a, grad, b.mT, ctx)
-    if ctx.needs_input_grad[1]:
-        grads[1] = _gradient(b, a.mT, grad, ctx)
-    return tuple(grads)
-
-
-def _gradient(of: Tensor, left: Tensor, right: Tensor, ctx: Any) -> Tensor:
-    """`left @ right` in the type and layout of `of`, summed over the batch axes along which that was broadcast."""
-    broadcast = _product_shape(left, right) != of.shape
-    dtype = sum_type(ctx.dtype) if broadcast else of.dtype
-    grad: Tensor
-    if of.stride(-2) == 1 and of.stride(-1) != 1:  # a weight's gradient then needs no copy to become `.grad`
-        grad = _gradient_matmul(right.mT, left.mT, ctx.dtype, dtype, ctx.backend).mT
-    else:
-        grad = _gradient_matmul(left, right, ctx.dtype, dtype, ctx.backend)
-    return grad.sum_to_size(of.shape).to(of.dtype) if broadcast else grad
-
-
-@Operation
-def _gradient_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, out_dtype: torch.dtype, backend: str) -> Tensor:
-    result: Tensor = _matmul.function(a, b, None, dtype, out_dtype, 0, backend)
-    return result
-
-
-_gradient_matmul.fake(lambda a, b, dtype, out_dtype, backend: a.new_empty(_product_shape(a, b), dtype=out_dtype))
-_gradient_matmul.refuse_gradients()
-_matmul.differentiate(_remember, _backward)
-_activated_matmul.differentiate(_remember, _backward)
+    """The two factors come first. An activation needs whole sums, and a gate both halves of the columns."""
+    (left_name, a), (right_name, b), *others = tensors.items()
+    if not isinstance(a, Tensor) or not isinstance(b, Tensor) or a.ndim < 2 - transposed or b.ndim < 2:
+        raise ValueError(f"{left_name} and {right_name} must be matrices")
+    k, n = None if activation else "k", None if activation in GATES else "n"
+    *leading, width = (*a.shape[:-1], b.shape[0]) if transposed else product_shape(a, b)
+    rows = [f"axis {i}" for i in range(len(leading))]
+    right = Argument(b, (n, k) if transposed else (*rows[:-1], k, n))
+    arguments = {right_name: right, left_name: Argument(a, (*rows, k))}  # the weight decides
+    arguments |= {name: Argument(x, (*rows, n), addend=True) for name, x in others}
+    return on_shards(function, arguments, [((*rows, n), (*leading, width_after(activation or "", width)))])

@@ -1,6 +1,5 @@
-"""What the API hands to a backend, and the product that a main loop computes."""
+"""What the API hands to a backend."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,100 +9,60 @@ GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 ACTIVATIONS = ("relu", "leaky_relu", "sigmoid", "silu", "gelu", "gelu_tanh", "relu2", *GATES)
 
 
-def width_after(activation: str, width: int) -> int:
-    return width // 2 if activation in GATES else width
-
-
 class Tensors(NamedTuple):
     a: Tensor
     b: Tensor
     bias: Tensor | None = None
     out: Tensor | None = None
-    offsets: Tensor | None = None
+    pre: Tensor | None = None  # for the backward pass: the pre-activation
+    extras: tuple[Tensor, ...] | None = None  # each broadcasts to the result
+
+
+class Grouped(NamedTuple):
+    x: Tensor  # [T, K]
+    offsets: Tensor
+    weight: Tensor | None = None  # [E, N, K]
+    bias: Tensor | None = None
+    grad_output: Tensor | None = None  # [T, N]
+    out: Tensor | None = None
+    pre: Tensor | None = None
+
+
+class Activated(NamedTuple):
+    grad: Tensor  # of the activation's result
+    pre: Tensor
 
 
 class Options(NamedTuple):
-    dtype: torch.dtype  # of the operands, which are cast if they differ
-    out_dtype: torch.dtype
+    dtype: torch.dtype = torch.float32  # of the operands, which are cast if they differ
+    out_dtype: torch.dtype = torch.float32
+    backend: str = ""
+    split_k: int = 0  # 0 decides by shape
+    transposed: bool = False  # `b` is `[N, K]`, as a linear layer keeps it
     activation: str = ""
     keep_pre: bool = False  # also return the pre-activation
     accumulate: bool = False
-    split_k: int = 1  # 0 decides by shape
     tf32: bool = False
+    extra_names: str = ""  # of the epilogue's steps after the activation
+    extra_numbers: tuple[float, ...] = ()
 
 
-class Blocks(NamedTuple):
-    """Where the blocks of a sparse matrix are. Its values are a `[batch, blocks, size, size]` tensor.
-
-    For a sparse operand, each row of `work` is (head, the result's inner batch index, its row or column of blocks,
-    first entry, entries), and each of `entries` is (index into the values, block along K).
-    For a sparse result, each row of `entries` is (head, row, column).
-    """
-
-    size: int
-    entries: Tensor
-    work: Tensor | None = None
+def width_after(activation: str, width: int) -> int:
+    return width // 2 if activation in GATES else width
 
 
-@dataclass(frozen=True)
-class Product:
-    """`out = epilogue(a @ b)`. Every matrix has two batch axes in front, which broadcast.
+def product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    axes = max(a.ndim, b.ndim) - 2
+    left, right = ((1,) * (axes + 2 - x.ndim) + tuple(x.shape[:-2]) for x in (a, b))
+    for x, y in zip(left, right, strict=True):
+        if x != 1 and y != 1 and x != y:
+            raise ValueError(f"the batch axes of a and b do not broadcast: {list(a.shape)} and {list(b.shape)}")
+    return (*[y if x == 1 else x for x, y in zip(left, right, strict=True)], a.shape[-2], b.shape[-1])
 
-    `source` says how the product is divided into tiles:
-    - "dense": as it stands.
-    - "ragged_rows": `offsets` divide the rows of `a` and `out`, and group `g` uses `b[0, g]`.
-    - "ragged_depth": `offsets` divide the summed axis, and group `g` makes `out[0, g]`.
-    - "sparse_a", "sparse_b", "sparse_out": that matrix holds only the `blocks`.
 
-    The axis that `offsets` divide may be gathered: its index `i` then stands for `a_gather[i]` or `b_gather[i]`.
-
-    With `row_weights`, the epilogue runs the activation backwards: `a @ b * row_weights` is the gradient of
-    `activation(pre)`, `out` gets the gradient of `pre`, and `weighted` gets `activation(pre) * row_weights`.
-    """
-
-    a: Tensor
-    b: Tensor
-    out: Tensor
-    source: str = "dense"
-    offsets: Tensor | None = None
-    blocks: Blocks | None = None
-    a_gather: Tensor | None = None
-    b_gather: Tensor | None = None
-    split_k: int = 1
-    tf32: bool = False
-    bias: Tensor | None = None
-    activation: str = ""
-    accumulate: bool = False
-    pre: Tensor | None = None
-    row_weights: Tensor | None = None
-    weighted: Tensor | None = None
-
-    @property
-    def gated(self) -> bool:
-        """Whether a tile multiplies by both halves of `b`'s columns."""
-        return self.activation in GATES and self.row_weights is None
-
-    @property
-    def m(self) -> int:
-        return self.out.shape[2]
-
-    @property
-    def n(self) -> int:
-        return self.out.shape[3] if self.blocks else self.b.shape[3] // (1 + self.gated)
-
-    @property
-    def k(self) -> int:
-        return self.a.shape[3] if self.a_gather is None or self.source != "ragged_depth" else self.a_gather.shape[0]
-
-    @property
-    def layout(self) -> str:
-        """As in BLAS: "n" for a row-major operand, "t" for a transposed one."""
-        return "".join("t" if column_major(x) else "n" for x in (self.a, self.b))
+def right_factor(t: Tensors, options: Options) -> Tensor:
+    return t.b.mT if options.transposed else t.b
 
 
 def column_major(matrix: Tensor) -> bool:
     return matrix.stride(-2) == 1 and matrix.stride(-1) != 1
-
-
-def as_4d(tensor: Tensor) -> Tensor:
-    return tensor[(None,) * (4 - tensor.ndim)]

@@ -1,14 +1,16 @@
-"""The GEMM family in plain PyTorch. Sums are float32 or float64, and round once."""
+"""The GEMM family in plain PyTorch. It computes in a wider type, and rounds once."""
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.core.checks import sum_type
-from tilewright.ops.gemm.problem import GATES, Options, Tensors, width_after
+from tilewright.core import extras
+from tilewright.core.checks import reference_type
+from tilewright.ops.gemm.problem import GATES, Activated, Grouped, Options, Tensors, right_factor, width_after
 
 aten = torch.ops.aten
 
@@ -32,6 +34,8 @@ GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "gelu": aten.gelu_backward,
     "gelu_tanh": lambda grad, x: aten.gelu_backward(grad, x, approximate="tanh"),
 }
+# The steps after the activation: from the values before one and its argument, to those after it.
+STEPS: dict[str, Callable[[Tensor, Any], Tensor]] = {}
 
 
 def activate(pre: Tensor, activation: str) -> Tensor:
@@ -49,12 +53,11 @@ def differentiate(grad: Tensor, pre: Tensor, activation: str) -> Tensor:
 
 
 def operand(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounded to `dtype`, and held in the type of the sums."""
-    return x.to(dtype).to(sum_type(dtype))
+    """Rounded to `dtype`, and held in a wider type."""
+    return x.to(dtype).to(reference_type(dtype, x.device))
 
 
-def groups(offsets: Tensor | None) -> Iterator[tuple[int, slice]]:
-    assert offsets is not None
+def groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
     return enumerate(itertools.starmap(slice, itertools.pairwise(offsets.tolist())))
 
 
@@ -64,44 +67,45 @@ def _deliver(result: Tensor, out: Tensor | None, options: Options) -> Tensor:
     return out.copy_(result + out if options.accumulate else result)
 
 
-def matmul(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    pre = operand(tensors.a, options.dtype) @ operand(tensors.b, options.dtype)
-    if tensors.bias is not None:
-        pre += tensors.bias.to(pre.dtype)
-    out = _deliver(activate(pre, options.activation), tensors.out, options)
-    return out, _deliver(pre, None, options) if options.keep_pre else None
+def matmul(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+    pre = operand(t.a, options.dtype) @ operand(right_factor(t, options), options.dtype)
+    if t.bias is not None:
+        pre += t.bias.to(pre.dtype)
+    values = activate(pre, options.activation)
+    for name, argument in extras.named(t, options).items():
+        values = STEPS[name](values, argument)
+    return _deliver(values, t.out, options), _deliver(pre, None, options) if options.keep_pre else None
 
 
-def grouped_linear(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    a = operand(tensors.a, options.dtype)
-    pre = a.new_zeros(a.shape[0], tensors.b.shape[2])
-    out = a.new_zeros(a.shape[0], width_after(options.activation, pre.shape[1]))
-    for group, rows in groups(tensors.offsets):
-        pre[rows] = a[rows] @ operand(tensors.b[group], options.dtype)
-        if tensors.bias is not None:
-            pre[rows] += tensors.bias[group].to(pre.dtype)
+def grouped_linear(t: Grouped, options: Options) -> tuple[Tensor, Tensor | None]:
+    assert t.weight is not None
+    x = operand(t.x, options.dtype)
+    pre = x.new_zeros(x.shape[0], t.weight.shape[1])
+    out = x.new_zeros(x.shape[0], width_after(options.activation, pre.shape[1]))
+    for group, rows in groups(t.offsets):
+        pre[rows] = x[rows] @ operand(t.weight[group], options.dtype).T
+        if t.bias is not None:
+            pre[rows] += t.bias[group].to(pre.dtype)
         out[rows] = activate(pre[rows], options.activation)
     return out.to(options.out_dtype), pre.to(options.out_dtype) if options.keep_pre else None
 
 
-def grouped_weight_grad(tensors: Tensors, options: Options) -> Tensor:
-    assert tensors.offsets is not None
-    a = operand(tensors.a, options.dtype)
-    b = operand(tensors.b, options.dtype)
-    result = a.new_empty(tensors.offsets.shape[0] - 1, a.shape[1], b.shape[1])
-    for group, rows in groups(tensors.offsets):
-        result[group] = a[rows].T @ b[rows]
-    return _deliver(result, tensors.out, options)
+def grouped_weight_grad(t: Grouped, options: Options) -> Tensor:
+    assert t.grad_output is not None
+    x, grad = operand(t.x, options.dtype), operand(t.grad_output, options.dtype)
+    result = x.new_empty(t.offsets.shape[0] - 1, grad.shape[1], x.shape[1])
+    for group, rows in groups(t.offsets):
+        result[group] = grad[rows].T @ x[rows]
+    return _deliver(result, t.out, options)
 
 
-def activation_backward(tensors: Tensors, options: Options) -> Tensor:
-    dtype = sum_type(tensors.b.dtype)
-    return _deliver(differentiate(tensors.a.to(dtype), tensors.b.to(dtype), options.activation), None, options)
+def activation_backward(t: Activated, options: Options) -> Tensor:
+    pre = operand(t.pre, t.pre.dtype)
+    return differentiate(t.grad.to(pre.dtype), pre, options.activation).to(options.dtype).contiguous()
 
 
-def group_sum(tensors: Tensors, options: Options) -> Tensor:
-    assert tensors.offsets is not None
-    result = tensors.a.new_empty(tensors.offsets.shape[0] - 1, tensors.a.shape[1], dtype=options.out_dtype)
-    for group, rows in groups(tensors.offsets):
-        result[group] = tensors.a[rows].sum(0, dtype=sum_type(tensors.a.dtype))
+def group_sum(t: Grouped, options: Options) -> Tensor:
+    result = t.x.new_empty(t.offsets.shape[0] - 1, t.x.shape[1], dtype=options.out_dtype)
+    for group, rows in groups(t.offsets):
+        result[group] = operand(t.x[rows], t.x.dtype).sum(0)
     return result

@@ -3,35 +3,24 @@
 A value right at a limit still gets its gradient.
 """
 
-from typing import Any
-
 from torch import Tensor
 
 from tilewright.core.operation import Operation
+from tilewright.ops.moe import reference
+from tilewright.ops.moe.operation import family
 from tilewright.ops.moe.problem import Gate, Gated
-from tilewright.ops.moe.unfused import family
+
+_either_pass = family.entry(reference.clamped_gate, lambda backend: backend.clamped_gate)
 
 
-@Operation
-def clamped_gate(pre: Tensor, alpha: float, limit: float, backend: str) -> Tensor:
-    result: Tensor = family.run("clamped_gate", backend, Gated(pre.contiguous()), Gate(alpha, limit))
-    return result
+def _run(t: Gated, gate: Gate) -> Tensor:
+    return _either_pass(Gated(t.pre.contiguous(), None if t.grad is None else t.grad.contiguous()), gate)
 
 
-@Operation
-def _clamped_gate_backward(pre: Tensor, grad: Tensor, alpha: float, limit: float, backend: str) -> Tensor:
-    result: Tensor = family.run("clamped_gate", backend, Gated(pre.contiguous(), grad.contiguous()), Gate(alpha, limit))
-    return result
+def _fake(t: Gated, gate: Gate) -> Tensor:
+    return t.pre.new_empty(t.pre.shape[0], t.pre.shape[1] // (2 if t.grad is None else 1))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0])
-    ctx.options = inputs[1:]
-
-
-clamped_gate.fake(lambda pre, *_: pre.new_empty(pre.shape[0], pre.shape[1] // 2))
-_clamped_gate_backward.fake(lambda pre, *_: pre.new_empty(pre.shape))
-clamped_gate.differentiate(
-    _remember, lambda ctx, grad: (_clamped_gate_backward(*ctx.saved_tensors, grad, *ctx.options), None, None, None)
-)
-_clamped_gate_backward.refuse_gradients()
+clamped_gate = Operation("clamped_gate", "pre alpha limit backend", _run, _fake)
+_backward = Operation("clamped_gate_backward", "pre grad alpha limit backend", _run, _fake)
+clamped_gate.differentiate("pre", lambda t, *_: t, lambda t, gate, grads, _: [_backward(Gated(t.pre, grads[0]), gate)])

@@ -25,8 +25,9 @@ class Tensors(NamedTuple):
 
 
 class Options(NamedTuple):
-    activation: str
-    tf32: bool
+    backend: str
+    activation: str = ""
+    tf32: bool = False
     keep_pre: bool = False
     wanted: tuple[bool, ...] = ()  # the gradients of x, weights, up, down, up_bias and down_bias
 
@@ -44,13 +45,14 @@ class Combined(NamedTuple):
 class Gated(NamedTuple):
     """For gpt-oss's gate. Both are contiguous."""
 
-    values: Tensor  # [rows, 2I] the gate's inputs in the even columns, and the linear ones in the odd
-    grad: Tensor | None = None  # [rows, I]; with it, the result is the gradient of `values`
+    pre: Tensor  # [rows, 2I] the gate's inputs in the even columns, and the linear ones in the odd
+    grad: Tensor | None = None  # [rows, I]; with it, the result is the gradient of `pre`
 
 
 class Gate(NamedTuple):
     alpha: float
     limit: float
+    backend: str
 
 
 def gradient_of(weight: Tensor) -> Tensor:

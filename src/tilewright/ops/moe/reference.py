@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tilewright.core.checks import sum_type
+from tilewright.core.checks import reference_type
 from tilewright.ops.gemm.reference import activate, differentiate, operand
 from tilewright.ops.moe.problem import Combined, Gate, Gated, Options, Tensors, gradient_of
 
@@ -37,7 +37,7 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
 
 def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
     assert t.pre is not None and t.grad is not None
-    dtype, wide = t.x.dtype, sum_type(t.x.dtype)
+    dtype, wide = t.x.dtype, reference_type(t.x.dtype, t.x.device)
     x_by_slot = t.x.new_zeros(*t.ids.shape, t.x.shape[1], dtype=wide)
     weights, up, down = t.weights.new_zeros(t.weights.shape), gradient_of(t.up), gradient_of(t.down)
     up_bias, down_bias = (None if bias is None else bias.new_zeros(bias.shape) for bias in (t.up_bias, t.down_bias))
@@ -59,28 +59,29 @@ def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
 
 
 def _weights(t: Combined) -> Tensor:
-    used, wide = t.rows < t.offsets[-1], sum_type(t.values.dtype)
+    used, wide = t.rows < t.offsets[-1], reference_type(t.values.dtype, t.rows.device)
     return (used.to(wide) if t.weights is None else torch.where(used, t.weights.to(wide), 0))[..., None]
 
 
-def combine(t: Combined, options: None) -> Tensor:
+def combine(t: Combined, options: Options) -> Tensor:
     return (t.values[t.rows] * _weights(t)).sum(1).to(t.values.dtype)
 
 
-def combine_backward(t: Combined, options: None) -> tuple[Tensor, Tensor]:
+def combine_backward(t: Combined, options: Options) -> tuple[Tensor, Tensor]:
     assert t.grad is not None and t.weights is not None
-    used, grad = t.rows < t.offsets[-1], t.grad[:, None].to(sum_type(t.grad.dtype))
+    used, grad = t.rows < t.offsets[-1], operand(t.grad, t.grad.dtype)[:, None]
     values_grad = t.values.new_empty(t.values.shape)
     values_grad[t.rows] = (grad * _weights(t)).to(t.values.dtype)
     return values_grad, torch.where(used, (grad * t.values[t.rows]).sum(2), 0).to(t.weights.dtype)
 
 
 def clamped_gate(t: Gated, gate: Gate) -> Tensor:
-    x, y = t.values.to(sum_type(t.values.dtype)).unflatten(1, (t.values.shape[1] // 2, 2)).unbind(2)
+    x, y = operand(t.pre, t.pre.dtype).unflatten(1, (t.pre.shape[1] // 2, 2)).unbind(2)
     capped, linear = x.clamp(max=gate.limit), y.clamp(-gate.limit, gate.limit) + 1
     opening = torch.sigmoid(gate.alpha * capped)
     if t.grad is None:
-        return (linear * capped * opening).to(t.values.dtype)
-    x_grad = torch.where(x > gate.limit, 0, t.grad * opening * linear * (1 + gate.alpha * capped * (1 - opening)))
+        return (linear * capped * opening).to(t.pre.dtype)
+    closing = torch.sigmoid(-gate.alpha * capped)
+    x_grad = torch.where(x > gate.limit, 0, t.grad * opening * linear * (1 + gate.alpha * capped * closing))
     y_grad = torch.where(y.abs() > gate.limit, 0, t.grad * opening * capped)
-    return torch.stack([x_grad, y_grad], 2).flatten(1).to(t.values.dtype)
+    return torch.stack([x_grad, y_grad], 2).flatten(1).to(t.pre.dtype)

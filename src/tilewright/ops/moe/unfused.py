@@ -1,64 +1,72 @@
 """Tokens to rows and back as operations of their own, for an activation that cannot be fused."""
 
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
-from tilewright.core.backends import Family
 from tilewright.core.operation import Operation
-from tilewright.ops.moe.problem import Combined
+from tilewright.ops.moe import reference
+from tilewright.ops.moe.operation import family
+from tilewright.ops.moe.problem import Combined, Options
 
-family = Family("tilewright.ops.moe", lambda tensors, options: tensors.values.dtype)
-
-
-@Operation
-def spread(x: Tensor, tokens: Tensor, rows: Tensor, offsets: Tensor, backend: str) -> Tensor:
-    return x.index_select(0, tokens).contiguous()
+_combined = family.entry(reference.combine, lambda backend: backend.combine)
+_uncombined = family.entry(reference.combine_backward, lambda backend: backend.combine_backward)
 
 
-@Operation
-def combine(values: Tensor, weights: Tensor, rows: Tensor, offsets: Tensor, backend: str) -> Tensor:
-    result: Tensor = family.run("combine", backend, Combined(values, weights, rows, offsets), None)
-    return result
+class Spread(NamedTuple):
+    rows: Tensor
+    offsets: Tensor
+    x: Tensor | None = None
+    tokens: Tensor | None = None
+    grad: Tensor | None = None
 
 
-@Operation
-def _spread_backward(grad: Tensor, rows: Tensor, offsets: Tensor, backend: str) -> Tensor:
-    result: Tensor = family.run("combine", backend, Combined(grad, None, rows, offsets), None)
-    return result
+def _spread(t: Spread, options: Options) -> Tensor:
+    assert t.x is not None and t.tokens is not None
+    return t.x.index_select(0, t.tokens).contiguous()
 
 
-@Operation
-def _combine_backward(
-    values: Tensor, weights: Tensor, rows: Tensor, offsets: Tensor, grad: Tensor, backend: str
-) -> tuple[Tensor, Tensor]:
-    values_grad, weights_grad = family.run(
-        "combine_backward", backend, Combined(values, weights, rows, offsets, grad), None
-    )
-    return values_grad, weights_grad
+def _spread_backward(t: Spread, options: Options) -> Tensor:
+    assert t.grad is not None
+    return _combined(Combined(t.grad, None, t.rows, t.offsets), options)
 
 
-spread.fake(lambda x, tokens, *_: x.new_empty(tokens.shape[0], x.shape[1]))
-combine.fake(lambda values, weights, *_: values.new_empty(weights.shape[0], values.shape[1]))
-_spread_backward.fake(lambda grad, rows, *_: grad.new_empty(rows.shape[0], grad.shape[1]))
-_combine_backward.fake(lambda values, weights, *_: (values.new_empty(values.shape), weights.new_empty(weights.shape)))
+def _spread_backward_fake(t: Spread, options: Options) -> Tensor:
+    assert t.grad is not None
+    return t.grad.new_empty(t.rows.shape[0], t.grad.shape[1])
 
 
-def _remember_spread(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[2:4])
-    ctx.backend = inputs[4]
+def _combine(t: Combined, options: Options) -> Tensor:
+    return _combined(t, options)
 
 
-def _remember_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.backend = inputs[4]
+def _combine_backward(t: Combined, options: Options) -> tuple[Tensor, Tensor]:
+    return _uncombined(t, options)
 
 
+def _combine_backward_fake(t: Combined, options: Options) -> tuple[Tensor, Tensor]:
+    assert t.weights is not None
+    return t.values.new_empty(t.values.shape), t.weights.new_empty(t.weights.shape)
+
+
+spread = Operation("spread", "x tokens rows offsets backend", _spread, _spread)
+spread_backward = Operation("spread_backward", "grad rows offsets backend", _spread_backward, _spread_backward_fake)
+combine = Operation(
+    "combine",
+    "values weights rows offsets backend",
+    _combine,
+    lambda t, options: t.values.new_empty(t.rows.shape[0], t.values.shape[1]),
+)
+combine_backward = Operation(
+    "combine_backward", "values weights rows offsets grad backend", _combine_backward, _combine_backward_fake
+)
 spread.differentiate(
-    _remember_spread, lambda ctx, grad: (_spread_backward(grad, *ctx.saved_tensors, ctx.backend), *[None] * 4)
+    "x",
+    lambda t, *_: Spread(t.rows, t.offsets),
+    lambda t, options, grads, wanted: [spread_backward(t._replace(grad=grads[0]), options)],
 )
 combine.differentiate(
-    _remember_combine, lambda ctx, grad: (*_combine_backward(*ctx.saved_tensors, grad, ctx.backend), *[None] * 3)
+    "values weights",
+    lambda t, *_: t,
+    lambda t, options, grads, wanted: combine_backward(t._replace(grad=grads[0]), options),
 )
-_spread_backward.refuse_gradients()
-_combine_backward.refuse_gradients()

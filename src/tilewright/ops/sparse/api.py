@@ -1,15 +1,14 @@
 """`sdd`, `dsd`, `dds` and `softmax`. The letters say whether the result, the left and the right factor are sparse."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from tilewright.core.backends import forced_backend
-from tilewright.core.checks import FLOATS, INDICES, autocast_type, check_shape, check_tensor
+from tilewright.core.checks import FLOATS, autocast_type, check_q_offset, check_tensor, real
 from tilewright.core.layout import BlockLayout, check_layout
-from tilewright.ops.gemm.common import operand_type
-from tilewright.ops.sparse import operations
+from tilewright.ops.gemm.checks import operand_type
+from tilewright.ops.sparse import operation, tables
+from tilewright.ops.sparse.problem import Factors, Logits, Mode, Normalisation
 
 MASKS = (torch.bool, torch.uint8)
 
@@ -77,19 +76,23 @@ def softmax(
         check_tensor("key_mask", key_mask, MASKS, values)
         _check_dense(layout, "key_mask", key_mask, "[B, N]", (values.shape[0], columns))
         key_mask = key_mask[:, None, None]
-    if isinstance(scale, Tensor) or not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be a finite number, got {scale!r}")
     if q_offset is not None and not causal:
         raise ValueError("q_offset has no meaning without causal=True")
-    q_offsets = None
-    if isinstance(q_offset, Tensor):
-        check_tensor("q_offset", q_offset, INDICES, values)
-        check_shape("q_offset", q_offset, "[B]", (values.shape[0],))
-        q_offsets, q_offset = q_offset, None
-    values, keep = values.to(autocast_type(values) or values.dtype), layout.by_head(values.device)
-    settings = float(scale), causal, columns - rows if q_offset is None else q_offset, forced_backend()
-    result: Tensor = operations.sparse_softmax(values, *biases, keep, mask, key_mask, q_offsets, *settings)
-    return result
+    q_offset, q_offsets = check_q_offset(q_offset, values.shape[0], values)
+    values = values.to(autocast_type(values) or values.dtype)
+    keep, (packed, cuts) = layout.by_head(values.device), _tables(layout, values.device)
+    offset = columns - rows if q_offset is None else q_offset
+    options = Normalisation(real("scale", scale, values.dtype), forced_backend(), causal, offset, cuts)
+    return operation.softmax(
+        Logits(values, keep, biases[0], biases[1], biases[2], mask, key_mask, q_offsets, packed), options
+    )
+
+
+def _tables(layout: BlockLayout, device: torch.device) -> tuple[Tensor, tables.Cuts]:
+    keep = layout.by_head(device)
+    if own := layout.derived("tables", device, lambda: tables.build(keep, layout.block, layout.nnz, may_read=True)):
+        return own
+    return operation.new_tables(operation.Kept(keep), operation.Counts(layout.block, layout.nnz)), ()
 
 
 def _sides(layout: BlockLayout, beside: Tensor, transpose: bool) -> tuple[int, int, int]:
@@ -115,6 +118,6 @@ def _broadcast(
 
 
 def _product(a: Tensor, b: Tensor, layout: BlockLayout, dtype: torch.dtype, name: str, transpose: bool) -> Tensor:
-    settings = layout.block, layout.nnz, name, bool(transpose), forced_backend()
-    result: Tensor = operations.product(a.to(dtype), b.to(dtype), layout.by_head(a.device), *settings)
-    return result
+    packed, cuts = _tables(layout, a.device)
+    mode = Mode(name, layout.block, layout.nnz, bool(transpose), forced_backend(), cuts)
+    return operation.product(Factors(a.to(dtype), b.to(dtype), layout.by_head(a.device), packed), mode)

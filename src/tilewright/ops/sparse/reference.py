@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tilewright.core.checks import sum_type
+from tilewright.core.checks import reference_type, sum_type
 from tilewright.ops.sparse.problem import Factors, Logits, Mode, Normalisation, product_shape
 
 
@@ -22,8 +22,8 @@ def _strips(keep: Tensor, block: int) -> Iterator[tuple[int, slice, Tensor, slic
 
 
 def _joined(blocks: Tensor) -> Tensor:
-    """Blocks side by side, in the type of the sums."""
-    return blocks.transpose(1, 2).flatten(2).to(sum_type(blocks.dtype))
+    """Blocks side by side, in a wider type."""
+    return blocks.transpose(1, 2).flatten(2).to(reference_type(blocks.dtype, blocks.device))
 
 
 def _divided(strip: Tensor) -> Tensor:
@@ -31,8 +31,8 @@ def _divided(strip: Tensor) -> Tensor:
 
 
 def product(t: Factors, mode: Mode) -> Tensor:
-    wide = sum_type(t.a.dtype)
-    out = t.a.new_zeros(product_shape(t.a, t.b, t.keep, int(t.keep.sum()), mode), dtype=wide)
+    wide = reference_type(t.a.dtype, t.a.device)
+    out = t.a.new_zeros(product_shape(t, mode), dtype=wide)
     for head, rows, columns, place in _strips(t.keep, mode.block):
         if mode.name == "sdd":
             out[:, place] = _divided(t.a[:, head, rows].to(wide) @ t.b[:, head][..., columns].to(wide))

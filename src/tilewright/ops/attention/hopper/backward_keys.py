@@ -5,14 +5,14 @@ the same pass adds up dQ; without, `backward_queries` does. The largest heads ta
 
 Warps
     consumers   Two warpgroups with 64 keys each, whose dK and dV stay in registers. 240 registers a thread.
-    loader      One warp that draws the tiles, drives the copy engine and copies the rows' `statistics`.
-    assistants  With `query_turns`, one warp for each consumer.
+    producer      One warp that draws the tiles, drives TMA and copies the rows' `statistics`.
+    assistants  With `ordered_reduction`, one warp for each consumer.
 
 Barriers
-    rings       K with V; Q with its statistics, whose `full` also counts the loader's 32 threads; dO; a bias for
+    pipelines       K with V; Q with its statistics, whose `full` also counts the producer's 32 threads; dO; a bias for
                 each consumer.
     dS          With `query_sum`: `full` counts both consumers. Three stages make an `empty` unnecessary.
-    turns       With `query_turns`: two named barriers between each consumer and its assistant.
+    turns       With `ordered_reduction`: two named barriers between each consumer and its assistant.
 
 A step is S = K Q^T and dP = V dO^T, then dV += P dO, dK += dS Q, and the previous step's dQ = dS^T K. Being one step
 late, dQ keeps neither consumer waiting for the other, and they drift apart to fill each other's gaps. It is added
@@ -21,245 +21,262 @@ to the sum another step later, under S, because a warp's barrier waits and loads
 Shared memory at head size 128, with dQ: K and V 64 KB, three stages of Q and dO at 33 KB, and 48 KB of dS.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from tilewright.core.triton_compat import given
-from tilewright.ops.attention import score, softmax, walk
-from tilewright.ops.attention.hopper import query_sum, query_turns, statistics, supply, transfers
-from tilewright.ops.attention.hopper.query_sum import Debt, QuerySum
-from tilewright.ops.attention.hopper.transfers import Rings, Sink, Sources
-from tilewright.ops.attention.job import Job, Tile
-from tilewright.ops.attention.score import Block
-from tilewright.ops.attention.softmax import Rows
-from tilewright.sm90 import layouts, queue, ring, roles
-from tilewright.sm90.store import as_staging, drain_stores
-from tilewright.sm90.warp import uniform
+from tilewright.gluon.sm90 import layouts, pipeline, queue, roles
+from tilewright.gluon.sm90.store import as_staging, drain_stores
+from tilewright.gluon.sm90.warp import uniform
+from tilewright.ops.attention.hopper import ordered_reduction, producer, query_sum, statistics, transfers
+from tilewright.ops.attention.hopper.query_sum import Pending, QuerySum
+from tilewright.ops.attention.hopper.transfers import Output, Pipelines, Sources
+from tilewright.ops.attention.kernels import score, softmax, walk
+from tilewright.ops.attention.kernels.block import Block
+from tilewright.ops.attention.kernels.scheduler import Work, WorkTile
+from tilewright.ops.attention.kernels.softmax import Rows
+from tilewright.ops.attention.kernels.walk import Walk
+from tilewright.runtime.triton_compat import given
+from tilewright.runtime.types import Bool, Int, PerConsumer, SharedTile
 
 
-class Work(NamedTuple):
-    job: Any
-    rings: Any
-    planes: Any  # of `statistics`
-    rows: Any
-    dk: Any  # a Sink, or None
-    dv: Any
-    dq: Any  # a QuerySum, or None
-    scratch: Any  # with `dq` the ring of dS, otherwise each consumer's staging buffers
+class Context(NamedTuple):
+    work: Work
+    pipelines: Pipelines
+    planes: SharedTile  # of `statistics`
+    rows: Rows
+    dk: Output | None  # a Output, or None
+    dv: Output | None
+    dq: QuerySum | None  # a QuerySum, or None
+    scratch: PerConsumer  # with `dq` the pipeline of dS, otherwise each consumer's staging buffers
 
 
 class Visit(NamedTuple):
     """A consumer's time with one tile."""
 
-    tile: Any
-    path: Any
-    owned: Any  # the step of K's and V's ring
-    first: Any  # the first step of the other rings
-    shifted: Any  # whether any row's maximum is kept apart from its sum
-    keys: Any
+    tile: WorkTile
+    path: Walk
+    owned: Int  # the step of K's and V's pipeline
+    first: Int  # the first step of the other pipelines
+    shifted: Bool  # whether any row's maximum is kept apart from its sum
+    keys: Int
 
 
 @gluon.jit
 def keys_kernel(
-    job: Job, counter: gl.tensor, sources: Sources, rows: Rows, dk: Sink, dv: Sink, dq: QuerySum, F: gl.constexpr
+    work: Work,
+    counter: gl.tensor,
+    sources: Sources,
+    rows: Rows,
+    dk: Output,
+    dv: Output,
+    dq: QuerySum,
+    CONFIG: gl.constexpr,
 ) -> None:
-    rings = Rings(
-        ring.ring_for(sources.own, F.own_stages, F.consumers),
-        ring.ring_for(sources.first, F.first_stages, F.consumers, 1 + 32),
-        ring.ring_for(sources.second, F.second_stages, F.consumers),
-        transfers.bias_rings(sources, F),
-        queue.announcements(3, F.consumers * (2 if F.in_order else 1)),
+    pipelines = Pipelines(
+        pipeline.allocate(sources.own, CONFIG.own_stages, CONFIG.consumers),
+        pipeline.allocate(sources.first, CONFIG.first_stages, CONFIG.consumers, 1 + 32),
+        pipeline.allocate(sources.second, CONFIG.second_stages, CONFIG.consumers),
+        transfers.bias_pipelines(sources, CONFIG),
+        queue.announcements(3, CONFIG.consumers * (2 if CONFIG.in_order else 1)),
     )
-    planes = statistics.allocate(F)
+    planes = statistics.allocate(CONFIG)
     if given(dq):
-        scratch = query_sum.score_ring(sources.own[0].dtype, F)
+        scratch = query_sum.score_pipeline(sources.own[0].dtype, CONFIG)
     elif given(dk) and (dk.tiles is not None or not given(dv)):
-        scratch = transfers.staging_each(dk, F)
+        scratch = transfers.staging_each(dk, CONFIG)
     else:
-        scratch = transfers.staging_each(dv, F)
+        scratch = transfers.staging_each(dv, CONFIG)
     roles.follow_previous_kernel()
     roles.specialize(
         consume,
         load,
-        (Work(job, rings, planes, rows, dk, dv, dq, scratch), counter, sources, F),
-        F.consumers,
+        (Context(work, pipelines, planes, rows, dk, dv, dq, scratch), counter, sources, CONFIG),
+        CONFIG.consumers,
         1,
         24,
-        assist if F.in_order else None,
+        assist if CONFIG.in_order else None,
     )
 
 
 @gluon.jit
-def load(work: Work, counter: gl.tensor, sources: Sources, F: gl.constexpr) -> None:
-    supply.load_by_keys(work.job, counter, sources, work.rings, work.planes, work.rows, F)
+def load(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.constexpr) -> None:
+    producer.produce_by_keys(context.work, counter, sources, context.pipelines, context.planes, context.rows, CONFIG)
 
 
 @gluon.jit
-def assist(work: Work, counter: gl.tensor, sources: Sources, F: gl.constexpr, WHO: gl.constexpr) -> None:
-    turn = 0
-    tile, exists = supply.next_tile(work.job, work.rings, turn, F)
+def assist(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.constexpr, WHO: gl.constexpr) -> None:
+    nth = 0
+    tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
     while exists:
-        path = walk.walk_of(work.job, tile, F)
+        path = walk.walk_of(context.work, tile, CONFIG)
         for i in range(path.steps):
-            head, block, _masked = walk.visit(work.job, tile, path, i, F)
-            flag = work.dq.turns + query_sum.share_number(work.dq, work.job, tile, Debt(head, block), F, WHO)
-            query_turns.usher(flag, work.job, tile, block, F, WHO)
-        turn += 1
-        tile, exists = supply.next_tile(work.job, work.rings, turn, F)
+            head, block, _masked = walk.visit(context.work, tile, path, i, CONFIG)
+            flag = context.dq.semaphores + query_sum.share_number(
+                context.dq, context.work, tile, Pending(head, block), CONFIG, WHO
+            )
+            ordered_reduction.admit(flag, context.work, tile, block, CONFIG, WHO)
+        nth += 1
+        tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
 
 
 @gluon.jit
-def consume(work: Work, counter: gl.tensor, sources: Sources, F: gl.constexpr, WHO: gl.constexpr) -> None:
-    turn, owned, step, shifted = 0, 0, 0, uniform(gl.load(work.rows.shifted)) != 0
-    tile, exists = supply.next_tile(work.job, work.rings, turn, F)
+def consume(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.constexpr, WHO: gl.constexpr) -> None:
+    nth, owned, step, shifted = 0, 0, 0, uniform(gl.load(context.rows.shifted)) != 0
+    tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
     while exists:
-        path = walk.walk_of(work.job, tile, F)
+        path = walk.walk_of(context.work, tile, CONFIG)
         totals = ()  # the pieces of dK, then dV
-        if given(work.dk):
+        if given(context.dk):
             totals += transfers.zeros_for(sources.first)
-        if given(work.dv):
+        if given(context.dv):
             totals += transfers.zeros_for(sources.second)
         if path.steps > 0:
-            keys = tile.block * F.keys + 64 * WHO + layouts.row_indices(64, F.queries)
-            totals = sum_over_queries(work, Visit(tile, path, owned, step, shifted, keys), totals, F, WHO)
+            keys = tile.block * CONFIG.keys + 64 * WHO + layouts.row_indices(64, CONFIG.queries)
+            totals = sum_over_queries(context, Visit(tile, path, owned, step, shifted, keys), totals, CONFIG, WHO)
             owned += 1
             step += path.steps
-        write_results(work, tile, totals, F, WHO)
-        turn += 1
-        tile, exists = supply.next_tile(work.job, work.rings, turn, F)
+        write_results(context, tile, totals, CONFIG, WHO)
+        nth += 1
+        tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
     drain_stores()
 
 
 @gluon.jit
-def sum_over_queries(work: Work, visit: Visit, totals: gl.tuple, F: gl.constexpr, WHO: gl.constexpr) -> gl.tuple:
-    ring.wait(work.rings.own, visit.owned)
-    if given(work.dq):
-        totals, late, share = one_step(work, visit, gl.to_tensor(0), totals, None, None, None, F, WHO)
-        later = Debt(gl.to_tensor(0), gl.to_tensor(0))
+def sum_over_queries(
+    context: Context, visit: Visit, totals: gl.tuple, CONFIG: gl.constexpr, WHO: gl.constexpr
+) -> gl.tuple:
+    pipeline.wait(context.pipelines.own, visit.owned)
+    if given(context.dq):
+        totals, late, share = one_step(context, visit, gl.to_tensor(0), totals, None, None, None, CONFIG, WHO)
+        later = Pending(gl.to_tensor(0), gl.to_tensor(0))
         for i in range(1, visit.path.steps):
-            totals, latest, share = one_step(work, visit, i, totals, late, later, share, F, WHO)
+            totals, latest, share = one_step(context, visit, i, totals, late, later, share, CONFIG, WHO)
             later, late = late, latest
         last = visit.first + visit.path.steps - 1
-        ring.wait(work.scratch, last)
-        k = ring.peek(work.rings.own, visit.owned, last)[0]
-        started = query_sum.start(work.scratch, last, k, WHO)
+        pipeline.wait(context.scratch, last)
+        k = pipeline.peek(context.pipelines.own, visit.owned, last)[0]
+        started = query_sum.start(context.scratch, last, k, WHO)
         if visit.path.steps > 1:
-            query_sum.add(work.dq, work.job, visit.tile, later, share, F, WHO)
+            query_sum.add(context.dq, context.work, visit.tile, later, share, CONFIG, WHO)
         share = warpgroup_mma_wait(0, deps=(started,))
-        ring.release(work.rings.own, visit.owned)
-        query_sum.add(work.dq, work.job, visit.tile, late, share, F, WHO)
-        roles.meet(0)  # neither consumer reads dS any more, so it can stage the results
+        pipeline.release(context.pipelines.own, visit.owned)
+        query_sum.add(context.dq, context.work, visit.tile, late, share, CONFIG, WHO)
+        roles.sync(0)  # neither consumer reads dS any more, so it can stage the results
     else:
         for i in range(visit.path.steps):
-            totals, _late, _share = one_step(work, visit, i, totals, None, None, None, F, WHO)
-        ring.release(work.rings.own, visit.owned)
+            totals, _late, _share = one_step(context, visit, i, totals, None, None, None, CONFIG, WHO)
+        pipeline.release(context.pipelines.own, visit.owned)
     return totals
 
 
 @gluon.jit
 def one_step(
-    work: Work,
+    context: Context,
     visit: Visit,
     i: gl.tensor,
     totals: gl.tuple,
-    late: Debt,
-    later: Debt,
+    late: Pending,
+    later: Pending,
     share: gl.tensor,
-    F: gl.constexpr,
+    CONFIG: gl.constexpr,
     WHO: gl.constexpr,
-) -> tuple[gl.tuple, Debt, gl.tensor]:
+) -> tuple[gl.tuple, Pending, gl.tensor]:
     """With `query_sum`, step `i - 1` owes `late`, and step `i - 2` owes `later`, for which it has made `share`.
 
-    Returns the totals, this step's debt and the share for `late`. The order of the lines is tuned: ptxas serializes the
-    products at the slightest lack of registers, which the compile tests catch.
+    Returns the totals, this step's pending and the share for `late`. The order of the lines is tuned: ptxas serializes
+    the products at the slightest lack of registers, which the compile tests catch.
     """
     step, sequence = visit.first + i, visit.tile.sequence
-    own, mine = ring.peek(work.rings.own, visit.owned, step), ()
+    own, mine = pipeline.peek(context.pipelines.own, visit.owned, step), ()
     for piece in gl.static_range(len(own)):
         mine += (own[piece].slice(64 * WHO, 64),)
-    q, incoming = ring.acquire(work.rings.first, step), ring.acquire(work.rings.second, step)
-    head, query_block, masked = walk.visit(work.job, visit.tile, visit.path, i, F)
-    log_sum = statistics.read(work.planes, work.rings.first, step, statistics.LOG_SUM, F)
+    q, incoming = pipeline.acquire(context.pipelines.first, step), pipeline.acquire(context.pipelines.second, step)
+    head, query_block, masked = walk.visit(context.work, visit.tile, visit.path, i, CONFIG)
+    log_sum = statistics.read(context.planes, context.pipelines.first, step, statistics.LOG_SUM, CONFIG)
     started = transfers.start_products(mine, q)
     if late is not None and i > 1:
-        query_sum.add(work.dq, work.job, visit.tile, later, share, F, WHO)
-    if given(work.dk):
+        query_sum.add(context.dq, context.work, visit.tile, later, share, CONFIG, WHO)
+    if given(context.dk):
         weight_grad = transfers.start_products((mine[len(mine) - 1],), incoming)
-    queries = layouts.columns_from(query_block * F.queries, F.queries)
-    block = score.block_of(work.job, sequence, head, queries, visit.keys)
-    products = warpgroup_mma_wait(1 if given(work.dk) else 0, deps=(started,))
+    queries = layouts.columns_from(query_block * CONFIG.queries, CONFIG.queries)
+    block = score.block_of(context.work, sequence, head, queries, visit.keys)
+    products = warpgroup_mma_wait(1 if given(context.dk) else 0, deps=(started,))
 
-    bias = transfers.take_bias(work.job, work.rings, step, block, products, F, WHO)
-    scores, slope = score.scores_of(work.job, block, products, bias, F)
+    bias = transfers.take_bias(context.work, context.pipelines, step, block, products, CONFIG, WHO)
+    scores, slopes = score.scores_of(context.work, block, products, bias, CONFIG)
     if masked | visit.shifted:
-        scores = hidden_and_shifted(work, step, block, scores, F)
-    weights = softmax.probabilities(work.job, scores, log_sum)
-    kept = score.after_dropout(work.job, block, weights)
+        scores = hidden_and_shifted(context, step, block, scores, CONFIG)
+    weights = softmax.probabilities(context.work, scores, log_sum)
+    kept = score.after_dropout(context.work, block, weights)
     summing, operands = (), ()
-    if given(work.dk):
-        delta = statistics.read(work.planes, work.rings.first, step, statistics.DELTA, F)
+    if given(context.dk):
+        delta = statistics.read(context.planes, context.pipelines.first, step, statistics.DELTA, CONFIG)
         if late is not None:
-            ring.wait(work.scratch, step - 1)
+            pipeline.wait(context.scratch, step - 1)
         else:
-            ring.hold_order(work.rings.first, step)
+            pipeline.hold_order(context.pipelines.first, step)
         weight_grad = warpgroup_mma_wait(0, deps=(weight_grad,))
-        if not given(work.dv):
-            ring.release(work.rings.second, step)
-        score_grad = softmax.score_gradient(work.job, weights, kept, weight_grad, delta)
-        score_grad = score.through_softcap(work.job, score_grad, slope).to(q[0].dtype)
+        if not given(context.dv):
+            pipeline.release(context.pipelines.second, step)
+        score_grad = softmax.score_gradient(context.work, weights, kept, weight_grad, delta)
+        score_grad = score.through_terms(score_grad, slopes).to(q[0].dtype)
 
     kept = kept.to(q[0].dtype)
-    if given(work.dq):
-        query_sum.put(work.scratch, step, score_grad, late is None, WHO)
-    if given(work.dk):
+    if given(context.dq):
+        query_sum.put(context.scratch, step, score_grad, late is None, WHO)
+    if given(context.dk):
         summing, operands = transfers.start_sums(score_grad, q, totals[: len(q)])
-    if given(work.dv):
+    if given(context.dv):
         value_sum, value_operand = transfers.start_sums(kept, incoming, (totals[len(totals) - 1],))
         summing, operands = summing + value_sum, operands + value_operand
-    if late is not None:  # last, so that Q and dO go back to the loader sooner
-        query_grad = query_sum.start(work.scratch, step - 1, own[0], WHO)
-    if given(work.dq):
-        query_sum.publish(work.scratch, step)
-    totals = warpgroup_mma_wait(0 if late is None else F.consumers, deps=summing + operands)[: len(summing)]
-    ring.release(work.rings.first, step)
-    if given(work.dv):
-        ring.release(work.rings.second, step)
+    if late is not None:  # last, so that Q and dO go back to the producer sooner
+        query_grad = query_sum.start(context.scratch, step - 1, own[0], WHO)
+    if given(context.dq):
+        query_sum.publish(context.scratch, step)
+    totals = warpgroup_mma_wait(0 if late is None else CONFIG.consumers, deps=summing + operands)[: len(summing)]
+    pipeline.release(context.pipelines.first, step)
+    if given(context.dv):
+        pipeline.release(context.pipelines.second, step)
     fresh = layouts.zeros(64, 64) if late is None else warpgroup_mma_wait(0, deps=(query_grad,))
-    return totals, Debt(head, query_block), fresh
+    return totals, Pending(head, query_block), fresh
 
 
 @gluon.jit
-def hidden_and_shifted(work: Work, step: gl.tensor, block: Block, scores: gl.tensor, F: gl.constexpr) -> gl.tensor:
-    if F.planes > statistics.START:
-        start = statistics.read(work.planes, work.rings.first, step, statistics.START, F)
-        end = statistics.read(work.planes, work.rings.first, step, statistics.END, F)
-        scores = score.hide_outside(work.job, block, scores, start, end)
+def hidden_and_shifted(
+    context: Context, step: gl.tensor, block: Block, scores: gl.tensor, CONFIG: gl.constexpr
+) -> gl.tensor:
+    if CONFIG.planes > statistics.START:
+        start = statistics.read(context.planes, context.pipelines.first, step, statistics.START, CONFIG)
+        end = statistics.read(context.planes, context.pipelines.first, step, statistics.END, CONFIG)
+        scores = score.hide_outside(context.work, block, scores, start, end)
     else:
-        scores = score.hide(work.job, block, scores)
-    return scores - statistics.read(work.planes, work.rings.first, step, statistics.SHIFT, F)
+        scores = score.hide(context.work, block, scores)
+    return scores - statistics.read(context.planes, context.pipelines.first, step, statistics.SHIFT, CONFIG)
 
 
 @gluon.jit
-def write_results(work: Work, tile: Tile, totals: gl.tuple, F: gl.constexpr, WHO: gl.constexpr) -> None:
-    KEY_PIECES: gl.constexpr = len(totals) - 1 if given(work.dv) else len(totals)
+def write_results(context: Context, tile: WorkTile, totals: gl.tuple, CONFIG: gl.constexpr, WHO: gl.constexpr) -> None:
+    KEY_PIECES: gl.constexpr = len(totals) - 1 if given(context.dv) else len(totals)
     drain_stores()
-    if given(work.dk):
+    if given(context.dk):
         results = ()
         for i in gl.static_range(KEY_PIECES):
-            results += (totals[i] * softmax.gradient_factor(work.job, work.rows, work.job.score.scale),)
-        transfers.write(work.dk, results, work.job, tile, staging_for(work, work.dk, WHO), 0, F, WHO)
-    if given(work.dv):
-        TURNS: gl.constexpr = transfers.store_count(work.dk.tiles, totals[:KEY_PIECES]) if given(work.dk) else 0
-        result = totals[KEY_PIECES] * softmax.gradient_factor(work.job, work.rows, 1.0)
-        transfers.write(work.dv, (result,), work.job, tile, staging_for(work, work.dv, WHO), TURNS, F, WHO)
+            results += (totals[i] * softmax.gradient_factor(context.work, context.rows, context.work.score.scale),)
+        transfers.write(context.dk, results, context.work, tile, staging_for(context, context.dk, WHO), 0, CONFIG, WHO)
+    if given(context.dv):
+        EARLIER: gl.constexpr = transfers.store_count(context.dk.tiles, totals[:KEY_PIECES]) if given(context.dk) else 0
+        result = totals[KEY_PIECES] * softmax.gradient_factor(context.work, context.rows, 1.0)
+        transfers.write(
+            context.dv, (result,), context.work, tile, staging_for(context, context.dv, WHO), EARLIER, CONFIG, WHO
+        )
 
 
 @gluon.jit
-def staging_for(work: Work, sink: Sink, WHO: gl.constexpr) -> gl.shared_memory_descriptor:
-    if sink.tiles is None:
+def staging_for(context: Context, output: Output, WHO: gl.constexpr) -> gl.shared_memory_descriptor:
+    if output.tiles is None:
         return gl.to_tensor(0)
     else:
-        return as_staging(work.scratch.buffers[WHO] if given(work.dq) else work.scratch[WHO], sink.tiles)
+        return as_staging(context.scratch.buffers[WHO] if given(context.dq) else context.scratch[WHO], output.tiles)

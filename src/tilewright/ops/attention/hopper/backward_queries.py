@@ -3,10 +3,10 @@
 Warps
     consumers   Two warpgroups (one for small tiles) with 64 queries each, whose dQ stays in registers.
                 240 registers a thread.
-    loader      One warp, the forward pass's.
+    producer      One warp, the forward pass's.
 
 Barriers
-    rings       Q with dO for each consumer, K, V, a bias for each consumer, and the tiles' announcements.
+    pipelines       Q with dO for each consumer, K, V, a bias for each consumer, and the tiles' announcements.
 
 A step is S = Q K^T and dP = dO V^T, then dQ += dS K. The exponentials run under dP, and the two consumers fill each
 other's gaps on the tensor cores without taking turns.
@@ -16,89 +16,99 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from tilewright.ops.attention import score, softmax, walk
-from tilewright.ops.attention.hopper import supply, transfers
+from tilewright.gluon.sm90 import layouts, pipeline, roles
+from tilewright.gluon.sm90.store import drain_stores
+from tilewright.ops.attention.hopper import producer, transfers
 from tilewright.ops.attention.hopper.forward_pass import load
-from tilewright.ops.attention.hopper.transfers import Rings, Sink, Sources
-from tilewright.ops.attention.job import Job, Tile
-from tilewright.ops.attention.softmax import Rows
-from tilewright.ops.attention.walk import Walk
-from tilewright.sm90 import layouts, ring, roles
-from tilewright.sm90.store import drain_stores
+from tilewright.ops.attention.hopper.transfers import Output, Pipelines, Sources
+from tilewright.ops.attention.kernels import score, softmax, walk
+from tilewright.ops.attention.kernels.scheduler import Work, WorkTile
+from tilewright.ops.attention.kernels.softmax import Rows
+from tilewright.ops.attention.kernels.walk import Walk
 
 
 @gluon.jit
-def queries_kernel(job: Job, counter: gl.tensor, sources: Sources, rows: Rows, dq: Sink, F: gl.constexpr) -> None:
-    rings, staging = transfers.rings_by_queries(sources, F), transfers.staging_each(dq, F)
+def queries_kernel(
+    work: Work, counter: gl.tensor, sources: Sources, rows: Rows, dq: Output, CONFIG: gl.constexpr
+) -> None:
+    pipelines, staging = transfers.pipelines_by_queries(sources, CONFIG), transfers.staging_each(dq, CONFIG)
     roles.follow_previous_kernel()
-    roles.specialize(consume, load, (job, counter, sources, rings, rows, dq, staging, F), F.consumers, 1, 24)
+    roles.specialize(
+        consume, load, (work, counter, sources, pipelines, rows, dq, staging, CONFIG), CONFIG.consumers, 1, 24
+    )
 
 
 @gluon.jit
 def consume(
-    job: Job,
+    work: Work,
     counter: gl.tensor,
     sources: Sources,
-    rings: Rings,
+    pipelines: Pipelines,
     rows: Rows,
-    dq: Sink,
+    dq: Output,
     staging: gl.tuple,
-    F: gl.constexpr,
+    CONFIG: gl.constexpr,
     WHO: gl.constexpr,
 ) -> None:
-    turn, step, shifted = 0, 0, gl.load(rows.shifted) != 0
-    tile, exists = supply.next_tile(job, rings, turn, F)
+    nth, step, shifted = 0, 0, gl.load(rows.shifted) != 0
+    tile, exists = producer.next_tile(work, pipelines, nth, CONFIG)
     while exists:
-        path = walk.walk_of(job, tile, F)
+        path = walk.walk_of(work, tile, CONFIG)
         totals = sum_over_keys(
-            job, rings, rows, tile, path, transfers.zeros_for(sources.first), shifted, turn, step, F, WHO
+            work, pipelines, rows, tile, path, transfers.zeros_for(sources.first), shifted, nth, step, CONFIG, WHO
         )
         results = ()
         for i in gl.static_range(len(totals)):
-            results += (gl.where(path.steps > 0, totals[i] * softmax.gradient_factor(job, rows, job.score.scale), 0.0),)
+            results += (
+                gl.where(path.steps > 0, totals[i] * softmax.gradient_factor(work, rows, work.score.scale), 0.0),
+            )
         drain_stores()
-        transfers.write(dq, results, job, tile, staging[WHO], 0, F, WHO)
-        turn, step = turn + 1, step + gl.maximum(path.steps, 1)
-        tile, exists = supply.next_tile(job, rings, turn, F)
+        transfers.write(dq, results, work, tile, staging[WHO], 0, CONFIG, WHO)
+        nth, step = nth + 1, step + gl.maximum(path.steps, 1)
+        tile, exists = producer.next_tile(work, pipelines, nth, CONFIG)
     drain_stores()
 
 
 @gluon.jit
 def sum_over_keys(
-    job: Job,
-    rings: Rings,
+    work: Work,
+    pipelines: Pipelines,
     rows: Rows,
-    tile: Tile,
+    tile: WorkTile,
     path: Walk,
     totals: gl.tuple,
     shifted: gl.tensor,
-    turn: gl.tensor,
+    nth: gl.tensor,
     first: gl.tensor,
-    F: gl.constexpr,
+    CONFIG: gl.constexpr,
     WHO: gl.constexpr,
 ) -> gl.tuple:
-    queries = tile.block * F.queries + 64 * WHO + layouts.row_indices(64, F.keys)
-    shift, log_sum, delta = softmax.recall(job, rows, tile.sequence, tile.head, queries, F)
-    ring.wait(rings.own[WHO], turn)
+    queries = tile.block * CONFIG.queries + 64 * WHO + layouts.row_indices(64, CONFIG.keys)
+    shift, log_sum, delta = softmax.recall(work, rows, tile.sequence, tile.head, queries, CONFIG)
+    pipeline.wait(pipelines.own[WHO], nth)
     for i in range(gl.maximum(path.steps, 1)):
-        head, key_block, masked = walk.visit(job, tile, path, i, F)
-        block = score.block_of(job, tile.sequence, head, queries, layouts.columns_from(key_block * F.keys, F.keys))
-        own, k = ring.peek(rings.own[WHO], turn, first + i), ring.acquire(rings.first, first + i)
+        head, key_block, masked = walk.visit(work, tile, path, i, CONFIG)
+        block = score.block_of(
+            work, tile.sequence, head, queries, layouts.columns_from(key_block * CONFIG.keys, CONFIG.keys)
+        )
+        own, k = pipeline.peek(pipelines.own[WHO], nth, first + i), pipeline.acquire(pipelines.first, first + i)
         started = transfers.start_products(own, k)
-        weight_grad = transfers.start_products((own[len(own) - 1],), ring.acquire(rings.second, first + i))
+        weight_grad = transfers.start_products((own[len(own) - 1],), pipeline.acquire(pipelines.second, first + i))
         products = warpgroup_mma_wait(1, deps=(started,))
-        scores, slope = score.scores_of(
-            job, block, products, transfers.take_bias(job, rings, first + i, block, products, F, WHO), F
+        scores, slopes = score.scores_of(
+            work, block, products, transfers.take_bias(work, pipelines, first + i, block, products, CONFIG, WHO), CONFIG
         )
         if masked | shifted:
-            scores = score.hide(job, block, scores) - shift
-        weights = score.through_softcap(job, softmax.probabilities(job, scores, log_sum), slope)  # dS is linear in it
-        ring.hold_order(rings.first, first + i)
+            scores = score.hide(work, block, scores) - shift
+        weights = score.through_terms(softmax.probabilities(work, scores, log_sum), slopes)  # dS is linear in it
+        pipeline.hold_order(pipelines.first, first + i)
         weight_grad = warpgroup_mma_wait(0, deps=(weight_grad,))
-        ring.release(rings.second, first + i)
-        ring.release(rings.own[WHO], turn, i >= path.steps - 1)
-        score_grad = softmax.score_gradient(job, weights, score.after_dropout(job, block, weights), weight_grad, delta)
+        pipeline.release(pipelines.second, first + i)
+        pipeline.release(pipelines.own[WHO], nth, i >= path.steps - 1)
+        score_grad = softmax.score_gradient(
+            work, weights, score.after_dropout(work, block, weights), weight_grad, delta
+        )
         summing, operands = transfers.start_sums(score_grad, k, totals)
         totals = warpgroup_mma_wait(0, deps=summing + operands)[: len(summing)]
-        ring.release(rings.first, first + i)
+        pipeline.release(pipelines.first, first + i)
     return totals

@@ -2,11 +2,11 @@
 
 Warps
     consumers   Two warpgroups with 64 queries each and 232 registers a thread, or one for small tiles.
-    loader      One warp that draws the tiles and drives the copy engine.
+    producer      One warp that draws the tiles and drives TMA.
 
 Barriers
-    rings       Q for each consumer, K, V, a bias for each consumer, and the tiles' announcements: `full` from the
-                loader's side, `empty` from the readers.
+    pipelines       Q for each consumer, K, V, a bias for each consumer, and the tiles' announcements: `full` from the
+                producer's side, `empty` from the readers.
     turns       A named barrier for each consumer says whose turn it is to issue products.
 
 Timeline, with S = Q K^T and O += P V
@@ -22,130 +22,138 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from tilewright.ops.attention import job as jobs
-from tilewright.ops.attention import score, softmax, walk
-from tilewright.ops.attention.hopper import lazy_softmax, supply, transfers
+from tilewright.gluon.sm90 import layouts, pipeline, roles
+from tilewright.gluon.sm90.store import drain_stores
+from tilewright.gluon.sm90.warp import pinned
+from tilewright.ops.attention.hopper import lazy_softmax, producer, transfers
 from tilewright.ops.attention.hopper.lazy_softmax import Running, by_row
-from tilewright.ops.attention.hopper.transfers import Rings, Sink, Sources
-from tilewright.ops.attention.job import Job, Tile
-from tilewright.ops.attention.score import Block
-from tilewright.ops.attention.softmax import Rows
-from tilewright.ops.attention.walk import Walk
-from tilewright.sm90 import layouts, ring, roles
-from tilewright.sm90.store import drain_stores
-from tilewright.sm90.warp import pinned
+from tilewright.ops.attention.hopper.transfers import Output, Pipelines, Sources
+from tilewright.ops.attention.kernels import scheduler, score, softmax, walk
+from tilewright.ops.attention.kernels.block import Block
+from tilewright.ops.attention.kernels.scheduler import Work, WorkTile
+from tilewright.ops.attention.kernels.softmax import Rows
+from tilewright.ops.attention.kernels.walk import Walk
 
 
 @gluon.jit
-def forward_kernel(job: Job, counter: gl.tensor, sources: Sources, rows: Rows, out: Sink, F: gl.constexpr) -> None:
-    rings, staging = transfers.rings_by_queries(sources, F), transfers.staging_each(out, F)
+def forward_kernel(
+    work: Work, counter: gl.tensor, sources: Sources, rows: Rows, out: Output, CONFIG: gl.constexpr
+) -> None:
+    pipelines, staging = transfers.pipelines_by_queries(sources, CONFIG), transfers.staging_each(out, CONFIG)
     roles.follow_previous_kernel()
-    roles.specialize(consume, load, (job, counter, sources, rings, rows, out, staging, F), F.consumers, 1, 24)
+    roles.specialize(
+        consume, load, (work, counter, sources, pipelines, rows, out, staging, CONFIG), CONFIG.consumers, 1, 24
+    )
 
 
 @gluon.jit
 def load(
-    job: Job,
+    work: Work,
     counter: gl.tensor,
     sources: Sources,
-    rings: Rings,
+    pipelines: Pipelines,
     rows: Rows,
-    out: Sink,
+    out: Output,
     staging: gl.tuple,
-    F: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
-    supply.load_by_queries(job, counter, sources, rings, F)
+    producer.produce_by_queries(work, counter, sources, pipelines, CONFIG)
 
 
 @gluon.jit
 def consume(
-    job: Job,
+    work: Work,
     counter: gl.tensor,
     sources: Sources,
-    rings: Rings,
+    pipelines: Pipelines,
     rows: Rows,
-    out: Sink,
+    out: Output,
     staging: gl.tuple,
-    F: gl.constexpr,
+    CONFIG: gl.constexpr,
     WHO: gl.constexpr,
 ) -> None:
-    if WHO == F.consumers - 1:
-        roles.end_turn(WHO, F.consumers)
-    turn, step = 0, 0
-    tile, exists = supply.next_tile(job, rings, turn, F)
-    ring.wait(rings.own[WHO], turn, exists)
-    ring.wait(rings.first, step, exists)
+    if WHO == CONFIG.consumers - 1:
+        roles.ping_pong_pass(WHO, CONFIG.consumers)
+    nth, step = 0, 0
+    tile, exists = producer.next_tile(work, pipelines, nth, CONFIG)
+    pipeline.wait(pipelines.own[WHO], nth, exists)
+    pipeline.wait(pipelines.first, step, exists)
     products = warpgroup_mma_wait(
-        0, deps=(transfers.start_products(ring.peek(rings.own[WHO], turn), ring.peek(rings.first, step)),)
+        0,
+        deps=(transfers.start_products(pipeline.peek(pipelines.own[WHO], nth), pipeline.peek(pipelines.first, step)),),
     )
     while exists:
-        path = walk.walk_of(job, tile, F)
-        heads, queries = jobs.queries_of(
-            job, tile, 64 * WHO + gl.arange(0, 64, gl.SliceLayout(1, products.type.layout)), F
+        path = walk.walk_of(work, tile, CONFIG)
+        heads, queries = scheduler.queries_of(
+            work, tile, 64 * WHO + gl.arange(0, 64, gl.SliceLayout(1, products.type.layout)), CONFIG
         )
-        running, total, operand = attend(job, rings, tile, path, heads, queries, products, turn, step, F, WHO)
-        turn, step = turn + 1, step + gl.maximum(path.steps, 1)
+        running, total, operand = attend(work, pipelines, tile, path, heads, queries, products, nth, step, CONFIG, WHO)
+        nth, step = nth + 1, step + gl.maximum(path.steps, 1)
 
-        upcoming, exists = supply.next_tile(job, rings, turn, F)
-        v = ring.acquire(rings.second, step - 1)[0]
-        roles.wait_for_turn(WHO, F.consumers)
+        upcoming, exists = producer.next_tile(work, pipelines, nth, CONFIG)
+        v = pipeline.acquire(pipelines.second, step - 1)[0]
+        roles.ping_pong_wait(WHO, CONFIG.consumers)
         summing = warpgroup_mma(operand, v, total, is_async=True)
-        ring.wait(rings.own[WHO], turn, exists)  # after the last tile, this product is of leftovers and is dropped
-        ring.wait(rings.first, step, exists)
-        started = transfers.start_products(ring.peek(rings.own[WHO], turn, step), ring.peek(rings.first, step))
-        roles.end_turn(WHO, F.consumers)
+        pipeline.wait(
+            pipelines.own[WHO], nth, exists
+        )  # after the last tile, this product is of leftovers and is dropped
+        pipeline.wait(pipelines.first, step, exists)
+        started = transfers.start_products(
+            pipeline.peek(pipelines.own[WHO], nth, step), pipeline.peek(pipelines.first, step)
+        )
+        roles.ping_pong_pass(WHO, CONFIG.consumers)
         factor = softmax.conclude(
-            job, rows, tile.sequence, heads, queries, running.shift, lazy_softmax.row_sums(running), F
+            work, rows, tile.sequence, heads, queries, running.shift, lazy_softmax.row_sums(running), CONFIG
         )
         drain_stores()
         total, operand = warpgroup_mma_wait(len(sources.first), deps=(summing, operand))
-        ring.release(rings.second, step - 1)
-        transfers.write(out, (total * by_row(factor, total),), job, tile, staging[WHO], 0, F, WHO)
+        pipeline.release(pipelines.second, step - 1)
+        transfers.write(out, (total * by_row(factor, total),), work, tile, staging[WHO], 0, CONFIG, WHO)
         tile, products = upcoming, warpgroup_mma_wait(0, deps=(started,))
     drain_stores()
 
 
 @gluon.jit
 def attend(
-    job: Job,
-    rings: Rings,
-    tile: Tile,
+    work: Work,
+    pipelines: Pipelines,
+    tile: WorkTile,
     path: Walk,
     heads: gl.tensor,
     queries: gl.tensor,
     products: gl.tensor,
-    turn: gl.tensor,
+    nth: gl.tensor,
     first: gl.tensor,
-    F: gl.constexpr,
+    CONFIG: gl.constexpr,
     WHO: gl.constexpr,
 ) -> tuple[Running, gl.tensor, gl.tensor]:
     """A tile's walk, from its first `products` up to its last weights, which are left to be multiplied by V."""
-    DTYPE: gl.constexpr = rings.second.buffers[0].dtype
-    block, masked = block_at(job, tile, path, 0, heads, queries, F)
-    scores = scores_at(job, rings, turn, first, path.steps <= 1, block, masked, products, F, WHO)
-    running, weights = lazy_softmax.begin(job, tile.sequence, heads, scores)
-    operand = layouts.as_operand(score.after_dropout(job, block, weights), DTYPE, F.value_size)
-    total = layouts.zeros(64, F.value_size)
+    DTYPE: gl.constexpr = pipelines.second.buffers[0].dtype
+    block, masked = block_at(work, tile, path, 0, heads, queries, CONFIG)
+    scores = scores_at(work, pipelines, nth, first, path.steps <= 1, block, masked, products, CONFIG, WHO)
+    running, weights = lazy_softmax.begin(work, tile.sequence, heads, scores)
+    operand = layouts.as_operand(score.after_dropout(work, block, weights), DTYPE, CONFIG.value_size)
+    total = layouts.zeros(64, CONFIG.value_size)
     for i in range(1, path.steps):
         step = first + i
-        block, masked = block_at(job, tile, path, i, heads, queries, F)
-        k, v = ring.acquire(rings.first, step), ring.peek(rings.second, step - 1)[0]
-        roles.wait_for_turn(WHO, F.consumers)
-        started = transfers.start_products(ring.peek(rings.own[WHO], turn, step), k)
-        ring.wait(rings.second, step - 1)
+        block, masked = block_at(work, tile, path, i, heads, queries, CONFIG)
+        k, v = pipeline.acquire(pipelines.first, step), pipeline.peek(pipelines.second, step - 1)[0]
+        roles.ping_pong_wait(WHO, CONFIG.consumers)
+        started = transfers.start_products(pipeline.peek(pipelines.own[WHO], nth, step), k)
+        pipeline.wait(pipelines.second, step - 1)
         summing = warpgroup_mma(operand, v, total, is_async=True)
-        roles.end_turn(WHO, F.consumers)
+        roles.ping_pong_pass(WHO, CONFIG.consumers)
         products = warpgroup_mma_wait(1, deps=(started,))
-        scores = scores_at(job, rings, turn, step, i == path.steps - 1, block, masked, products, F, WHO)
-        weights, sums = lazy_softmax.attempt(job, running, scores)
-        fresh = pinned(layouts.as_operand(score.after_dropout(job, block, weights), DTYPE, F.value_size))
-        ring.hold_order(rings.second, step - 1)
+        scores = scores_at(work, pipelines, nth, step, i == path.steps - 1, block, masked, products, CONFIG, WHO)
+        weights, sums = lazy_softmax.attempt(work, running, scores)
+        fresh = pinned(layouts.as_operand(score.after_dropout(work, block, weights), DTYPE, CONFIG.value_size))
+        pipeline.hold_order(pipelines.second, step - 1)
         total, operand = warpgroup_mma_wait(0, deps=(summing, operand))
-        ring.release(rings.second, step - 1)
+        pipeline.release(pipelines.second, step - 1)
         operand = fresh
         if lazy_softmax.has_failed(sums):
-            running, weights, shrink = lazy_softmax.retry(job, running, scores, sums)
-            operand = layouts.as_operand(score.after_dropout(job, block, weights), DTYPE, F.value_size)
+            running, weights, shrink = lazy_softmax.retry(work, running, scores, sums)
+            operand = layouts.as_operand(score.after_dropout(work, block, weights), DTYPE, CONFIG.value_size)
             total *= by_row(shrink, total)
         else:
             running = lazy_softmax.accept(running, sums)
@@ -154,35 +162,35 @@ def attend(
 
 @gluon.jit
 def block_at(
-    job: Job, tile: Tile, path: Walk, i: gl.tensor, heads: gl.tensor, queries: gl.tensor, F: gl.constexpr
+    work: Work, tile: WorkTile, path: Walk, i: gl.tensor, heads: gl.tensor, queries: gl.tensor, CONFIG: gl.constexpr
 ) -> tuple[Block, gl.tensor]:
-    head, key_block, masked = walk.visit(job, tile, path, gl.to_tensor(i), F)
-    keys = layouts.columns_from(key_block * F.keys, F.keys)
+    head, key_block, masked = walk.visit(work, tile, path, gl.to_tensor(i), CONFIG)
+    keys = layouts.columns_from(key_block * CONFIG.keys, CONFIG.keys)
     return score.block_of(
-        job, tile.sequence, heads[:, None] if F.stacked_heads > 1 else head, queries[:, None], keys
+        work, tile.sequence, heads[:, None] if CONFIG.pack_gqa > 1 else head, queries[:, None], keys
     ), masked
 
 
 @gluon.jit
 def scores_at(
-    job: Job,
-    rings: Rings,
-    turn: gl.tensor,
+    work: Work,
+    pipelines: Pipelines,
+    nth: gl.tensor,
     step: gl.tensor,
     last: gl.tensor,
     block: Block,
     masked: gl.tensor,
     products: gl.tensor,
-    F: gl.constexpr,
+    CONFIG: gl.constexpr,
     WHO: gl.constexpr,
 ) -> gl.tensor:
     """Gives back the operands of `products`, and makes scores of them."""
-    ring.release(rings.first, step)
+    pipeline.release(pipelines.first, step)
     if last:
-        ring.release(rings.own[WHO], turn)
-    scores, _slope = score.scores_of(
-        job, block, products, transfers.take_bias(job, rings, step, block, products, F, WHO), F
+        pipeline.release(pipelines.own[WHO], nth)
+    scores, _slopes = score.scores_of(
+        work, block, products, transfers.take_bias(work, pipelines, step, block, products, CONFIG, WHO), CONFIG
     )
     if masked:
-        scores = score.hide(job, block, scores)
+        scores = score.hide(work, block, scores)
     return scores

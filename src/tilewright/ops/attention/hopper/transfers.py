@@ -6,90 +6,91 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from tilewright.ops.attention import job as jobs
-from tilewright.ops.attention import score
-from tilewright.ops.attention.job import Job, Sequence, Tile
-from tilewright.ops.attention.score import Block
-from tilewright.sm90 import descriptors, layouts, queue, ring
-from tilewright.sm90.store import store_staged
+from tilewright.gluon.sm90 import descriptors, layouts, pipeline, queue
+from tilewright.gluon.sm90.pipeline import Pipeline
+from tilewright.gluon.sm90.store import store_staged
+from tilewright.ops.attention.kernels import scheduler, score
+from tilewright.ops.attention.kernels.block import Block
+from tilewright.ops.attention.kernels.scheduler import Sequence, View, Work, WorkTile
+from tilewright.runtime.types import PerConsumer, TensorMap
 
 
 class Sources(NamedTuple):
     """Tuples of descriptors. Q and K have one for each piece of the head."""
 
-    own: Any  # Q and then dO, or K and then V
-    first: Any  # the walked side of the scores: K, or Q
-    second: Any  # V, or dO
-    bias: Any  # one descriptor, or None
-    ahead: Any = None  # for a tile of keys, `own` again as Views
+    own: tuple[TensorMap, ...]  # Q and then dO, or K and then V
+    first: tuple[TensorMap, ...]  # the walked side of the scores: K, or Q
+    second: tuple[TensorMap, ...]  # V, or dO
+    bias: TensorMap  # one descriptor, or None
+    ahead: tuple[View, ...] | None = None  # for a tile of keys, `own` again as Views
 
 
-class Rings(NamedTuple):
-    own: Any  # one for each consumer when they own queries
-    first: Any
-    second: Any
-    bias: Any  # one for each consumer, if any
-    tiles: Any  # the queue's announcements
+class Pipelines(NamedTuple):
+    own: PerConsumer  # one for each consumer when they own queries
+    first: Pipeline
+    second: Pipeline
+    bias: PerConsumer  # one for each consumer, if any
+    tiles: Pipeline  # the queue's announcements
 
 
-class Sink(NamedTuple):
-    view: Any
-    tiles: Any  # a descriptor, where the copy engine can store it
-
-
-@gluon.jit
-def rings_each(sources: gl.tuple, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> gl.tuple:
-    # Adding tuples would lose the rings' field names under Triton 3.6.
-    return [ring.ring_for(sources, STAGES, 1) for _ in (0,) * CONSUMERS]
+class Output(NamedTuple):
+    view: View
+    tiles: TensorMap  # a descriptor, where TMA can store it
 
 
 @gluon.jit
-def bias_rings(sources: Sources, F: gl.constexpr) -> gl.tuple:
+def pipelines_each(sources: gl.tuple, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> gl.tuple:
+    # Adding tuples would lose the pipelines' field names under Triton 3.6.
+    return [pipeline.allocate(sources, STAGES, 1) for _ in (0,) * CONSUMERS]
+
+
+@gluon.jit
+def bias_pipelines(sources: Sources, CONFIG: gl.constexpr) -> gl.tuple:
     if sources.bias is None:
         return gl.to_tensor(0)
     else:
-        return rings_each((sources.bias,), F.bias_stages, F.consumers)
+        return pipelines_each((sources.bias,), CONFIG.bias_stages, CONFIG.consumers)
 
 
 @gluon.jit
-def staging_each(sink: Sink, F: gl.constexpr) -> gl.tuple:
+def staging_each(output: Output, CONFIG: gl.constexpr) -> gl.tuple:
     buffers = ()
-    for _ in gl.static_range(F.consumers):
-        if sink.tiles is None:
+    for _ in gl.static_range(CONFIG.consumers):
+        if output.tiles is None:
             buffers += (gl.to_tensor(0),)
         else:
-            buffers += (ring.buffer_for(sink.tiles, F.staging),)
+            buffers += (pipeline.buffer_for(output.tiles, CONFIG.staging),)
     return buffers
 
 
 @gluon.jit
-def rings_by_queries(sources: Sources, F: gl.constexpr) -> Rings:
-    return Rings(
-        rings_each(sources.own, F.own_stages, F.consumers),
-        ring.ring_for(sources.first, F.first_stages, F.consumers),
-        ring.ring_for(sources.second, F.second_stages, F.consumers),
-        bias_rings(sources, F),
-        queue.announcements(3, F.consumers),
+def pipelines_by_queries(sources: Sources, CONFIG: gl.constexpr) -> Pipelines:
+    return Pipelines(
+        pipelines_each(sources.own, CONFIG.own_stages, CONFIG.consumers),
+        pipeline.allocate(sources.first, CONFIG.first_stages, CONFIG.consumers),
+        pipeline.allocate(sources.second, CONFIG.second_stages, CONFIG.consumers),
+        bias_pipelines(sources, CONFIG),
+        queue.announcements(3, CONFIG.consumers),
     )
 
 
 @gluon.jit
 def coordinates(
     tiles: gl.base_value,
-    job: Job,
+    work: Work,
     sequence: Sequence,
     head: gl.tensor,
     row: gl.tensor,
     column: gl.tensor,
     OF_KEYS: gl.constexpr,
-    F: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> gl.tuple:
     """Rows past the sequence's end load as zeros and are not stored, whatever follows them in memory."""
-    if F.packed:
+    if CONFIG.packed:
         start, length = (sequence.k_start, sequence.k_len) if OF_KEYS else (sequence.q_start, sequence.q_len)
         return descriptors.bounded((gl.minimum(head, tiles.shape[2] - 1),), start + row, start + length, column)
     elif len(tiles.block_type.shape) == 5:  # stacked heads
-        return sequence.index, head // job.group, head % job.group, row, gl.to_tensor(column)
+        return sequence.index, head // work.group, head % work.group, row, gl.to_tensor(column)
     elif OF_KEYS:  # K and V may be broadcast
         return descriptors.broadcasting(tiles, sequence.index, head, row, gl.to_tensor(column))
     else:
@@ -100,61 +101,67 @@ def coordinates(
 def places(
     sources: gl.tuple,
     PIECES: gl.constexpr,
-    job: Job,
+    work: Work,
     sequence: Sequence,
     head: gl.tensor,
     row: gl.tensor,
     OF_KEYS: gl.constexpr,
-    F: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> gl.tuple:
     """The coordinates for each descriptor, of which the first `PIECES` lie side by side."""
     found = ()
     for i in gl.static_range(len(sources)):
-        found += (coordinates(sources[i], job, sequence, head, row, 128 * i if i < PIECES else 0, OF_KEYS, F),)
+        found += (coordinates(sources[i], work, sequence, head, row, 128 * i if i < PIECES else 0, OF_KEYS, CONFIG),)
     return found
 
 
 @gluon.jit
-def prefetch(views: gl.tuple, sequence: Sequence, head: gl.tensor, key: gl.tensor, F: gl.constexpr) -> None:
+def prefetch(views: gl.tuple, sequence: Sequence, head: gl.tensor, key: gl.tensor, CONFIG: gl.constexpr) -> None:
     """Bring the next tile's keys and values as far as L2, while this tile's still hold their place in shared memory."""
     PREFETCH: gl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
-    for first in range(key, gl.minimum(key + F.keys, sequence.k_len), 32):
+    for first in range(key, gl.minimum(key + CONFIG.keys, sequence.k_len), 32):
         keys = gl.minimum(first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])), sequence.k_len - 1)
         for i in gl.static_range(len(views)):
             for column in range(0, views[i].width, 64):
-                pointers, _inside = jobs.addresses(views[i], sequence, head, keys, column, True)
+                pointers, _inside = scheduler.addresses(views[i], sequence, head, keys, column, True)
                 gl.inline_asm_elementwise(PREFETCH, "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
 def fetch_bias(
     sources: Sources,
-    rings: Rings,
+    pipelines: Pipelines,
     step: gl.tensor,
     sequence: Sequence,
     head: gl.tensor,
     query: gl.tensor,
     key: gl.tensor,
-    F: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     if sources.bias is not None:
-        for who in gl.static_range(F.consumers):
-            row, column = (query, key + 64 * who) if F.by_keys else (query + 64 * who, key)
+        for who in gl.static_range(CONFIG.consumers):
+            row, column = (query, key + 64 * who) if CONFIG.by_keys else (query + 64 * who, key)
             place = descriptors.broadcasting(sources.bias, sequence.index, head, row, column)
-            ring.fetch(rings.bias[who], step, (sources.bias,), (place,))
+            pipeline.fetch(pipelines.bias[who], step, (sources.bias,), (place,))
 
 
 @gluon.jit
 def take_bias(
-    job: Job, rings: Rings, step: gl.tensor, block: Block, products: gl.tensor, F: gl.constexpr, WHO: gl.constexpr
+    work: Work,
+    pipelines: Pipelines,
+    step: gl.tensor,
+    block: Block,
+    products: gl.tensor,
+    CONFIG: gl.constexpr,
+    WHO: gl.constexpr,
 ) -> gl.tensor:
-    """The block's bias, from the consumer's ring if it has one."""
-    if F.bias_stages == 0:
-        return score.bias_of(job, block)
+    """The block's bias, from the consumer's pipeline if it has one."""
+    if CONFIG.bias_stages == 0:
+        return score.bias_of(work, block)
     else:
-        tile = ring.acquire(rings.bias[WHO], step)[0]
-        bias = (tile.permute((1, 0)) if F.by_keys else tile).load(products.type.layout)
-        ring.release_after_loads(rings.bias[WHO], step)
+        tile = pipeline.acquire(pipelines.bias[WHO], step)[0]
+        bias = (tile.permute((1, 0)) if CONFIG.by_keys else tile).load(products.type.layout)
+        pipeline.release_after_loads(pipelines.bias[WHO], step)
         return bias
 
 
@@ -196,30 +203,36 @@ def store_count(tiles: Any, pieces: Any) -> int:
 
 @gluon.jit
 def write(
-    sink: Sink,
+    output: Output,
     pieces: gl.tuple,
-    job: Job,
-    tile: Tile,
+    work: Work,
+    tile: WorkTile,
     staging: gl.shared_memory_descriptor,
-    FIRST_TURN: gl.constexpr,
-    F: gl.constexpr,
+    EARLIER: gl.constexpr,
+    CONFIG: gl.constexpr,
     WHO: gl.constexpr,
 ) -> None:
     """Store the consumer's 64 rows of a result."""
-    WIDTH: gl.constexpr = 64 if sink.tiles is None else sink.tiles.block_type.shape[-1]
+    WIDTH: gl.constexpr = 64 if output.tiles is None else output.tiles.block_type.shape[-1]
     chunks = ()
     for i in gl.static_range(len(pieces)):
         chunks += layouts.column_chunks(pieces[i], WIDTH)
-    head = tile.head // job.share if F.shared else tile.head
-    row = tile.block * (F.keys if F.by_keys else F.queries) + 64 * WHO
+    head = tile.head // work.share if CONFIG.shared else tile.head
+    row = tile.block * (CONFIG.keys if CONFIG.by_keys else CONFIG.queries) + 64 * WHO
     heads, rows = head, row + layouts.row_indices(64, WIDTH)
-    if F.stacked_heads > 1:
-        heads, rows = jobs.queries_of(job, tile, layouts.row_indices(64, WIDTH), F)
+    if CONFIG.pack_gqa > 1:
+        heads, rows = scheduler.queries_of(work, tile, layouts.row_indices(64, WIDTH), CONFIG)
     for i in gl.static_range(len(chunks)):
-        if sink.tiles is None:
-            jobs.store(
-                sink.view, tile.sequence, heads, rows, i * WIDTH + layouts.column_indices(WIDTH), chunks[i], F.by_keys
+        if output.tiles is None:
+            scheduler.store(
+                output.view,
+                tile.sequence,
+                heads,
+                rows,
+                i * WIDTH + layouts.column_indices(WIDTH),
+                chunks[i],
+                CONFIG.by_keys,
             )
         else:
-            place = coordinates(sink.tiles, job, tile.sequence, head, row, i * WIDTH, F.by_keys, F)
-            store_staged(sink.tiles, place, chunks[i], staging, FIRST_TURN + i)
+            place = coordinates(output.tiles, work, tile.sequence, head, row, i * WIDTH, CONFIG.by_keys, CONFIG)
+            store_staged(output.tiles, place, chunks[i], staging, EARLIER + i)

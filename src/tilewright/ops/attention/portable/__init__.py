@@ -1,17 +1,21 @@
 """Attention in plain Triton. Its backward pass has no atomics, and so is always repeatable."""
 
-import functools
+from torch import Tensor
 
-from tilewright.core.target import Target
-from tilewright.ops.attention import passes
+from tilewright.ops.attention.kernels import passes
 from tilewright.ops.attention.portable.backward_pass import differentiate
 from tilewright.ops.attention.portable.forward_pass import attend
-from tilewright.ops.attention.problem import Problem
+from tilewright.ops.attention.problem import Options, Tensors
+from tilewright.runtime.plan import Plan
 
 
-def why_not(target: Target, problem: Problem) -> str | None:
+def why_not(t: Tensors, options: Options) -> str | None:
     return None
 
 
-forward = functools.partial(passes.forward, attend)
-backward = functools.partial(passes.backward, differentiate, False)
+def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    return passes.forward(attend, plan, t, options)
+
+
+def backward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
+    return passes.backward(differentiate, plan, t, options, half_precision=False)

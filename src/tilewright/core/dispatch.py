@@ -1,0 +1,173 @@
+"""Chooses the backend for a call, and keeps its plan for the calls that follow.
+
+There are two caches. Calls of one *kind* differ only in their sizes, strides and integer options, and share a few
+plans. A call whose sizes have been seen as well finds its launches worked out.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+
+from tilewright.core import backends
+from tilewright.core.backends import Explained, Explanation, state, warn_once
+from tilewright.core.checks import without_autocast
+from tilewright.core.extras import O, T, from_leaves, leaves
+from tilewright.runtime import target as targets
+from tilewright.runtime import torch_compat
+from tilewright.runtime.lengths import value_of
+from tilewright.runtime.plan import Bind, Plan, sizes_of
+
+MOST_CALLS, MOST_PLANS = 4096, 64  # for an entry, and for a kind of call
+
+T_in = TypeVar("T_in", contravariant=True)
+O_in = TypeVar("O_in", contravariant=True)
+R = TypeVar("R")
+
+
+class Backend(Protocol[T_in, O_in]):
+    """A module with kernels. A family adds its functions of `(plan, tensors, options)` to this."""
+
+    def why_not(self, tensors: T_in, options: O_in, /) -> str | None: ...
+
+
+B = TypeVar("B", bound=Backend[Any, Any])
+
+
+class Family(Generic[B]):
+    """A family's kernel backends, each as a function that imports it, since that imports Triton."""
+
+    def __init__(self, name: str, *, hopper: Callable[[], B], portable: Callable[[], B]) -> None:
+        self.name, self.backends = name, {"hopper": hopper, "portable": portable}
+
+    def entry(
+        self,
+        reference: Callable[[T, O], R],
+        kernels: Callable[[B], Callable[[Plan, T, O], R]],
+        check: Callable[[T, O], None] = lambda tensors, options: None,
+    ) -> "Entry[T, O, R]":
+        """`kernels` picks a backend's function. `check` may refuse sizes, and runs only for those not seen before."""
+        return Entry(self, reference, kernels, check)
+
+
+class Entry(Generic[T, O, R]):
+    """One function of a family, on whichever backend serves. The first tensor decides the device."""
+
+    def __init__(
+        self,
+        family: Family[Any],
+        reference: Callable[[T, O], R],
+        kernels: Callable[[Any], Callable[[Plan, T, O], R]],
+        check: Callable[[T, O], None],
+    ) -> None:
+        self.family, self._reference, self._kernels, self._check = family, reference, kernels, check
+        self._calls: dict[Any, Callable[[Any], R]] = {}
+        self._plans: dict[Any, list[Bind]] = {}
+        self._failures: dict[str, str] = {}  # the backends whose kernels did not build
+        _entries.append(self)
+
+    def __call__(self, tensors: T, options: O) -> R:
+        if state.explaining:
+            self._check(tensors, options)
+            raise Explained(self._choose(tensors, options)[1])
+        row = leaves(tensors)
+        described = [(x.shape, x.stride(), x.dtype, x.data_ptr() & 15) if x is not None else None for x in row]
+        key = (options, tensors[0].device, *described)
+        run = self._calls.get(key)
+        if run is None:
+            if len(self._calls) >= MOST_CALLS:
+                self._calls.clear()
+            run = self._calls[key] = self._bind(tensors, options, described)
+        return run(row)
+
+    def _bind(self, tensors: T, options: O, described: list[Any]) -> Callable[[Any], R]:
+        self._check(tensors, options)
+        device, settings = tensors[0].device, [int if type(x) is int else x for x in options]
+        plans = self._plans.setdefault((device, *settings, *[x and (len(x[0]), *x[2:]) for x in described]), [])
+        numbers = sizes_of(leaves(tensors)) + [x for x in options if type(x) is int]
+        for bind in plans:
+            if run := bind(*numbers):
+                break
+        else:
+            if (fresh := self._choose(tensors, options)[0]) is None:
+                return functools.partial(self._run_reference, type(tensors), options)
+            plans[:] = [fresh, *plans[: MOST_PLANS - 1]]
+            run = fresh(*numbers)
+        assert run is not None
+        if device.type == "cuda":
+            return functools.partial(torch_compat.on_gpu, device.index, run)
+        return lambda row: run(*row)
+
+    def _run_reference(self, kind: type[T], options: O, row: Any) -> R:
+        with torch.no_grad(), without_autocast(row[0].device):
+            return self._reference(from_leaves(kind, row), options)
+
+    def _choose(self, tensors: T, options: O) -> tuple[Bind | None, Explanation]:
+        """The plan, or `None` for the reference."""
+        device, forced, declined = tensors[0].device, options.backend, dict[str, str]()  # type: ignore[attr-defined]
+        plan, given = None, None
+        for name, load in self.family.backends.items():
+            reason = f"{forced} is forced" if forced not in ("", name) else self._why_not_here(name, device, forced)
+            if reason is None:
+                if plan is None or given is None:  # one for all, so that it is held to the reasons to decline too
+                    plan, *given = _standing_in(tensors, options)
+                with self._surviving_a_failed_build(name, may_fail=name != "portable" and not forced):
+                    if (reason := load().why_not(*given)) is None:
+                        bind = plan.finish(self._kernels(load())(plan, *given))
+                        return bind, Explanation(name, {k: value_of(x) for k, x in plan.config.items()}, declined)
+                if reason is None:
+                    reason, plan = self._failures[name], None
+            if forced == name:
+                raise ValueError(f"the {name} backend cannot serve this call: {reason}")
+            declined[name] = reason
+        if device.type == "cuda" and not forced:
+            warn_once(f"tilewright runs its slow reference on the GPU, because {declined['portable']}")
+        return None, Explanation("reference", {}, declined)
+
+    def _why_not_here(self, name: str, device: torch.device, forced: str) -> str | None:
+        return backends.why_not_here(name, device, bool(forced)) or (None if forced else self._failures.get(name))
+
+    @contextlib.contextmanager
+    def _surviving_a_failed_build(self, name: str, may_fail: bool) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, (ValueError, OSError)):  # the user's sizes, or the user's folders
+                raise
+            reason = f"its kernels do not build under Triton {targets.triton_version()}"
+            if not may_fail:
+                raise BuildError(f"the {name} backend cannot serve this call: {reason}") from error
+            self._failures[name] = f"{reason}: {type(error).__name__}"
+            warn_once(f"{failed_build(name)}. `tilewright check` shows the error")
+
+
+class BuildError(RuntimeError):
+    pass
+
+
+def failed_build(name: str) -> str:
+    return (
+        f"tilewright's {name} kernels do not build under Triton {targets.triton_version()}, so the portable ones "
+        "serve, which on an H100 run attention at about half the speed. Upgrade tilewright, or install a PyTorch "
+        f"whose Triton is from {targets.TRITONS[0]} to {targets.TRITONS[-1]}"
+    )
+
+
+_entries: list[Entry[Any, Any, Any]] = []
+
+
+def forget_plans() -> None:
+    for entry in _entries:
+        for cache in (entry._calls, entry._plans, entry._failures):
+            cache.clear()
+
+
+def _standing_in(tensors: Any, options: Any) -> tuple[Plan, Any, Any]:
+    target = targets.target_of(tensors[0].device)
+    assert target is not None
+    plan = Plan(target, leaves(tensors), [x for x in options if type(x) is int])
+    numbers = iter(plan.numbers)
+    traced = [next(numbers) if type(x) is int else x for x in options]
+    return plan, from_leaves(type(tensors), plan.inputs), type(options)(*traced)

@@ -1,0 +1,66 @@
+"""Attention whose keys arrive in parts, for use inside another operation.
+
+The forward pass merges the parts' results through their LSE. That is kept as its two terms, a shift and a base-2
+logarithm, so that huge scores lose nothing (see attention's `softmax`). Given the merged statistics, the ordinary
+backward pass yields each part's share of the gradients.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.core.checks import sum_type
+from tilewright.ops.attention.operation import backward, forward
+from tilewright.ops.attention.problem import Options, Tensors, empty_like, is_plain, scale_of
+
+LOG2_E = math.log2(math.e)
+
+
+def _unit(t: Tensors, options: Options) -> float:
+    """What turns a shift into a base-2 logarithm. The parts know nothing of the sinks."""
+    return LOG2_E * (scale_of(t, options) if is_plain(t._replace(sinks=None), options) else 1.0)
+
+
+class Total:
+    """The result over the keys so far, for all of `t.q`. A sink is a key that has been seen already."""
+
+    def __init__(self, t: Tensors, options: Options) -> None:
+        self.unit, wide = _unit(t, options), sum_type(options.tile)
+        self.out = empty_like(t.q, wide, t.v.shape[3]).zero_()
+        self.shift = t.q.new_zeros(t.q.shape[:3], dtype=wide)
+        self.log_sum = self.shift - math.inf if t.sinks is None else self.shift + t.sinks.to(wide)[:, None] * LOG2_E
+
+    def add(self, rows: slice, part: Tensors, options: Options) -> None:
+        """Attend with `part.q`, which is these rows, to some more keys."""
+        out, _, (shift, new) = forward(part, options._replace(saved_dtype=self.out.dtype))
+        old, gap = self.log_sum[:, :, rows], (shift - self.shift[:, :, rows]) * self.unit
+        new = new.masked_fill(new == math.inf, -math.inf)
+        leads = new + gap > old
+        old, new = torch.where(leads, old - gap, old), torch.where(leads, new, new + gap)
+        both = torch.logaddexp2(old, new)
+        self.out[:, :, rows].lerp_(out, (new - both).exp2().masked_fill_(both == -math.inf, 0)[..., None])
+        self.shift[:, :, rows], self.log_sum[:, :, rows] = torch.where(leads, shift, self.shift[:, :, rows]), both
+
+    def stats(self) -> Tensor:
+        return torch.stack([self.shift, self.log_sum.masked_fill(self.log_sum == -math.inf, math.inf)])
+
+
+def gradients(t: Tensors, rows: slice, k: Tensor, v: Tensor, options: Options) -> list[Tensor]:
+    """The share of dQ, dK and dV that comes from these rows of `t` meeting `k` and `v`."""
+    assert t.out is not None and t.stats is not None and t.grad is not None
+    saved: dict[str, Any] = {
+        "out": t.out[:, :, rows],
+        "stats": t.stats[..., rows].contiguous(),
+        "grad": t.grad[:, :, rows],
+    }
+    options = options._replace(partial=True, wanted=(*options.wanted[:3], False, False))
+    return [x for x in backward(Tensors(t.q[:, :, rows], k, v, **saved), options) if x is not None]
+
+
+def sink_gradient(t: Tensors, options: Options) -> Tensor:
+    assert t.sinks is not None and t.out is not None and t.stats is not None and t.grad is not None
+    (shift, log_sum), wide = t.stats, t.stats.dtype
+    probability = torch.exp2(t.sinks.to(wide)[:, None] * LOG2_E - shift * _unit(t, options) - log_sum)
+    return -(probability * (t.grad.to(wide) * t.out).sum(3)).sum((0, 2)).to(t.sinks.dtype)

@@ -1,0 +1,1 @@
+"""Gluon toolkits, one for each generation of GPU."""

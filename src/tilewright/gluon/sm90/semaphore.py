@@ -1,0 +1,19 @@
+"""Flags in global memory, by which one program tells another that its writes are done. A flag only ever rises."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def acquire(flag: gl.tensor, least: gl.tensor) -> None:
+    """Every thread polls, so no barrier is needed afterwards."""
+    POLL: gl.constexpr = """{ .reg .pred low; again:
+        ld.acquire.gpu.global.b32 $0, [$1]; setp.lt.s32 low, $0, $2; @low bra.uni again; }"""
+    gl.inline_asm_elementwise(POLL, "=&r,l,r", [flag, least], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def release(flag: gl.tensor, value: gl.tensor) -> None:
+    """Stalls until the writes that a barrier has ordered before this are visible, other warps' included."""
+    STORE: gl.constexpr = "st.release.gpu.global.b32 [$1], $2; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(STORE, "=r,l,r", [flag, value], gl.int32, is_pure=False, pack=1)

@@ -1,0 +1,39 @@
+"""From registers to global memory, through a staging buffer and TMA."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from tilewright.gluon.sm90.pipeline import matrix
+from tilewright.runtime.gluon_compat import as_blocks, barrier, tma_store
+
+
+@gluon.jit
+def as_staging(buffer: gl.shared_memory_descriptor, tiles: gl.base_value) -> gl.shared_memory_descriptor:
+    """Any idle buffer, as staging buffers for a descriptor."""
+    return as_blocks(buffer, tiles, buffer.numel * buffer.dtype.primitive_bitwidth // 8 // tiles.block_type.nbytes)
+
+
+@gluon.jit
+def store_staged(
+    tiles: gl.base_value,
+    coordinates: gl.tuple,
+    values: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    NTH: gl.constexpr,
+) -> None:
+    """Start storing `values`. `NTH` counts the calls since the last `drain_stores`."""
+    buffer = staging.index(NTH % staging.shape[0])
+    values = values.to(tiles.dtype)
+    tma.store_wait(staging.shape[0] - 1)
+    barrier()  # one thread issued the earlier copies, and only it knows that they have read the buffer
+    matrix(buffer).store(values)
+    fence_async_shared()
+    barrier()
+    tma_store(tiles, coordinates, buffer)
+
+
+@gluon.jit
+def drain_stores() -> None:
+    """Wait until the staging buffers have been read. A partition must do so before it ends."""
+    tma.store_wait(0)

@@ -1,0 +1,159 @@
+"""Tile shapes for the Hopper kernels, and the stages that then fit in shared memory.
+
+The keys in a block of the forward pass follow from the head sizes and options alone. That keeps a sequence's bits
+independent of its batch.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tilewright.ops.attention.kernels import planning
+from tilewright.ops.attention.kernels.scheduler import Config
+from tilewright.ops.attention.problem import Options, Tensors, is_light, sequence_count
+from tilewright.runtime.arguments import without_broadcast
+from tilewright.runtime.integers import next_power_of_two
+from tilewright.runtime.target import Target
+
+STAGING_BYTES = 8192  # one buffer: 64 rows of 128 bytes
+BOOKKEEPING_BYTES = 1024  # barriers, and the arguments that are handed to each role
+RESERVED_BYTES = 1024  # by the driver, for each program
+WISHES = ("first", "second", "staging", "bias", "own", "staging", "first", "second")
+ATOMIC_FROM = 1024  # keys that a query sees, from which one backward kernel with atomics beats two without
+
+
+@dataclass(frozen=True)
+class HopperConfig(Config):
+    resident: int = 1  # programs on each SM
+    consumers: int = 2  # warpgroups, each with 64 of the tile's own rows
+    value_size: int = 0  # Dv, padded
+    own_stages: int = 1  # for the tile's own rows: Q and dO, or K and V
+    first_stages: int = 1  # for the walked side of the scores: K, or Q
+    second_stages: int = 1  # for V, or dO
+    bias_stages: int = 0  # 0 unless the bias comes through TMA
+    planes: int = 3  # of `statistics`: 5 with each query's limits
+    staging: int = 0  # buffers for each consumer; with none, results are stored from registers
+
+
+def pieces(size: int) -> tuple[int, ...]:
+    """Tile sides are powers of two, so a head of 192 is multiplied in two pieces."""
+    return (128, 64) if 128 < size <= 192 else (padded(size),)
+
+
+def padded(size: int) -> int:
+    return max(next_power_of_two(size), 64)
+
+
+def bias_matrix(t: Tensors) -> Tensor | None:
+    """The bias, if it varies along both queries and keys and is worth a pipeline."""
+    if t.bias is None or t.bias.element_size() > 4 or t.q.shape[2] < 16:
+        return None
+    bias = without_broadcast(t.bias)
+    return bias if bias.shape[2] > 1 and bias.shape[3] > 1 else None
+
+
+def head_sizes(t: Tensors) -> tuple[int, int]:
+    return sum(pieces(t.q.shape[3])), padded(t.v.shape[3])
+
+
+def forward_config(target: Target, t: Tensors, options: Options) -> HopperConfig:
+    head, value = head_sizes(t)
+    keys = 64 if max(head, value) == 256 or (head == 192 and t.bias is not None) else 128
+    config = HopperConfig(128, keys)
+    if options.block == 64:
+        config = HopperConfig(64, 64, consumers=1)
+    elif t.cu_q is None and t.q.shape[2] <= 64:
+        config = HopperConfig(64, keys, consumers=1, pack_gqa=planning.pack_gqa(t, 64) if bias_matrix(t) is None else 1)
+    return fitted(
+        target, t, options, config, 2 * config.queries * head, 2 * config.keys * head, 2 * config.keys * value
+    )
+
+
+def queries_config(target: Target, t: Tensors, options: Options) -> HopperConfig:
+    head, value = head_sizes(t)
+    config = HopperConfig(128, 128 if is_light(t, options) and max(head, value) <= 128 and t.k.shape[2] > 256 else 64)
+    if needs_small_tiles(t, options):
+        config = HopperConfig(64, 64, consumers=1)
+    return fitted(
+        target, t, options, config, 2 * config.queries * (head + value), 2 * config.keys * head, 2 * config.keys * value
+    )
+
+
+def keys_config(target: Target, t: Tensors, options: Options, with_keys: bool, with_queries: bool) -> HopperConfig:
+    """For the kernel that sums dV, or dK, or both; `with_queries`, also dQ."""
+    head, value = head_sizes(t)
+    crowded = head + value > 256 and not sums_keys_apart(t, options)  # dK and dV take 160 of a thread's registers
+    planes = 3 if t.key_start is None and options.left is None else 5
+    in_order = with_queries and bool(options.deterministic)
+    config = HopperConfig(32 if crowded else 64, 128, by_keys=True, in_order=in_order, planes=planes)
+    if needs_small_tiles(t, options):
+        config = dataclasses.replace(config, keys=64, consumers=1)
+    own = 2 * config.keys * (head + (value if with_keys else 0))
+    first, second = config.queries * (2 * head + 4 * config.planes), 2 * config.queries * value
+    if with_queries:  # three blocks of dS, which double as staging buffers
+        wishes = ("first", "second", "bias", "first", "second")
+        return fitted(target, t, options, config, own + 6 * config.keys * config.queries, first, second, wishes)
+    return fitted(target, t, options, config, own, first, second)
+
+
+def needs_small_tiles(t: Tensors, options: Options) -> bool:
+    return options.block == 64 or (sum(head_sizes(t)) > 384 and bias_matrix(t) is not None)
+
+
+def can_order_reduction(t: Tensors) -> bool:
+    """`ordered_reduction` needs a band. With grouped heads it is slower than a second kernel."""
+    return t.mask is None and t.keep is None and t.key_start is None and t.q.shape[1] == t.k.shape[1]
+
+
+def sums_queries_atomically(t: Tensors, options: Options) -> bool:
+    """One kernel does five products where two do seven, but must clear, add into and convert a float32 dQ."""
+    if not all(options.wanted[:3]) or head_sizes(t) != (128, 128) or options.block == 64:
+        return False
+    if options.deterministic and not can_order_reduction(t):
+        return False
+    sequences = max(sequence_count(t), 1) if t.cu_q is not None else 1
+    seen = t.k.shape[2] // sequences
+    if options.left is not None and options.right is not None:
+        seen = min(seen, 2 * (options.left + options.right))
+    return seen >= ATOMIC_FROM
+
+
+def sums_keys_apart(t: Tensors, options: Options) -> bool:
+    """Whether dK and dV are too large to share one thread's registers."""
+    return sum(head_sizes(t)) > (320 if is_light(t, options) else 256)
+
+
+def fitted(
+    target: Target,
+    t: Tensors,
+    options: Options,
+    config: HopperConfig,
+    own: int,
+    first: int,
+    second: int,
+    wishes: tuple[str, ...] = WISHES,
+) -> HopperConfig:
+    """Start with one stage of each pipeline, of these sizes in bytes, and grant each wish for more while it fits."""
+    bias = bias_matrix(t)
+    resident = 2 if options.block == 64 and sum(head_sizes(t)) <= 256 else 1  # each fills the other's gaps
+    sizes = {"own": own, "first": first, "second": second, "staging": STAGING_BYTES * config.consumers}
+    sizes["bias"] = 0 if bias is None else config.queries * config.keys * bias.element_size()
+    counts = {"own": 1, "first": 1, "second": 1, "bias": int(bias is not None), "staging": 0}
+    free = (target.shared_memory + RESERVED_BYTES) // resident - RESERVED_BYTES - BOOKKEEPING_BYTES
+    free -= sum(sizes[name] * count for name, count in counts.items())
+    for name in wishes:
+        if 0 < sizes[name] <= free:
+            counts[name] += 1
+            free -= sizes[name]
+    return dataclasses.replace(
+        config,
+        half_precision=True,
+        resident=resident,
+        value_size=padded(t.v.shape[3]),
+        own_stages=counts["own"],
+        first_stages=counts["first"],
+        second_stages=counts["second"],
+        bias_stages=counts["bias"],
+        staging=counts["staging"],
+    )

@@ -1,0 +1,1 @@
+"""What attention's kernel backends share."""

@@ -1,0 +1,151 @@
+"""Reduces a mask, key ranges and a layout, on the device, to each tile's list of the blocks that it can see."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.attention.kernels import score, walk
+from tilewright.ops.attention.kernels.scheduler import Config, Work, WorkTile, sequence_at
+from tilewright.runtime.arguments import Size, Strided, strided, table
+from tilewright.runtime.integers import cdiv
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.triton_compat import given
+
+SOME, ALL = tl.constexpr(1), tl.constexpr(2)
+CHUNK = tl.constexpr(128)
+
+
+class Summaries(NamedTuple):
+    mask: Strided | None  # [B, H, query blocks, key blocks] SOME and ALL bits
+    ranges: (
+        Strided | None
+    )  # [B, query blocks, 4] the start and end of what any query sees, then of what every query sees
+
+
+def with_lists(plan: Plan, work: Work, config: Config) -> Work:
+    mask, start, end = (
+        None if x is None else x.pointer for x in (work.score.mask, work.score.key_start, work.score.key_end)
+    )
+    keep = work.score.keep
+    if mask is None and start is None and keep is None:
+        return work
+    query_blocks, key_blocks = cdiv(work.q_len, config.queries // config.pack_gqa), cdiv(work.k_len, config.keys)
+    summaries = Summaries(None, None)
+    if mask is not None:
+        shape = (*mask.shape[:2], query_blocks if mask.shape[2] > 1 else 1, key_blocks if mask.shape[3] > 1 else 1)
+        found = plan.empty(shape, torch.int8)
+        sizes = (mask.shape[1], mask.shape[2], Size(mask.shape[3]))
+        plan.launch(summarise_mask_kernel, found.numel(), strided(mask, vectors=True), found, *sizes, config)
+        summaries = summaries._replace(mask=table(found))
+    if start is not None and end is not None:
+        found = plan.empty((max(start.shape[0], end.shape[0]), query_blocks, 4), torch.int32)
+        plan.launch(summarise_ranges_kernel, found.numel() // 4, work, found, config)
+        summaries = summaries._replace(ranges=table(found))
+    by_sequence = work.q_offset is not None or any(x is not None and x.pointer.shape[0] > 1 for x in (*summaries, keep))
+    sequences = work.sequences if by_sequence else 1
+    heads = (
+        work.heads // work.share if any(x is not None and x.pointer.shape[1] > 1 for x in (summaries.mask, keep)) else 1
+    )
+    own, other = (key_blocks, query_blocks * work.share) if config.by_keys else (query_blocks, key_blocks)
+    work = work._replace(lists=table(plan.empty((sequences, heads, own, 1 + other), torch.int32)))
+    plan.launch(list_kernel, sequences * heads * own, work, summaries, heads, own, config)
+    if keep is not None and work.score.block.value >= max(
+        config.queries, config.keys
+    ):  # every listed block is wholly kept
+        work = work._replace(score=work.score._replace(keep=None, block=None))
+    return work
+
+
+@triton.jit
+def summarise_mask_kernel(
+    mask: Strided, found: tl.tensor, heads: tl.tensor, height: tl.tensor, width: tl.tensor, CONFIG: tl.constexpr
+) -> None:
+    ROWS: tl.constexpr = 1 if mask.strides[2] is None else CONFIG.queries // CONFIG.pack_gqa
+    COLUMNS: tl.constexpr = 1 if mask.strides[3] is None else CONFIG.keys
+    across, down = tl.cdiv(width, COLUMNS), tl.cdiv(height, ROWS)
+    lane = tl.program_id(0) // (across * down)
+    rows = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    pointers = mask.pointer + lane // heads * mask.strides[0] + lane % heads * mask.strides[1]
+    pointers += rows * (0 if mask.strides[2] is None else mask.strides[2])
+    pointers += columns * (0 if mask.strides[3] is None else mask.strides[3])
+    inside = (rows < height) & (columns < width)
+    kept = tl.load(pointers, inside, other=0) != 0
+    some, every = tl.max(kept.to(tl.int32)), tl.min((kept | ~inside).to(tl.int32))
+    tl.store(found + tl.program_id(0), (some * SOME + every * ALL).to(tl.int8))
+
+
+@triton.jit
+def summarise_ranges_kernel(work: Work, found: tl.tensor, CONFIG: tl.constexpr) -> None:
+    ROWS: tl.constexpr = CONFIG.queries // CONFIG.pack_gqa
+    blocks = tl.cdiv(work.q_len, ROWS)
+    sequence, queries = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS)
+    start = score.range_bound(work.score.key_start, sequence, queries, work)
+    end = score.range_bound(work.score.key_end, sequence, queries, work)
+    mine = found + tl.program_id(0).to(tl.int64) * 4
+    tl.store(mine, tl.min(tl.where(start < end, start, work.k_len)))
+    tl.store(mine + 1, tl.max(tl.where(start < end, end, 0)))
+    tl.store(mine + 2, tl.max(start))
+    tl.store(mine + 3, tl.min(tl.where(queries < work.q_len, end, work.k_len)))
+
+
+@triton.jit
+def within_layout(
+    work: Work,
+    sequence: tl.tensor,
+    heads: tl.tensor,
+    query_block: tl.tensor,
+    key_block: tl.tensor,
+    some: tl.tensor,
+    every: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Narrows `some` and `every` by the layout's blocks that each of ours overlaps."""
+    SIDE: tl.constexpr = work.score.block
+    first = work.score.keep.pointer + sequence * work.score.keep.strides[0] + heads * work.score.keep.strides[1]
+    found = some & ~some
+    for i in tl.static_range(0, CONFIG.queries, SIDE):
+        for j in tl.static_range(0, CONFIG.keys, SIDE):
+            query, key = query_block * CONFIG.queries + i, key_block * CONFIG.keys + j
+            at = query // SIDE * work.score.keep.strides[2] + key // SIDE * work.score.keep.strides[3]
+            kept = tl.load(first + at, some & (query < work.q_len) & (key < work.k_len), other=0) != 0
+            found, every = found | kept, every & kept
+    return found, every
+
+
+@triton.jit
+def list_kernel(work: Work, summaries: Summaries, heads: tl.tensor, blocks: tl.tensor, CONFIG: tl.constexpr) -> None:
+    """Goes along the tile's band, and keeps the blocks that the summaries do not rule out."""
+    lane = tl.program_id(0) // blocks
+    tile = WorkTile(sequence_at(work, lane // heads, CONFIG), lane % heads * work.share, tl.program_id(0) % blocks)
+    band, entries = walk.band(work, tile, CONFIG), walk.list_of(work, tile) + 1
+    count = 0
+    for first in range(0, band.steps, CHUNK):
+        steps = first + tl.arange(0, CHUNK)
+        member, block = steps // band.blocks, band.first + steps % band.blocks
+        query_block, key_block = (block, tile.block) if CONFIG.by_keys else (tile.block + 0 * block, block)
+        some = steps < band.steps
+        every = (block >= band.clear_first) & (block < band.clear_end)
+        if given(summaries.mask):
+            at = tile.sequence.index * summaries.mask.strides[0] + (tile.head + member) * summaries.mask.strides[1]
+            at += query_block * summaries.mask.strides[2] + key_block * summaries.mask.strides[3]
+            bits = tl.load(summaries.mask.pointer + at, some, other=0)
+            some, every = some & ((bits & SOME) != 0), every & ((bits & ALL) != 0)
+        if given(summaries.ranges):
+            limits = summaries.ranges.pointer + tile.sequence.index * summaries.ranges.strides[0]
+            limits += query_block * summaries.ranges.strides[1]
+            start, end = key_block * CONFIG.keys, key_block * CONFIG.keys + CONFIG.keys
+            some &= (end > tl.load(limits, some, other=0)) & (start < tl.load(limits + 1, some, other=0))
+            every &= (start >= tl.load(limits + 2, some, other=0)) & (end <= tl.load(limits + 3, some, other=0))
+        if given(work.score.keep):
+            some, every = within_layout(
+                work, tile.sequence.index, tile.head + member, query_block, key_block, some, every, CONFIG
+            )
+        places = count + tl.cumsum(some.to(tl.int32), 0) - 1
+        tl.store(
+            entries + places, (member * tl.cdiv(work.q_len, CONFIG.queries) + block) * 2 + tl.where(every, 0, 1), some
+        )
+        count += tl.sum(some.to(tl.int32), 0)
+    tl.store(entries - 1, count)

@@ -1,0 +1,216 @@
+"""The tile scheduler: which sequence, head and block a work tile is, and where that sequence starts and ends.
+
+A work tile owns a block of queries and walks over keys, or, for the gradients of K and V, the other way round.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.attention.kernels.terms import Term
+from tilewright.ops.common import ragged
+from tilewright.ops.common.order import in_bands
+from tilewright.ops.common.ragged import Ragged
+from tilewright.runtime.arguments import Strided
+from tilewright.runtime.types import Float, Int, Pointer
+
+
+@dataclass(frozen=True)
+class Config:
+    """What an attention kernel is compiled for."""
+
+    queries: int  # in a block
+    keys: int
+    by_keys: bool = False
+    pack_gqa: int = 1  # query heads that share one tile, when each has only a few queries
+    packed: bool = False
+    plain: bool = True
+    shared: bool = False  # whether a tile of keys serves several query heads
+    in_order: bool = False  # whether the tiles of keys take turns at each block of dQ, for which they walk backwards
+    half_precision: bool = False  # allows shortcuts whose error is far below that of half-precision tiles
+
+
+class Score(NamedTuple):
+    """What `score` applies. An option that is off is `None`."""
+
+    scale: Float
+    unit: Float  # turns a difference of scores into a power of two
+    terms: tuple[Term, ...] | None
+    bias: Strided | None
+    sinks: Strided | None
+    mask: Strided | None
+    keep: Strided | None  # a layout's, unless the block lists have dealt with it
+    block: Int
+    key_start: Strided | None
+    key_end: Strided | None
+    seed: Pointer
+    drop_below: Int  # of 2^31
+    keep_scale: Float
+
+
+class Work(NamedTuple):
+    """All the work tiles of a launch."""
+
+    sequences: Int
+    heads: Int
+    group: Int  # query heads for each key head
+    share: Int  # query heads that a tile of keys walks over
+    q_len: Int  # when packed, of all sequences together
+    k_len: Int
+    q_offset: Strided | None  # Strided, or None for `fixed_offset`
+    fixed_offset: Int
+    q_groups: Ragged | None  # Ragged when packed; the tiles' own side is cut into their blocks
+    k_groups: Ragged | None
+    tile_heads: Int  # tiles for each block of a sequence
+    together: Int  # how many of those are walked side by side, longest blocks first
+    tiles: Int  # when packed, the most that there can be
+    left: Int  # the band, with None for no limit
+    right: Int
+    lists: Strided | None  # Strided block lists, or None to walk the band
+    score: Score
+
+
+class Sequence(NamedTuple):
+    index: Int  # when packed, `Work.sequences` stands for the rows past the last offset
+    q_start: Int
+    q_len: Int
+    k_start: Int
+    k_len: Int
+    offset: Int  # query i stands at position i + offset
+
+
+class WorkTile(NamedTuple):
+    sequence: Sequence
+    head: Int  # the first of its query heads
+    block: Int
+
+
+class View(NamedTuple):
+    """A `[B, H, S, width]` tensor."""
+
+    pointer: Pointer
+    strides: tuple[Int, ...]
+    width: Int
+
+
+@triton.jit
+def sequence_at(work: Work, index: tl.tensor, CONFIG: tl.constexpr) -> Sequence:
+    if CONFIG.packed:
+        q_start, q_end = ragged.extent(work.q_groups, index)
+        k_start, k_end = ragged.extent(work.k_groups, index)
+        if CONFIG.by_keys:  # the leftover rows of one side meet none of the other's
+            q_end = tl.where(index < work.sequences, q_end, q_start)
+        else:
+            k_end = tl.where(index < work.sequences, k_end, k_start)
+        return Sequence(index, q_start, q_end - q_start, k_start, k_end - k_start, k_end - k_start - q_end + q_start)
+    else:
+        start, offset = 0 * index, work.fixed_offset
+        if work.q_offset is not None:
+            offset = tl.load(work.q_offset.pointer + index * work.q_offset.strides[0])
+            offset = tl.minimum(tl.maximum(offset, -(2**29)), 2**29).to(tl.int32)
+        return Sequence(index, start, work.q_len, start, work.k_len, offset)
+
+
+@triton.jit
+def tile_count(work: Work, CONFIG: tl.constexpr) -> tl.tensor:
+    if CONFIG.packed:
+        return ragged.tile_count(work.k_groups if CONFIG.by_keys else work.q_groups) * work.tile_heads
+    else:
+        return work.tiles
+
+
+@triton.jit
+def tile_at(work: Work, index: tl.tensor, CONFIG: tl.constexpr) -> WorkTile:
+    sequence, head, block = place_of(work, index, CONFIG)
+    return WorkTile(sequence_at(work, sequence, CONFIG), head, block)
+
+
+@triton.jit
+def place_of(work: Work, index: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's sequence, head and block. Late queries and early keys come first: causal gives them the most work."""
+    if CONFIG.packed:
+        groups = work.k_groups if CONFIG.by_keys else work.q_groups
+        blocks = ragged.tile_count(groups)
+        head, block = in_bands(index, work.tile_heads, blocks, work.together)
+        sequence, block = ragged.owner_of(groups, block if CONFIG.by_keys else blocks - 1 - block)
+    else:
+        blocks = (
+            tl.cdiv(work.k_len, CONFIG.keys)
+            if CONFIG.by_keys
+            else tl.cdiv(work.q_len, CONFIG.queries // CONFIG.pack_gqa)
+        )
+        lane, block = in_bands(index, work.sequences * work.tile_heads, blocks, work.together)
+        sequence, head = lane // work.tile_heads, lane % work.tile_heads
+        block = block if CONFIG.by_keys else blocks - 1 - block
+    if CONFIG.pack_gqa > 1:
+        stacks = tl.cdiv(work.group, CONFIG.pack_gqa)
+        head = head // stacks * work.group + head % stacks * CONFIG.pack_gqa
+    elif CONFIG.shared:
+        head *= work.share
+    return sequence, head, block
+
+
+@triton.jit
+def queries_of(work: Work, tile: WorkTile, rows: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The head and the query in each of a tile's `rows`. A row that holds none gets a query past the end."""
+    if CONFIG.pack_gqa == 1:
+        return tile.head + 0 * rows, tile.block * CONFIG.queries + rows
+    else:
+        EACH: tl.constexpr = CONFIG.queries // CONFIG.pack_gqa
+        exists = tile.head % work.group + rows // EACH < work.group
+        queries = tl.where(exists, tile.block * EACH + rows % EACH, tile.sequence.q_len)
+        return tl.where(exists, tile.head + rows // EACH, tile.head), queries
+
+
+@triton.jit
+def plain_rows(heads: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> tuple[Sequence, tl.tensor, tl.tensor]:
+    """This program's sequence, head and rows, in a kernel that treats every row of a tensor alike."""
+    lane, block = tl.program_id(0) // tl.cdiv(length, ROWS), tl.program_id(0) % tl.cdiv(length, ROWS)
+    zero = 0
+    return Sequence(lane // heads, zero, length, zero, zero, zero), lane % heads, block * ROWS + tl.arange(0, ROWS)
+
+
+@triton.jit
+def row_numbers(
+    work: Work, sequence: Sequence, heads: tl.tensor, queries: tl.tensor, CONFIG: tl.constexpr
+) -> tl.tensor:
+    """Indices into a contiguous `[B, H, Sq]`."""
+    lanes = heads.to(tl.int64)
+    if not CONFIG.packed:
+        lanes += sequence.index.to(tl.int64) * work.heads
+    return lanes * work.q_len + (sequence.q_start + queries)
+
+
+@triton.jit
+def addresses(
+    view: View, sequence: Sequence, heads: tl.tensor, rows: tl.tensor, columns: tl.tensor, OF_KEYS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to a sequence's `rows`, and which of them exist."""
+    start, length = (sequence.k_start, sequence.k_len) if OF_KEYS else (sequence.q_start, sequence.q_len)
+    first = view.pointer + (sequence.index * view.strides[0] + start * view.strides[2])
+    pointers = first + heads * view.strides[1] + rows * view.strides[2] + columns * view.strides[3]
+    return pointers, (rows < length) & (columns < view.width)
+
+
+@triton.jit
+def load(
+    view: View, sequence: Sequence, heads: tl.tensor, rows: tl.tensor, columns: tl.tensor, OF_KEYS: tl.constexpr
+) -> tl.tensor:
+    pointers, inside = addresses(view, sequence, heads, rows, columns, OF_KEYS)
+    return tl.load(pointers, inside, other=0.0)
+
+
+@triton.jit
+def store(
+    view: View,
+    sequence: Sequence,
+    heads: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    values: tl.tensor,
+    OF_KEYS: tl.constexpr,
+) -> None:
+    pointers, inside = addresses(view, sequence, heads, rows, columns, OF_KEYS)
+    tl.store(pointers, values.to(view.pointer.dtype.element_ty), inside)

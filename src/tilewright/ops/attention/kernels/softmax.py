@@ -1,0 +1,124 @@
+"""The softmax a block at a time, and its gradient.
+
+A row is summarised by a *shift*, at or near its largest score, and the logarithm of its sum after the shift. The two
+are kept apart: with a bias of -1e9 on a whole row, their float32 sum would lose the second. A modest shift may be
+folded into the logarithm, though, and where all of them are, the Hopper backward pass skips the subtraction.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.attention.kernels.scheduler import Sequence, Work, row_numbers
+from tilewright.ops.attention.kernels.score import HIDDEN
+from tilewright.runtime.triton_compat import given
+from tilewright.runtime.types import Int, Pointer
+
+MODEST = tl.constexpr(256.0)
+LN_2 = tl.constexpr(0.6931471805599453)
+
+
+class Rows(NamedTuple):
+    """Contiguous `[B, H, Sq]` tensors."""
+
+    stats: Pointer  # the shifts, and `count` further on the logarithms
+    count: Int
+    lse: Pointer  # forward
+    delta: Pointer  # backward: dO . O, less the gradient of the LSE, times 1 - dropout
+    shifted: Pointer  # backward: points to whether any shift is not 0
+    grad_scale: Pointer  # backward: points to the factor that dO was multiplied by, or None
+
+
+@triton.jit
+def begin(work: Work, sequence: Sequence, heads: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The running maximum and sum before any key. A sink is a key that has been seen already."""
+    zero = (heads * 0).to(DTYPE)
+    row_max = zero + HIDDEN
+    if given(work.score.sinks):
+        sinks = tl.load(work.score.sinks.pointer + heads * work.score.sinks.strides[0]).to(DTYPE)
+        row_max = tl.where(sequence.index < work.sequences, sinks, row_max)
+    return row_max, zero + 1
+
+
+@triton.jit
+def advance(
+    work: Work, scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The block's weights, the new maximum and sum, and the factor by which the output so far shrinks."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    shift = tl.where(new_max == HIDDEN, 0.0, new_max)
+    shrink = tl.exp2((row_max - shift) * work.score.unit)
+    weights = tl.exp2((scores - shift[:, None]) * work.score.unit)
+    return weights, new_max, tl.fma(row_sum, shrink, tl.sum(weights, 1)), shrink
+
+
+@triton.jit
+def conclude(
+    work: Work,
+    rows: Rows,
+    sequence: Sequence,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> tl.tensor:
+    """Store the rows' statistics, and return the factor that normalises their output."""
+    empty = (row_max == HIDDEN) & (row_sum <= 1)  # NaN is not empty
+    log_sum = tl.log2(row_sum)
+    at, inside = row_numbers(work, sequence, heads, queries, CONFIG), queries < sequence.q_len
+    shift, rest = row_max, log_sum
+    if CONFIG.half_precision:
+        modest = tl.abs(row_max * work.score.unit) < MODEST
+        shift, rest = (
+            tl.where(modest, 0.0, row_max),
+            tl.where(modest, tl.fma(row_max, work.score.unit, log_sum), log_sum),
+        )
+    tl.store(rows.stats + at, tl.where(empty, 0.0, shift), inside)
+    tl.store(rows.stats + rows.count + at, tl.where(empty, -HIDDEN, rest), inside)
+    lse = (row_max * work.score.scale if CONFIG.plain else row_max) + log_sum * LN_2
+    tl.store(rows.lse + at, tl.where(empty, HIDDEN, lse).to(rows.lse.dtype.element_ty), inside)
+    factor = tl.where(empty, 0.0, 1 / row_sum)
+    if work.score.seed is not None:
+        factor *= work.score.keep_scale
+    return factor
+
+
+@triton.jit
+def recall(
+    work: Work, rows: Rows, sequence: Sequence, heads: tl.tensor, queries: tl.tensor, CONFIG: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's shift, logarithm and delta."""
+    at, inside = row_numbers(work, sequence, heads, queries, CONFIG), queries < sequence.q_len
+    shift, log_sum = (
+        tl.load(rows.stats + at, inside, other=0.0),
+        tl.load(rows.stats + rows.count + at, inside, other=0.0),
+    )
+    return shift, log_sum, tl.load(rows.delta + at, inside, other=0.0)
+
+
+@triton.jit
+def probabilities(work: Work, shifted: tl.tensor, log_sum: tl.tensor) -> tl.tensor:
+    return tl.exp2(tl.fma(shifted, work.score.unit * tl.cast(1, shifted.dtype), log_sum * -1))
+
+
+@triton.jit
+def score_gradient(
+    work: Work, weights: tl.tensor, kept: tl.tensor, weight_grad: tl.tensor, delta: tl.tensor
+) -> tl.tensor:
+    """`kept` is `weights` after dropout, and `weight_grad` is dO . v."""
+    if work.score.seed is None:
+        return weights * (weight_grad - delta)
+    else:
+        return tl.fma(kept, weight_grad, weights * (delta * -1))
+
+
+@triton.jit
+def gradient_factor(work: Work, rows: Rows, factor: tl.tensor) -> tl.tensor:
+    """`factor`, times what every gradient's sum leaves out: dropout's scaling, and the undoing of dO's."""
+    if work.score.seed is not None:
+        factor = factor * work.score.keep_scale
+    if rows.grad_scale is not None:
+        factor = factor / tl.load(rows.grad_scale)
+    return factor

@@ -1,0 +1,35 @@
+"""`softcap * tanh(score / softcap)`."""
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.attention.kernels.block import Block, number
+from tilewright.ops.attention.kernels.terms import Term
+from tilewright.ops.attention.problem import Options, Tensors, scale_of
+
+
+def term(cap: float, t: Tensors, options: Options) -> Term:
+    return Term((number(cap, options), number(scale_of(t, options) / cap, options)), value, slope, scales=True)
+
+
+@triton.jit
+def value(state: tl.tuple, block: Block, products: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    cap, scale_over_cap = state
+    return tanh(products * scale_over_cap, CONFIG) * cap
+
+
+@triton.jit
+def slope(state: tl.tuple, block: Block, products: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    capped = tanh(products * state[1], CONFIG)  # the compiler shares this with `value`
+    return 1 - capped * capped
+
+
+@triton.jit
+def tanh(x: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    if CONFIG.half_precision:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        y = -2 * tl.abs(x)
+        power = tl.exp(y)
+        less_one = tl.where(y < -0.5, power - 1, tl.where(power == 1, y, (power - 1) * y / tl.log(power)))  # Kahan's
+        return tl.where(x < 0, less_one, -less_one) / (2 + less_one)

@@ -1,0 +1,89 @@
+"""The activations and their derivatives, for every kernel."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.ops.gemm.problem import GATES
+
+
+@dataclass(frozen=True)
+class Activation:
+    function: str
+    halves: int  # 2 for a gate
+    half_precision: bool  # allows shortcuts whose error is far below that of a half-precision result
+
+    @staticmethod
+    def named(name: str, result: torch.dtype) -> "Activation":
+        return Activation(GATES.get(name, name), 1 + (name in GATES), result.itemsize == 2)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION.half_precision:  # five instructions, where an exact exponential and division take about twenty
+        root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+        return root * root
+    else:
+        return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def complement(s: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """`1 - s` for `s = sigmoid(x)`. Near 1, subtracting keeps too few digits for a float32 slope."""
+    if ACTIVATION.half_precision:
+        return 1 - s
+    else:
+        return sigmoid(-x, ACTIVATION)
+
+
+@triton.jit
+def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Comparisons are written so that NaN passes through. The compiler drops the slope where it is not used."""
+    if ACTIVATION.function == "relu":
+        return tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0).to(x.dtype)
+    elif ACTIVATION.function == "leaky_relu":
+        slope = tl.where(x > 0, 1.0, (x <= 0).to(x.dtype) * 0.01)
+        return tl.where(x > 0, x, x * 0.01), slope
+    elif ACTIVATION.function == "relu2":
+        positive = tl.where(x <= 0, 0.0, x)
+        return positive * positive, 2 * positive
+    elif ACTIVATION.function == "sigmoid":
+        s = sigmoid(x, ACTIVATION)
+        return s, s * complement(s, x, ACTIVATION)
+    elif ACTIVATION.function == "silu":
+        s = sigmoid(x, ACTIVATION)
+        return x * s, s * (1 + x * complement(s, x, ACTIVATION))
+    elif ACTIVATION.function == "gelu":
+        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        return x * cdf, cdf + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    else:
+        tl.static_assert(ACTIVATION.function == "gelu_tanh")
+        inner = 1.5957691216057308 * x * (1 + 0.044715 * x * x)
+        s = sigmoid(inner, ACTIVATION)  # (1 + tanh(u)) / 2 = sigmoid(2 u)
+        return x * s, s + x * s * complement(s, inner, ACTIVATION) * 1.5957691216057308 * (1 + 0.134145 * x * x)
+
+
+@triton.jit
+def activate(pre: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION.function == "":
+        return pre[0]
+    else:
+        value, _ = value_and_slope(pre[0], ACTIVATION)
+        if ACTIVATION.halves == 2:
+            value *= pre[1]
+        return value
+
+
+@triton.jit
+def differentiate(pre: tl.tuple, grad: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tuple]:
+    """The activation's value, and the gradient of each half of `pre`."""
+    if ACTIVATION.function == "":
+        return pre[0], (grad,)
+    else:
+        value, slope = value_and_slope(pre[0], ACTIVATION)
+        if ACTIVATION.halves == 2:
+            return value * pre[1], (grad * pre[1] * slope, grad * value)
+        else:
+            return value, (grad * slope,)

@@ -1,0 +1,47 @@
+"""Puts a product's scheduler and epilogue together around a main loop, whichever backend's it is."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from tilewright.ops.gemm.kernels.choice import Split, Tiling
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, partial_sums
+from tilewright.ops.gemm.kernels.product import Config, Product
+from tilewright.ops.gemm.kernels.schedulers import Scheduler, split_k
+from tilewright.runtime.plan import Plan
+
+
+def common_config(product: Product, tiling: Tiling, block_k: int, stages: int) -> dict[str, Any]:
+    """The fields of `Config`, to which a backend adds its own."""
+    transposed = [letter == "t" for letter in product.layout]
+    sides = tiling.rows, tiling.columns, tiling.columns // product.finish.halves, block_k
+    return vars(
+        Config(*sides, stages, transposed[0], transposed[1], product.schedule.ragged, product.schedule.paired_steps)
+    )
+
+
+def launch(
+    plan: Plan,
+    product: Product,
+    tiling: Tiling,
+    split: Split | None,
+    config: Config,
+    memory_for: Callable[[Tensor], Memory],
+    main_loop: Callable[[Scheduler, Epilogue], None],
+) -> Epilogue:
+    """`memory_for` takes the tensor that the main loop's epilogue will have as its `out`."""
+    work = product.schedule.scheduler(plan, product, tiling, config)
+    work = split_k.divided(work, split) if split else work
+    if work.items >= 2**30:
+        raise ValueError(f"this product has {work.items} tiles, and the limit is 2^30")
+    plan.config |= {"tile": (config.rows, config.columns, config.block_k), "stages": config.stages}
+    plan.config |= {"layout": product.layout, "split_k": split.parts - 1 + split.pieces if split else 1}
+    epilogue = product.finish.epilogue(plan, product, config, Memory() if split else memory_for(product.out))
+    if split is None:
+        main_loop(work, epilogue)
+    else:
+        parts = partial_sums.allocate(plan, product, work, config)
+        main_loop(work, partial_sums.epilogue(parts, memory_for(parts)))
+        partial_sums.add_up(plan, parts, epilogue, work, config)
+    return epilogue

@@ -1,0 +1,133 @@
+"""Chooses a product's tile shape and its split of K, from each shape's measured speed and the waves of tiles.
+
+Every tiling sums over K in the same order, so only a split can change a result's bits.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilewright.core import tuning
+from tilewright.ops.gemm.kernels.product import Product
+from tilewright.runtime.integers import cdiv
+from tilewright.runtime.lengths import computed
+from tilewright.runtime.target import Target
+from tilewright.runtime.types import Int
+
+BANDS = (1, 4, 8, 16, 22, 32)
+PREFERENCE = 1.03  # for each earlier, larger shape: its lighter traffic pays more on long runs than tuning can see
+LEAST_STEPS = 4  # in a part, when the split is ours to choose
+PART_BYTES_PER_MICROSECOND = 2.5e6
+REDUCTION_MICROSECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    tflops: float  # on a large product; only the ratios matter much
+    band: int = 16  # tile rows that are walked together, so that concurrent tiles share operands in L2
+
+
+class Split(NamedTuple):
+    """K in `parts` parts of `steps` main-loop steps, the last of which may be shorter.
+
+    One part per tile seldom fills the GPU evenly. So only the first `whole` tiles keep their last part in one piece;
+    for the others it is cut into `pieces`, which go to the programs that had a short part.
+    """
+
+    parts: Int
+    steps: Int
+    whole: Int
+    pieces: Int
+    piece_steps: Int
+
+    def items(self, tiles: int) -> int:
+        return (self.parts - 1) * tiles + self.whole + (tiles - self.whole) * self.pieces
+
+
+def table_key(backend: str, product: Product) -> str:
+    return f"gemm/{backend}/{8 * product.a.matrix.element_size()}-bit/{product.layout}"
+
+
+def tilings_for(target: Target, backend: str, product: Product, built_in: Sequence[Tiling]) -> Sequence[Tiling]:
+    """The built-in tilings, with a tuning table's measurements in place of their defaults."""
+    shapes = {(tiling.rows, tiling.columns) for tiling in built_in}
+
+    def parse(record: dict[str, Any]) -> Tiling:
+        tiling = Tiling(int(record["rows"]), int(record["columns"]), float(record["tflops"]), int(record["band"]))
+        if (tiling.rows, tiling.columns) not in shapes or tiling.band not in BANDS:
+            raise ValueError(f"no kernel has {tiling}")
+        return tiling
+
+    measured = tuning.look_up(target.name, table_key(backend, product), parse) or []
+    found = {(tiling.rows, tiling.columns): tiling for tiling in measured}
+    unmeasured = 1e-3 if found else 1.0  # a shape that tuning left out serves only where no other is legal
+    return [found.get((c.rows, c.columns)) or dataclasses.replace(c, tflops=c.tflops * unmeasured) for c in built_in]
+
+
+def choose(target: Target, product: Product, tilings: Sequence[Tiling], block_k: int) -> tuple[Tiling, Split | None]:
+    counts = tuple(product.schedule.tile_count(product, tiling) for tiling in tilings)
+    shapes = tuple((int(tiling.rows * tiling.columns) * block_k, tiling.tflops) for tiling in tilings)
+    steps = product.schedule.steps(product, block_k)
+    index, *split = computed(fastest, _Options(target.sms, block_k, shapes), counts, steps, product.schedule.split_k)
+    return tilings[index], Split(*split) if split[0] else None
+
+
+class _Options(NamedTuple):
+    sms: int
+    block_k: int
+    shapes: tuple[tuple[int, float], ...]  # each tiling's multiplications in a step, and its TFLOP/s
+
+
+@functools.lru_cache(maxsize=4096)
+def fastest(options: _Options, counts: tuple[int, ...], steps: int, split_k: int) -> tuple[int, ...]:
+    """The tiling's index and then the fields of its `Split`, or zeros. It runs for each new count of tiles or steps."""
+    sms = options.sms
+    best: tuple[float, int, Split | None] = math.inf, 0, None
+    for index, ((volume, tflops), tiles) in enumerate(zip(options.shapes, counts, strict=True)):
+        step = 2 * volume * sms / (tflops * 1e6) * (PREFERENCE**index if tiles > sms else 1)
+        if tiles * steps * step / sms > best[0]:  # no split can beat perfect balance
+            continue
+        for split in splits(split_k, steps, tiles, sms):
+            microseconds = cdiv(tiles, sms) * (steps + 1) * step
+            if split is not None:
+                items = split.items(tiles)
+                longest = cdiv(items, sms) * (split.steps + 1)
+                if split.whole < tiles:
+                    longest = split.steps + 1 if split.parts > 1 else longest - split.steps + split.piece_steps
+                moved = 2 * 4 * volume // options.block_k * items
+                microseconds = longest * step + moved / PART_BYTES_PER_MICROSECOND + REDUCTION_MICROSECONDS
+            if microseconds < best[0]:
+                best = microseconds, index, split
+    return best[1], *(best[2] or (0,) * len(Split._fields))
+
+
+def splits(split_k: int, steps: int, tiles: int, programs: int) -> Iterator[Split | None]:
+    def even(parts: int) -> Split | None:
+        length = max(cdiv(steps, parts), 1)
+        return Split(cdiv(steps, length), length, tiles, 1, length) if length < steps else None
+
+    if split_k:
+        yield even(split_k)
+        return
+    yield None
+    for parts in {2, 3, 4, 5, 6, 7, 8, programs // tiles}:
+        if 1 < parts <= steps // LEAST_STEPS and tiles < 2 * programs:
+            yield even(parts)
+    spare = tiles % programs  # in a last wave that is mostly idle
+    if tiles > programs and 0 < spare <= programs // 2 and steps >= 2 * LEAST_STEPS:
+        piece_steps = max(cdiv(steps, programs // spare), LEAST_STEPS)
+        yield Split(1, steps, tiles - spare, cdiv(steps, piece_steps), piece_steps)
+    parts = cdiv(programs, tiles)
+    spare = parts * tiles - programs  # last parts that have no program of their own
+    if parts > 1 and 0 < spare <= tiles // 2:
+        pieces = (tiles - spare) // spare
+        length = cdiv(steps * (pieces + 1), parts * (pieces + 1) - 1)
+        last = steps - (parts - 1) * length
+        if last >= LEAST_STEPS * pieces:
+            piece_steps = cdiv(last, pieces)
+            yield Split(parts, length, tiles - spare, cdiv(last, piece_steps), piece_steps)

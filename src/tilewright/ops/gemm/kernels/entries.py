@@ -1,0 +1,138 @@
+"""A GEMM backend: turns each operation into `Product`s for a main loop."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from tilewright.core import extras
+from tilewright.ops.gemm.kernels import rowwise
+from tilewright.ops.gemm.kernels.choice import Tiling
+from tilewright.ops.gemm.kernels.epilogues import Epilogue
+from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
+from tilewright.ops.gemm.kernels.product import Operand, Product, as_4d
+from tilewright.ops.gemm.kernels.schedulers.dense import Dense
+from tilewright.ops.gemm.kernels.schedulers.ragged_k import RaggedK
+from tilewright.ops.gemm.kernels.schedulers.ragged_rows import RaggedRows
+from tilewright.ops.gemm.problem import (
+    Activated,
+    Grouped,
+    Options,
+    Tensors,
+    column_major,
+    product_shape,
+    right_factor,
+    width_after,
+)
+from tilewright.runtime.arguments import without_broadcast
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.stand_in import can_flatten
+
+
+class MainLoop(Protocol):
+    """A backend's `launch` module."""
+
+    def why_not(self, dtype: torch.dtype, block: int = 0) -> str | None: ...
+    def built_in(self, dtype: torch.dtype) -> Sequence[Tiling]: ...
+    def multiply(self, plan: Plan, product: Product, only: Tiling | None = None) -> Epilogue: ...
+
+
+@dataclass(frozen=True)
+class Gemm:
+    loop: MainLoop
+
+    def why_not(self, tensors: object, options: Options) -> str | None:
+        return self.loop.why_not(options.dtype)
+
+    def matmul(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+        shape = product_shape(t.a, right_factor(t, options))
+        out, pre = _results(plan, t.out, shape, options)
+        if not out.numel():
+            return out, pre
+        a, b = (cast(plan, x, options.dtype) for x in (t.a, right_factor(t, options)))
+        steps = {
+            "bias": None if t.bias is None else as_4d(t.bias),
+            "keep": pre,
+            "activation": options.activation or None,
+        }
+        steps |= extras.named(t, options)
+        matrices = {"a": a.expand((*shape[:-2], *a.shape[-2:])), "out": out} | ({} if pre is None else {"keep": pre})
+        matrices |= {
+            name: x.expand(out.shape) for name, x in zip(options.extra_names.split(), t.extras or (), strict=False)
+        }
+        if b.ndim == 2 and all(can_flatten(x, 0, x.ndim - 2) for x in matrices.values()):  # one tall product
+            matrices = {name: x.flatten(0, x.ndim - 2) for name, x in matrices.items()}
+        matrices["b"] = b.expand((*matrices["out"].shape[:-2], *b.shape[-2:]))
+        for part in _with_two_batch_axes(matrices):
+            left, right, result = (part.pop(name) for name in ("a", "b", "out"))
+            finish = Elementwise(steps | part | {"accumulate": result if options.accumulate else None})
+            left, right = without_broadcast(left, 2), without_broadcast(right, 2)
+            self.loop.multiply(
+                plan,
+                Product(Operand(left), Operand(right), result, Dense(split_k=options.split_k), finish, options.tf32),
+            )
+        return out, pre
+
+    def grouped_linear(self, plan: Plan, t: Grouped, options: Options) -> tuple[Tensor, Tensor | None]:
+        assert t.weight is not None
+        out, pre = _results(plan, None, (t.x.shape[0], t.weight.shape[1]), options)
+        if out.numel() and not t.weight.shape[0]:
+            plan.call(Tensor.zero_, out)
+        elif out.numel():
+            a, b = Operand(as_4d(cast(plan, t.x, options.dtype))), expert_weights(plan, t.weight.mT, options.dtype)
+            finish = expert_finish(t.bias, pre, options.activation)
+            self.loop.multiply(plan, Product(a, b, as_4d(out), RaggedRows(t.offsets), finish, options.tf32))
+        return out, pre
+
+    def grouped_weight_grad(self, plan: Plan, t: Grouped, options: Options) -> Tensor:
+        assert t.grad_output is not None
+        a, b = (cast(plan, x, options.dtype) for x in (t.grad_output, t.x))
+        out, _ = _results(plan, t.out, (t.offsets.shape[0] - 1, a.shape[1], b.shape[1]), options)
+        if out.numel():
+            finish = Elementwise({"accumulate": as_4d(out) if options.accumulate else None})
+            operands = Operand(as_4d(a.mT)), Operand(as_4d(b))
+            self.loop.multiply(plan, Product(*operands, as_4d(out), RaggedK(t.offsets), finish, options.tf32))
+        return out
+
+    def activation_backward(self, plan: Plan, t: Activated, options: Options) -> Tensor:
+        return rowwise.activation_backward(plan, t.grad, t.pre, options.activation, options.dtype)
+
+    def group_sum(self, plan: Plan, t: Grouped, options: Options) -> Tensor:
+        return rowwise.group_sum(plan, t.x, t.offsets, options.out_dtype)
+
+
+def cast(plan: Plan, operand: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keeps a transposed operand transposed, which makes the copy a plain stream."""
+    if operand.dtype == dtype:
+        return operand
+    operand = without_broadcast(operand, operand.ndim - 2)
+    return plan.copy(operand.mT, dtype).mT if column_major(operand) else plan.copy(operand, dtype)
+
+
+def expert_weights(plan: Plan, weights: Tensor, dtype: torch.dtype) -> Operand:
+    return Operand(as_4d(cast(plan, weights, dtype).expand(weights.shape)))
+
+
+def expert_finish(bias: Tensor | None, pre: Tensor | None = None, activation: str = "") -> Elementwise:
+    """For ragged rows, with a bias for each group."""
+    bias, pre = None if bias is None else bias[None, :, None], None if pre is None else as_4d(pre)
+    return Elementwise({"bias": bias, "keep": pre, "activation": activation or None})
+
+
+def _results(plan: Plan, out: Tensor | None, shape: tuple[int, ...], options: Options) -> tuple[Tensor, Tensor | None]:
+    """The result and the pre-activation, for a product of this shape."""
+    if out is None:
+        out = plan.empty((*shape[:-1], width_after(options.activation, shape[-1])), options.out_dtype)
+    return out, plan.empty(shape, options.out_dtype) if options.keep_pre else None
+
+
+def _with_two_batch_axes(matrices: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Merge neighbouring batch axes where every tensor's strides allow it, and loop over any that remain."""
+    for axis in reversed(range(matrices["out"].ndim - 3)):
+        if all(can_flatten(x, axis, axis + 1) for x in matrices.values()):
+            matrices = {name: x.flatten(axis, axis + 1) for name, x in matrices.items()}
+    for index in itertools.product(*map(range, matrices["out"].shape[:-4])):
+        yield {name: as_4d(x[index]) for name, x in matrices.items()}

@@ -1,0 +1,84 @@
+"""Runs an activation backwards, as SonicMoE does for an expert: `sums * row_weights` is the gradient of its result.
+
+`pre_grad` gets the gradient of `pre`, and the product's `out` gets `activation(pre) * row_weights`.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright.core.checks import sum_type
+from tilewright.ops.gemm.kernels import activations
+from tilewright.ops.gemm.kernels.activations import Activation
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Output, Place, absolute, chunk_place
+from tilewright.ops.gemm.kernels.product import Config, Product
+from tilewright.runtime.integers import cdiv
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.triton_compat import count_of
+from tilewright.runtime.types import Int, Pointer
+
+
+class Gradients(NamedTuple):
+    activation: Activation
+    pre_grad: tuple[Output, ...]  # one for each half of a gate
+    row_weights: Pointer
+    row_dots: Pointer  # [column tiles, rows] each tile's share of the gradient of `row_weights`
+    rows: Int
+
+
+@dataclass(frozen=True)
+class ActivationBackward:
+    activation: str
+    pre: Tensor
+    pre_grad: Tensor
+    row_weights: Tensor
+
+    halves: ClassVar[int] = 1
+    heavy: ClassVar[bool] = True  # it holds five tiles
+
+    def epilogue(self, plan: Plan, product: Product, config: Config, memory: Memory) -> Epilogue:
+        activation = Activation.named(self.activation, product.out.dtype)
+        row_dots = plan.empty([cdiv(product.n, config.width), product.m], sum_type(product.out.dtype))
+        pre_grad = tuple(map(memory.output, self.pre_grad.chunk(activation.halves, 3)))
+        state = Gradients(activation, pre_grad, self.row_weights, row_dots, product.m)
+        pre = memory.prefetched(tuple(self.pre.chunk(activation.halves, 3)))
+        return Epilogue(memory.output(product.out), state, finish, pre)
+
+
+@triton.jit
+def finish(
+    epilogue: Epilogue, chunks: tl.tuple, item: tl.tensor, within: Place, context: tl.tuple, CONFIG: tl.constexpr
+) -> None:
+    through_activation(epilogue.out, epilogue.state, epilogue.prefetched, chunks, absolute(within), context, CONFIG)
+
+
+@triton.jit
+def through_activation(
+    out: Output,
+    state: Gradients,
+    pre: tl.tuple,
+    chunks: tl.tuple,
+    first: Place,
+    context: tl.tuple,
+    CONFIG: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = chunks[0].dtype
+    HALVES: tl.constexpr = count_of(state.pre_grad)
+    inside = first.rows < first.tile.row_end
+    weights = tl.load(state.row_weights + first.rows, inside, other=0.0).to(DTYPE)
+    dots = first.rows.to(DTYPE) * 0
+    for i in tl.static_range(len(chunks)):
+        place = chunk_place(first, i)
+        kept = pre.recall(pre, place, context, i, CONFIG)
+        widened = (kept[0].to(DTYPE), kept[HALVES - 1].to(DTYPE))
+        value, grads = activations.differentiate(widened, chunks[i] * weights, state.activation)
+        dots += tl.sum(chunks[i] * value, 1)[:, None]
+        for half in tl.static_range(HALVES):
+            state.pre_grad[half].store(
+                state.pre_grad[half], place, grads[half], context, i * (HALVES + 1) + half, CONFIG
+            )
+        out.store(out, place, value * weights, context, i * (HALVES + 1) + HALVES, CONFIG)
+    tl.store(state.row_dots + (first.column // CONFIG.width).to(tl.int64) * state.rows + first.rows, dots, inside)

@@ -1,0 +1,19 @@
+"""The step that makes the rows past the last offset 0 again."""
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.gemm.kernels.epilogues import Memory, Place
+from tilewright.ops.gemm.kernels.epilogues.elementwise import Step
+from tilewright.ops.gemm.kernels.product import Product
+
+
+def step(nothing: None, product: Product, memory: Memory) -> Step:
+    return Step(None, apply, keeps_zeros=True)
+
+
+@triton.jit
+def apply(
+    nothing: None, values: tl.tuple, place: Place, context: tl.tuple, NTH: tl.constexpr, CONFIG: tl.constexpr
+) -> tl.tuple:
+    return (tl.where(place.tile.live, values[0], 0.0),)

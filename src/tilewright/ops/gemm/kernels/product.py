@@ -1,0 +1,66 @@
+"""What a main loop computes: two operands, a schedule of work tiles, and an epilogue."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from tilewright.ops.gemm.problem import column_major
+
+if TYPE_CHECKING:
+    from tilewright.ops.gemm.kernels.epilogues import Finish
+    from tilewright.ops.gemm.kernels.schedulers.dense import Dense
+
+
+class Operand(NamedTuple):
+    matrix: Tensor
+    gather: Tensor | None = None  # index `i` of the schedule's ragged axis stands for `gather[i]`
+
+
+@dataclass(frozen=True)
+class Product:
+    """`out = finish(a @ b)`. Every matrix has two batch axes in front, which broadcast."""
+
+    a: Operand
+    b: Operand
+    out: Tensor
+    schedule: "Dense"
+    finish: "Finish"
+    tf32: bool = False
+
+    @property
+    def m(self) -> int:
+        return self.out.shape[2]
+
+    @property
+    def n(self) -> int:
+        return self.out.shape[3]
+
+    @property
+    def k(self) -> int:
+        gathered = self.a.gather if self.schedule.ragged == "k" else None
+        return self.a.matrix.shape[3] if gathered is None else gathered.shape[0]
+
+    @property
+    def layout(self) -> str:
+        """As in BLAS: "n" for a row-major operand, "t" for a transposed one."""
+        return "".join("t" if column_major(x.matrix) else "n" for x in (self.a, self.b))
+
+
+@dataclass(frozen=True)
+class Config:
+    """What a GEMM kernel is compiled for."""
+
+    rows: int
+    columns: int  # of the accumulator
+    width: int  # of the result: half of `columns` when the epilogue is gated
+    block_k: int
+    stages: int
+    a_transposed: bool
+    b_transposed: bool
+    ragged: str  # the schedule's
+    paired_steps: bool
+
+
+def as_4d(tensor: Tensor) -> Tensor:
+    return tensor[(None,) * (4 - tensor.ndim)]

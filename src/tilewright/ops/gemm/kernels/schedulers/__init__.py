@@ -1,0 +1,50 @@
+"""Tile schedulers: which part of which product a work tile is. Producers and consumers both ask theirs.
+
+Each file has a host half, a subclass of `dense.Dense` that counts the tiles, and a device half, the functions that it
+puts into a `Scheduler`.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.gemm.kernels.choice import Split
+from tilewright.runtime.types import Bool, Function, Int, State
+
+
+class Scheduler(NamedTuple):
+    """Its functions take the scheduler itself first, and `CONFIG` last."""
+
+    m: Int
+    n: Int
+    k: Int
+    inner_batches: Int
+    band: Int
+    tiles: Int  # of the result
+    items: Int  # work tiles: more than `tiles` when K is split, and for ragged rows the most that there can be
+    state: State
+    item_count: Function
+    tile_at: Function  # takes an index, and gives a `WorkTile`
+    a_at: Function  # takes a work tile and `k`, a scalar or a tensor of them. Gives where the operand holds that:
+    b_at: Function  # its inner batch index, the tile's start on its other axis, and the index along K
+    split: Split | None = None  # of K, which `split_k` lays over a scheduler whose tiles are the dense ones
+
+
+class WorkTile(NamedTuple):
+    outer: Int
+    inner: Int  # the batch's second index, or the group
+    row: Int
+    row_end: Int
+    column: Int
+    k: Int
+    k_end: Int
+    steps: Int
+    head: Int  # the dense operands' `inner`
+    live: Bool  # false for the rows past the last offset
+
+
+@triton.jit
+def over(tile: WorkTile, k: tl.tensor, k_end: tl.tensor, CONFIG: tl.constexpr) -> WorkTile:
+    steps = tl.cdiv(k_end - k, CONFIG.block_k)
+    return WorkTile(tile.outer, tile.inner, tile.row, tile.row_end, tile.column, k, k_end, steps, tile.head, tile.live)

@@ -1,0 +1,77 @@
+"""Every tile of every matrix of the result, in bands that share operands in L2."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.common.order import in_bands
+from tilewright.ops.gemm.kernels.choice import Tiling
+from tilewright.ops.gemm.kernels.product import Config, Product
+from tilewright.ops.gemm.kernels.schedulers import Scheduler, WorkTile
+from tilewright.runtime.arguments import Size
+from tilewright.runtime.integers import cdiv
+from tilewright.runtime.plan import Plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dense:
+    split_k: int = 1  # the parts to cut K into; 0 decides by shape
+
+    ragged: ClassVar[str] = (
+        ""  # "m" or "k" if a work tile has an end of its own on that axis, past which lies other data
+    )
+    paired_steps: ClassVar[bool] = False  # whether to ask for two steps of the operands at once
+
+    @property
+    def block(self) -> int:
+        """The side of the blocks that the tiles must follow, if any."""
+        return 0
+
+    def block_tiling(self, product: Product, widths: Sequence[int], tflops: float) -> Tiling:
+        """With `block`: the one tiling that fits, whose free side is one of `widths`."""
+        raise NotImplementedError
+
+    def tile_count(self, product: Product, tiling: Tiling) -> int:
+        columns = cdiv(product.n * product.finish.halves, tiling.columns)
+        return product.out.shape[0] * product.out.shape[1] * self.row_tiles(product, tiling) * columns
+
+    def row_tiles(self, product: Product, tiling: Tiling) -> int:
+        return cdiv(product.m, tiling.rows)
+
+    def steps(self, product: Product, block_k: int) -> int:
+        """Of a typical tile."""
+        return cdiv(product.k, block_k)
+
+    def scheduler(self, plan: Plan, product: Product, tiling: Tiling, config: Config) -> Scheduler:
+        m = Size(product.m) if config.a_transposed else product.m
+        k = Size(product.k) if not config.a_transposed or config.b_transposed else product.k
+        tiles, functions = self.tile_count(product, tiling), (item_count, tile_at, a_at, b_at)
+        return Scheduler(m, Size(product.n), k, product.out.shape[1], tiling.band, tiles, tiles, None, *functions)
+
+
+@triton.jit
+def item_count(work: Scheduler, CONFIG: tl.constexpr) -> tl.tensor:
+    return work.items
+
+
+@triton.jit
+def tile_at(work: Scheduler, index: tl.tensor, CONFIG: tl.constexpr) -> WorkTile:
+    row_tiles, column_tiles = tl.cdiv(work.m, CONFIG.rows), tl.cdiv(work.n, CONFIG.width)
+    batch = index // (row_tiles * column_tiles)
+    row, column = in_bands(index % (row_tiles * column_tiles), row_tiles, column_tiles, work.band)
+    outer, inner = batch // work.inner_batches, batch % work.inner_batches
+    k, steps, live = 0, tl.cdiv(work.k, CONFIG.block_k), True
+    return WorkTile(outer, inner, row * CONFIG.rows, work.m, column * CONFIG.width, k, work.k, steps, inner, live)
+
+
+@triton.jit
+def a_at(work: Scheduler, tile: WorkTile, k: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
+    return tile.head, tile.row, k
+
+
+@triton.jit
+def b_at(work: Scheduler, tile: WorkTile, k: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
+    return tile.head, tile.column, k

@@ -1,0 +1,36 @@
+"""Offsets divide the summed axis, and group `g` makes `out[0, g]`: the experts' weight gradients."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright.ops.common import ragged
+from tilewright.ops.gemm.kernels.choice import Tiling
+from tilewright.ops.gemm.kernels.product import Config, Product
+from tilewright.ops.gemm.kernels.schedulers import Scheduler, WorkTile, dense, over
+from tilewright.runtime.integers import cdiv
+from tilewright.runtime.plan import Plan
+
+
+@dataclass(frozen=True)
+class RaggedK(dense.Dense):
+    offsets: Tensor
+
+    ragged: ClassVar[str] = "k"
+
+    def steps(self, product: Product, block_k: int) -> int:
+        return cdiv(cdiv(product.k, block_k), product.out.shape[1])
+
+    def scheduler(self, plan: Plan, product: Product, tiling: Tiling, config: Config) -> Scheduler:
+        groups = plan.once(ragged.cut, self.offsets, product.k, 128)
+        return super().scheduler(plan, product, tiling, config)._replace(state=groups, tile_at=tile_at)
+
+
+@triton.jit
+def tile_at(work: Scheduler, index: tl.tensor, CONFIG: tl.constexpr) -> WorkTile:
+    tile = dense.tile_at(work, index, CONFIG)
+    start, end = ragged.extent(work.state, tile.inner)
+    return over(tile, start, end, CONFIG)

@@ -1,0 +1,184 @@
+"""The registered dense products and their gradients, and the family's backends."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from tilewright.core import dispatch, extras
+from tilewright.core.checks import allows_tf32, check_length, sum_type
+from tilewright.core.operation import Operation
+from tilewright.ops.gemm import reference
+from tilewright.ops.gemm.problem import (
+    Activated,
+    Grouped,
+    Options,
+    Tensors,
+    column_major,
+    product_shape,
+    right_factor,
+    width_after,
+)
+from tilewright.runtime.plan import Plan
+
+# For each extra step of the epilogue: from the gradient after it, its argument, and a function that recomputes the
+# values before it, to the gradient of those values and that of the argument. `api` fills this in.
+STEP_GRADIENTS: dict[str, Callable[[Tensor, Any, Callable[[], Tensor]], tuple[Tensor, Tensor | None]]] = {}
+
+
+class Backend(dispatch.Backend[Any, Options], Protocol):
+    def matmul(self, plan: Plan, t: Tensors, options: Options, /) -> tuple[Tensor, Tensor | None]: ...
+    def grouped_linear(self, plan: Plan, t: Grouped, options: Options, /) -> tuple[Tensor, Tensor | None]: ...
+    def grouped_weight_grad(self, plan: Plan, t: Grouped, options: Options, /) -> Tensor: ...
+    def group_sum(self, plan: Plan, t: Grouped, options: Options, /) -> Tensor: ...
+    def activation_backward(self, plan: Plan, t: Activated, options: Options, /) -> Tensor: ...
+
+
+def _hopper() -> Backend:
+    from tilewright.ops.gemm import hopper
+
+    return hopper.backend
+
+
+def _portable() -> Backend:
+    from tilewright.ops.gemm import portable
+
+    return portable.backend
+
+
+def _check_lengths(t: Tensors, options: Options) -> None:
+    rows = math.prod(t.a.shape[:-1]) if t.b.ndim == 2 and t.a.is_contiguous() else 0  # those become one axis
+    check_length("an axis of an operand", max(rows, *t.a.shape, *t.b.shape))
+
+
+family = dispatch.Family("gemm", hopper=_hopper, portable=_portable)
+_multiply = family.entry(reference.matmul, lambda backend: backend.matmul, _check_lengths)
+_through_activation = family.entry(reference.activation_backward, lambda backend: backend.activation_backward)
+
+
+def with_global_settings(options: Options) -> Options:
+    """Read when a product runs, and not when it is compiled."""
+    return options._replace(tf32=True) if allows_tf32(options.dtype) else options
+
+
+def apart_from(out: Tensor, x: Tensor) -> Tensor:
+    """`x`, or a copy of it if writing `out` could change it."""
+    if x.untyped_storage().data_ptr() != out.untyped_storage().data_ptr():
+        return x
+    (x_start, x_end), (out_start, out_end) = _span(x), _span(out)
+    return x.clone() if x_start < out_end and out_start < x_end else x
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+
+def _activated(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+    return _multiply(t, with_global_settings(options))
+
+
+def _activated_fake(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+    shape = product_shape(t.a, right_factor(t, options))
+    out = t.a.new_empty((*shape[:-1], width_after(options.activation, shape[-1])), dtype=options.out_dtype)
+    return out, out.new_empty(shape) if options.keep_pre else None
+
+
+def _plain(t: Tensors, options: Options) -> Tensor:
+    return _multiply(t, with_global_settings(options))[0]
+
+
+def _plain_fake(t: Tensors, options: Options) -> Tensor:
+    return _activated_fake(t, options)[0]
+
+
+def _into(t: Tensors, options: Options) -> None:
+    assert t.out is not None
+    read = [None if x is None else apart_from(t.out, x) for x in extras.leaves(t._replace(out=None))]
+    _activated(extras.from_leaves(Tensors, read)._replace(out=t.out), options._replace(out_dtype=t.out.dtype))
+    torch.autograd.graph.increment_version(t.out)
+
+
+def _flop(t: Tensors, options: Options) -> int:
+    return 2 * math.prod(product_shape(t.a, right_factor(t, options))) * t.a.shape[-1]
+
+
+def _activation_backward(t: Activated, options: Options) -> Tensor:
+    result = _through_activation(Activated(t.grad.flatten(0, -2), t.pre.flatten(0, -2)), options)
+    return result.view(t.pre.shape) if t.pre.ndim > 2 else result
+
+
+_ADDED = "transposed extra_names extra_numbers extras"
+_PLAIN = "a b bias dtype out_dtype split_k backend"
+matmul = Operation("matmul", f"{_PLAIN} | {_ADDED}", _plain, _plain_fake, _flop)
+activated_matmul = Operation(
+    "activated_matmul", f"{_PLAIN} activation keep_pre | {_ADDED}", _activated, _activated_fake, _flop
+)
+matmul_into = Operation(
+    "matmul_into", f"a b bias out activation dtype accumulate split_k backend | {_ADDED}", _into, lambda *_: None, _flop
+)
+gradient_matmul = Operation("gradient_matmul", "a b dtype out_dtype backend | transposed", _plain, _plain_fake, _flop)
+activation_backward = Operation(
+    "activation_backward",
+    "grad pre activation dtype backend",
+    _activation_backward,
+    lambda t, options: t.pre.new_empty(t.pre.shape, dtype=options.dtype),
+)
+
+
+def _save(t: Tensors, options: Options, results: Any) -> Tensors:
+    return Tensors(
+        t.a, t.b, t.bias if options.extra_names else None, None, results[1] if options.keep_pre else None, t.extras
+    )
+
+
+def _gradients(t: Tensors, options: Options, grads: Sequence[Tensor], wanted: tuple[bool, ...]) -> list[Tensor | None]:
+    """Autograd gives each gradient its input's type, and sums it over the axes along which that was broadcast."""
+    (grad,), a, b, extra_grads = grads, t.a, t.b, list[Tensor | None]()
+    if options.extra_names:
+        grad, extra_grads = _through_extras(t, options, grad)
+    if options.activation:
+        assert t.pre is not None
+        grad = activation_backward(Activated(grad, t.pre), options)
+    bias_grad = grad.sum(tuple(range(grad.ndim - 1)), dtype=sum_type(grad.dtype)) if wanted[2] else None
+    if grad.dtype != options.dtype:
+        grad = grad.to(options.dtype)
+    tall = a.ndim > 2 and b.ndim == 2  # then the gradient of `b` needs no sum over a batch
+    a_grad = b_grad = None
+    if wanted[0]:
+        a_grad = _gradient(a, grad, b, not options.transposed, options)
+    if wanted[1]:
+        if tall:
+            a, grad = a.flatten(0, -2), grad.flatten(0, -2)
+        b_grad = _gradient(b, *((grad.mT, a) if options.transposed else (a.mT, grad)), False, options)
+    return [a_grad, b_grad, bias_grad, *extra_grads]
+
+
+def _gradient(of: Tensor, left: Tensor, right: Tensor, transposed: bool, options: Options) -> Tensor:
+    """`left @ right` or `left @ right.mT`, laid out like `of`: a weight's gradient needs no copy to become `.grad`."""
+    summed = max(left.ndim, right.ndim) > 2 and any(x.ndim > 2 and x.shape[:-2] != of.shape[:-2] for x in (left, right))
+    dtype = sum_type(options.dtype) if summed else of.dtype
+    if column_major(of):
+        flipped = Options(options.dtype, dtype, options.backend, 0, True)
+        return gradient_matmul(Tensors(right if transposed else right.mT, left), flipped).mT
+    return gradient_matmul(Tensors(left, right), Options(options.dtype, dtype, options.backend, 0, transposed))
+
+
+def _through_extras(t: Tensors, options: Options, grad: Tensor) -> tuple[Tensor, list[Tensor | None]]:
+    earlier, found = extras.named(t, options), list[Tensor | None]()
+
+    def before() -> Tensor:
+        bare = t._replace(pre=None, extras=None), options._replace(keep_pre=False, extra_names="", extra_numbers=())
+        return activated_matmul(*extras.attach(*bare, earlier))
+
+    while earlier:
+        name, argument = earlier.popitem()
+        grad, own = STEP_GRADIENTS[name](grad, argument, before)
+        found[:0] = [own] * isinstance(argument, Tensor)
+    return grad, found
+
+
+matmul.differentiate("a b bias", _save, _gradients)
+activated_matmul.differentiate("a b bias", _save, _gradients)

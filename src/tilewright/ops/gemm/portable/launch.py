@@ -1,0 +1,63 @@
+"""Fits a product to the kernel in plain Triton: a tiling, stages and warps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tilewright.ops.gemm.kernels import assembly, choice
+from tilewright.ops.gemm.kernels.choice import Tiling
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory
+from tilewright.ops.gemm.kernels.product import Config, Product
+from tilewright.ops.gemm.kernels.schedulers import Scheduler
+from tilewright.ops.gemm.portable.kernel import Source, gemm_kernel
+from tilewright.runtime.arguments import strided
+from tilewright.runtime.plan import Plan
+
+TILINGS = {  # by the operands' size in bytes
+    2: (Tiling(128, 128, 520, 8), Tiling(64, 128, 400, 8), Tiling(64, 64, 280, 8)),
+    4: (Tiling(128, 64, 40, 8), Tiling(64, 64, 35, 8)),
+    8: (Tiling(64, 64, 25, 8),),
+}
+BLOCK_WIDTHS = {2: (256, 128, 64), 4: (128, 64), 8: (64, 32)}  # the first only for blocks up to 32
+BLOCK_K = {2: 64, 4: 32, 8: 16}
+
+
+@dataclass(frozen=True)
+class TritonConfig(Config):
+    precision: str
+
+
+def why_not(dtype: torch.dtype, block: int = 0) -> str | None:
+    return None
+
+
+def built_in(dtype: torch.dtype) -> Sequence[Tiling]:
+    return TILINGS[dtype.itemsize]
+
+
+def multiply(plan: Plan, product: Product, only: Tiling | None = None) -> Epilogue:
+    size, schedule, heavy = product.a.matrix.element_size(), product.schedule, product.finish.heavy
+    block_k, most_stages = BLOCK_K[size], 4
+    if schedule.block:
+        small = schedule.block <= 32
+        tilings = [schedule.block_tiling(product, BLOCK_WIDTHS[size][not small :], TILINGS[size][0].tflops)]
+        if small and size == 2:  # these wait for L2, and do best with many programs on an SM
+            block_k, most_stages = (128, 3) if schedule.paired_steps else (64, 2)
+    else:
+        tuned = [only] if only else choice.tilings_for(plan.target, "portable", product, TILINGS[size])
+        tilings = [tiling for tiling in tuned if not heavy or tiling.rows == 64]
+    tiling, split = choice.choose(plan.target, product, tilings, block_k)
+    stages = min(most_stages, plan.target.shared_memory // 5 * 4 // ((tiling.rows + tiling.columns) * block_k * size))
+    precision = "tf32" if product.tf32 else "ieee"
+    if size == 4 and not product.tf32 and not plan.target.interpreted:
+        precision = "bf16x6"  # as accurate as float32 arithmetic, on the tensor cores
+    config = TritonConfig(**assembly.common_config(product, tiling, block_k, stages), precision=precision)
+    a, b = (Source(*strided(x.matrix), x.gather) for x in (product.a, product.b))
+    area = tiling.rows * tiling.columns
+    warps = 8 if heavy or area * size >= 32768 else 4 if area > 1024 else 2
+
+    def main_loop(work: Scheduler, epilogue: Epilogue) -> None:
+        plan.launch(gemm_kernel, work.items, a, b, epilogue, work, config, num_warps=warps, num_stages=stages)
+
+    return assembly.launch(plan, product, tiling, split, config, lambda out: Memory(), main_loop)

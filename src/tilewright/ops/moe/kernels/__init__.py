@@ -1,0 +1,1 @@
+"""What the MoE layer's kernel backends share."""

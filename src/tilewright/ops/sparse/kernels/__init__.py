@@ -1,0 +1,1 @@
+"""What the block-sparse kernel backends share."""

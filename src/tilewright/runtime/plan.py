@@ -1,0 +1,145 @@
+"""Works out an operation's launches once for a kind of call, and writes them down as a Python function.
+
+A backend function is straight-line code on `StandIn`s. It may take any view of them, and asks its `Plan` for memory,
+copies and launches. `finish` gives a function of the sizes, which works out grids and strides and returns a function of
+the tensors, which only allocates and launches. `Plan.source` shows both.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from tilewright.runtime import torch_compat
+from tilewright.runtime.arguments import Stride, fixed
+from tilewright.runtime.integers import round_up
+from tilewright.runtime.lengths import Formula, Length
+from tilewright.runtime.stand_in import StandIn, dense_strides
+from tilewright.runtime.target import Target
+
+T = TypeVar("T")
+Run = Callable[..., Any]  # takes the tensors
+Bind = Callable[..., Run | None]  # takes `sizes_of` them, then the `numbers`; gives None if the plan does not fit
+
+
+def sizes_of(tensors: Sequence[Tensor | None]) -> list[int]:
+    return [number for x in tensors if x is not None for number in (*x.shape, *x.stride())]
+
+
+class Plan:
+    def __init__(self, target: Target, tensors: Sequence[Tensor | None], numbers: Sequence[int] = ()) -> None:
+        self.target = target
+        self.config: dict[str, Any] = {}  # for `explain`
+        self.source = ""
+        self._formula = Formula()
+        self._made: list[tuple[tuple[Any, ...], Any]] = []
+        self._counters: list[Tensor] = []
+        self._steps: list[str] = []
+        self._roots: list[StandIn | None] = []  # for each slot: the inputs, then the allocations
+        self._last_use: dict[int, int] = {}
+        self.inputs = [self._stand_in(tensor) for tensor in tensors]
+        self.numbers = [self._formula.given(number) for number in numbers]
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
+        root = StandIn(len(self._roots), dtype, tuple(shape), tuple(strides or dense_strides(shape)))
+        allocate = self._formula.source(torch_compat.allocator(self.target.device))
+        self._roots.append(root)
+        self._steps.append(f"t{root.slot} = {allocate}{self._formula.source((root.shape, root.strides, dtype))}")
+        return cast(Tensor, root)
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        root = self.empty(shape, dtype)
+        self.call(Tensor.zero_, root)
+        return root
+
+    def counter(self) -> Tensor:
+        """An int32 that is 0 at the start of each run. Several share one allocation, and so one fill."""
+        if not self._counters:
+            self._counters = list(self.zeros([8 * 4], torch.int32).chunk(8, 0))
+        return self._counters.pop()
+
+    def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A row-major copy whose rows start on 16-byte boundaries."""
+        dtype = dtype or tensor.dtype
+        *leading, width = tensor.shape
+        padded = self.empty((*leading, round_up(width, 16 // dtype.itemsize)), dtype).narrow(-1, 0, width)
+        self.call(Tensor.copy_, padded, tensor)
+        return padded
+
+    def once(self, make: Callable[..., T], tensor: Tensor, *numbers: int) -> T:
+        """`make(plan, tensor, *numbers)`, for a table that several launches can share."""
+        key = (make, tensor, *numbers)
+        if not any(known == key for known, _ in self._made):
+            self._made.append((key, make(self, tensor, *numbers)))
+        return next(made for known, made in self._made if known == key)
+
+    def call(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Run PyTorch code on the real tensors. It has to write its result into one of them, and capture no size."""
+        self._steps.append(self._formula.source(function) + self._real(arguments))
+
+    def launch(self, kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+        """Grids have one axis, because the other two stop at 65,535."""
+        from tilewright.runtime import launch  # imports Triton
+
+        if programs == 0:
+            return
+        if programs >= 2**31:
+            raise ValueError(f"the problem needs {programs} tiles, and a launch takes fewer than 2^31")
+        if self.target.interpreted:
+            return self.call(launch.interpret, kernel, programs, *arguments)
+        source, prepared = self._formula.source, launch.Launch(kernel, arguments, options, self.target)
+        values = ""
+        for x in prepared.values:
+            if isinstance(x, launch.Encoded):
+                address, shape, strides = self._address(x.descriptor.base), x.descriptor.shape, x.descriptor.strides
+                values += f"{source(x.encode)}({address}, {source(shape)}, {source(strides)}), "
+            else:
+                values += f"{self._address(x) if isinstance(x, StandIn) else source(x)}, "
+        self._steps.append(f"{source(prepared)}.start({source(programs)}, stream, ({values}))")
+
+    def finish(self, results: Any) -> Bind:
+        """Name what a run returns. Every other allocation is freed after its last use."""
+        formula, returned = self._formula, self._real(results)
+        enter = formula.source(torch_compat.stream_getter(self.target.device))
+        body = [f"stream = {enter}()"]
+        for index, step in enumerate(self._steps):
+            spent = [slot for slot, last in self._last_use.items() if last == index and slot >= len(self.inputs)]
+            body += [step, *(f"del t{slot}" for slot in spent)]
+        tensors = ", ".join(f"t{slot}" for slot in range(len(self.inputs)))
+        lines = [*formula.lines, f"def run({tensors}):", *(f"    {line}" for line in [*body, f"return {returned}"])]
+        self.source = "\n    ".join([f"def bind({', '.join(formula.inputs)}):", *lines, "return run"])
+        exec(compile(self.source, "<tilewright plan>", "exec"), formula.objects)
+        return cast(Bind, formula.objects["bind"])
+
+    def _stand_in(self, tensor: Tensor | None) -> Tensor | None:
+        root = None
+        if tensor is not None:
+            shape, strides = (tuple(map(self._formula.given, x)) for x in (tensor.shape, tensor.stride()))
+            root = StandIn(len(self._roots), tensor.dtype, shape, strides, misalignment=tensor.data_ptr() % 16)
+        self._roots.append(root)
+        return cast(Tensor | None, root)
+
+    def _address(self, view: Any) -> str:
+        self._last_use[view.slot] = len(self._steps)
+        return f"t{view.slot}.data_ptr() + {self._formula.source(view.offset * view.element_size())}"
+
+    def _real(self, value: Any) -> str:
+        """An expression for `value`, with real tensors and numbers in place of those that stand for them."""
+        source = self._formula.source
+        if isinstance(value, tuple):
+            items = f"({''.join(f'{self._real(item)}, ' for item in value)})"
+            return items if type(value) is tuple else source(type(value)) + items
+        if isinstance(value, Tensor):
+            raise RuntimeError("a plan may use views of its inputs and of its own allocations, and no other tensor")
+        if isinstance(value, Length):
+            return f"{source(Stride)}({value.name})" if isinstance(value, Stride) else value.name
+        if not isinstance(value, StandIn):
+            return source(fixed(value))
+        self._last_use[value.slot] = len(self._steps)
+        name, root = f"t{value.slot}", self._roots[value.slot]
+        assert root is not None
+        if (value.shape, value.strides, value.offset) != (root.shape, root.strides, 0):
+            start = f"{name}.storage_offset() + {source(value.offset)}"
+            name += f".as_strided({source(value.shape)}, {source(value.strides)}, {start})"
+        return name if value.dtype == root.dtype else f"{name}.view({source(value.dtype)})"

@@ -1,0 +1,159 @@
+"""Every call into PyTorch's private interfaces."""
+
+import functools
+import importlib.abc
+import importlib.machinery
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_C = torch._C
+_ORDINARY = (Tensor, torch.nn.Parameter)
+_SDPA = _C._nn.scaled_dot_product_attention
+_thread = threading.local()
+
+any_autocast: Callable[[], bool] = getattr(_C, "_is_any_autocast_enabled", lambda: True)
+assert_on_device = torch._assert_async
+current_gpu: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+
+
+def is_watched() -> bool:
+    """Whether anything traces, intercepts or profiles operations. Choosing a default device does not count."""
+    if _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing():
+        return True
+    modes = _C._len_torch_function_stack()
+    if modes > 1 or (modes and type(_C._get_function_stack_at(0)).__name__ != "DeviceContext"):
+        return True
+    return _C._autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
+
+
+def is_traced() -> bool:
+    """Whether the tensors made now may be fake, or be recorded into a graph."""
+    keys = _C._TorchDispatchModeKey
+    modes = (_C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+    return any(mode is not None for mode in modes) or _C._are_functorch_transforms_active()
+
+
+def memory_is_value(x: Tensor) -> bool:
+    """Not so for subclasses, lazily negated views, or tensors without memory: meta, freed, batched and known zeros."""
+    try:
+        return type(x) in _ORDINARY and x.data_ptr() > x.storage_offset() * x.itemsize and not x.is_neg()
+    except RuntimeError:
+        return False
+
+
+def is_known_zero(x: Tensor) -> bool:
+    return x._is_zerotensor()
+
+
+def is_batched_gradient(x: Tensor) -> bool:
+    return _C._functorch.is_legacy_batchedtensor(x)
+
+
+def version_of(x: Tensor) -> int:
+    """Rises with each change in place."""
+    return x._version
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_context_parallel() -> bool:
+    """PyTorch's `context_parallel()` works by replacing its own attention function for a while."""
+    current = torch.nn.functional.scaled_dot_product_attention
+    if current is _SDPA:
+        return False
+    module = sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
+    return bool(getattr(module, "_replaced_functions", None)) and any(x is current for x in module._replaced_functions)  # type: ignore[union-attr]
+
+
+def direct_apply(node: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`node.apply` without its preparations for `torch.func`."""
+    return super(torch.autograd.Function, node).apply  # type: ignore[misc]
+
+
+def unaliased_view(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Of a tensor that nothing else holds. Autograd does not take the result for a view."""
+    return torch.ops.aten._unsafe_view.default(x, shape)
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, without importing the compiler before it is used."""
+    return torch._compile._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, likewise."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def process_group_named(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type, unused-ignore]
+
+
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """The function that Inductor's code allocates with: it skips the dispatcher, and uses the current device."""
+    direct = getattr(_C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    return direct or (lambda size, steps, dtype: torch.empty_strided(size, steps, dtype=dtype, device=device))
+
+
+def stream_getter(device: torch.device) -> Callable[[], int]:
+    """Gives the handle of the device's current stream."""
+    if device.type != "cuda":
+        return int
+    if direct := getattr(_C, "_cuda_getCurrentRawStream", None):
+        return functools.partial(direct, device.index)
+    return lambda: torch.cuda.current_stream(device).cuda_stream
+
+
+def on_gpu(index: int, run: Callable[..., Any], tensors: Sequence[Tensor | None]) -> Any:
+    if current_gpu() != index:
+        with torch.cuda.device(index):
+            return on_gpu(index, run, tensors)
+    if getattr(_thread, "gpu", None) != index:  # a new thread has no CUDA context until this
+        torch.cuda.set_device(index)
+        _thread.gpu = index
+    return run(*tensors)
+
+
+class _FlopFormulas(importlib.abc.MetaPathFinder):
+    """Waits for `torch.utils.flop_counter` to be imported. Importing it here would import Triton, which must not
+    happen before a program has had the chance to set `TRITON_INTERPRET`."""
+
+    NAME = "torch.utils.flop_counter"
+
+    def __init__(self) -> None:
+        self.waiting: list[tuple[Any, Callable[..., int]]] = []
+
+    def add(self, operation: Any, formula: Callable[..., int]) -> None:
+        self.waiting.append((operation, formula))
+        if self.NAME in sys.modules:
+            self._register(sys.modules[self.NAME])
+        elif self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != self.NAME:
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), self._register(module))
+        return spec
+
+    def _register(self, module: ModuleType) -> None:
+        while self.waiting:
+            operation, formula = self.waiting.pop()
+            module.register_flop_formula(operation, get_raw=True)(formula)
+
+
+register_flop_formula = _FlopFormulas().add

@@ -1,0 +1,170 @@
+"""Every call into Triton's private compiler and launcher interfaces. Gluon's are in `gluon_compat`."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias, TypeGuard, TypeVar
+
+import torch
+import triton
+from triton._utils import canonicalize_dtype
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, code_generator
+
+from tilewright.runtime.target import TRITONS, Target
+
+VERSION: str = triton.__version__
+TESTED = VERSION.startswith(tuple(f"{release}." for release in TRITONS))
+
+Path = tuple[int, ...]
+T = TypeVar("T")
+Compiled: TypeAlias = triton.compiler.CompiledKernel
+Launcher = Callable[[int, int, tuple[Any, ...]], None]  # takes the programs, the stream and the flat arguments
+
+_compiling = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fields:
+    """A dataclass whose fields read as `constexpr`s. Bare values would fail wherever a kernel passes them on."""
+
+    fields: object
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return triton.language.constexpr(getattr(self.fields, name))
+
+
+def given(value: T | None) -> TypeGuard[T]:
+    """`value is not None`, for kernels. Triton 3.6 cannot evaluate that for a tuple that holds a `None`."""
+    constexpr = triton.language.constexpr
+    return constexpr((value.value if isinstance(value, constexpr) else value) is not None)
+
+
+def count_of(items: tuple[Any, ...]) -> int:
+    """`len(items)`, which fails likewise."""
+    return triton.language.constexpr(len(items))
+
+
+given.__triton_builtin__ = count_of.__triton_builtin__ = True  # type: ignore[attr-defined]
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(canonicalize_dtype(dtype))
+
+
+def compile_kernel(
+    kernel: Any,
+    target: Target,
+    types: tuple[Any, ...],
+    constants: dict[Path, Any],
+    divisors: dict[Path, int],
+    options: dict[str, Any],
+) -> Any:
+    """Compile down to machine code. This needs no GPU."""
+    source_type, gpu = ASTSource, GPUTarget("cuda", target.arch, 32)
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        source_type = GluonASTSource
+    if torch.version.hip:
+        gpu = triton.runtime.driver.active.get_current_target()
+    signature = dict(zip(kernel.arg_names, types, strict=True))
+    constants = {path: _Fields(x) if dataclasses.is_dataclass(x) else x for path, x in constants.items()}
+    hints = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items()}
+    options = {"enable_fp_fusion": True} | options  # Triton's own default changes in 3.10
+    with _compiling, _writable_cache(), _sound_tuple_types():
+        try:
+            return triton.compile(source_type(kernel, signature, constants, hints), target=gpu, options=options)
+        except ValueError as error:  # which would read as a fault in the user's arguments
+            raise RuntimeError(f"Triton cannot compile {kernel.__name__}: {error}") from error
+
+
+@contextlib.contextmanager
+def _writable_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        folder = os.path.abspath(triton.knobs.cache.dir)
+        path = os.path.abspath(error.filename or folder)
+        if not (path.startswith(folder) or folder.startswith(path)):
+            raise
+        cure = "set TRITON_CACHE_DIR to a folder that can be written"
+        raise OSError(error.errno, f"Triton cannot keep its kernels in {folder} ({error.strerror}): {cure}") from None
+
+
+@contextlib.contextmanager
+def _sound_tuple_types() -> Iterator[None]:
+    """Triton 3.6 may fix a tuple's type before it fills in the constants of a tuple inside, which then read as None."""
+    if not VERSION.startswith("3.6."):
+        yield
+        return
+    function, tuple_value = code_generator.ASTFunction, triton.language.tuple
+    original = function.deserialize
+
+    def retyped(value: Any) -> Any:
+        if not isinstance(value, tuple_value):
+            return value
+        items = [retyped(item) for item in value.values]
+        return tuple_value(items, triton.language.tuple_type([item.type for item in items], value.type.fields))
+
+    function.deserialize = lambda self, *arguments: retyped(original(self, *arguments))
+    try:
+        yield
+    finally:
+        function.deserialize = original
+
+
+class Loaded(NamedTuple):
+    owner: Compiled  # Triton 3.8 unloads the machine code when this is freed
+    launch: Launcher
+
+
+def load(compiled: Any, flat_types: tuple[str, ...]) -> Loaded:
+    """Load onto the current GPU.
+
+    Triton's own launcher encodes every descriptor anew on every call, and in 3.6 cannot find one inside a tuple.
+    Showing it the signature that the machine code has anyway, flat and with descriptors taken apart, avoids both.
+    """
+    flat = copy.copy(compiled)
+    flat.src = SimpleNamespace(signature=dict(enumerate(flat_types)), constants={})
+    if hasattr(flat.metadata, "tensordesc_meta"):
+        flat.metadata = flat.metadata._replace(tensordesc_meta=None)
+    with _writable_cache():
+        return Loaded(flat, _launcher(flat))
+
+
+def _launcher(compiled: Any) -> Launcher:
+    """Calls the C function inside Triton's launcher, unless the kernel needs the scratch memory that the rest adds."""
+    run, scratch = compiled.run, (None, None)
+    metadata = (compiled.packed_metadata, None, None, None)  # without launch hooks
+    known = TESTED and not torch.version.hip and not getattr(run, "gsan_enabled", False)
+    if not known or run.global_scratch_size or run.profile_scratch_size:
+        return lambda programs, stream, values: run(programs, 1, 1, stream, compiled.function, *metadata, *values)
+    start, kernel = run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl)
+    if VERSION.startswith("3.6."):
+        before = (*kernel, *scratch, *metadata)
+        return lambda programs, stream, values: start(programs, 1, 1, stream, *before, *values)
+    fixed = (*kernel, *metadata, *scratch, run.arg_annotations, run.kernel_signature)
+    return lambda programs, stream, values: start(programs, 1, 1, stream, *fixed, values)
+
+
+def encoders(compiled: Compiled) -> Iterator[Callable[[int, tuple[int, ...], tuple[int, ...]], object]]:
+    """For each of a kernel's descriptors, the function from an address, a shape and strides to the hardware's form."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    unused = (None,) * (make_tensordesc_arg.__code__.co_argcount - 2)
+
+    def encode(metadata: Any, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> object:
+        base = SimpleNamespace(data_ptr=lambda: address)
+        described = SimpleNamespace(base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False)
+        return make_tensordesc_arg(described, metadata, *unused)[0]
+
+    for metadata in compiled.metadata.tensordesc_meta:  # PyTorch's allocator hands out the same addresses each step
+        yield functools.lru_cache(maxsize=1024)(functools.partial(encode, metadata))

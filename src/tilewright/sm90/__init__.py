@@ -1,1 +1,0 @@
-"""The Gluon toolkit for Hopper: buffer rings, a tile queue, stores and layouts."""

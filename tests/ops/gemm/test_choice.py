@@ -1,0 +1,50 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import randn, relative_error
+from tilewright.runtime.target import Target
+
+pytest.importorskip("triton")
+
+from tilewright.ops.gemm.kernels import candidates, choice
+from tilewright.ops.gemm.kernels.choice import Split, Tiling
+from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
+from tilewright.ops.gemm.kernels.product import Operand, Product
+from tilewright.ops.gemm.kernels.schedulers.dense import Dense
+
+H100 = Target(torch.device("meta"), "test", 90, 132, 227 * 1024)
+TILINGS = [Tiling(128, 256, 700), Tiling(128, 128, 600), Tiling(64, 64, 290)]
+
+
+def chosen(m, n, k, split_k=0):
+    a, b, out = (torch.empty(1, 1, *shape, device="meta") for shape in ((m, k), (k, n), (m, n)))
+    return choice.choose(H100, Product(Operand(a), Operand(b), out, Dense(split_k=split_k), Elementwise()), TILINGS, 64)
+
+
+@given(st.integers(0, 40), st.integers(0, 3000), st.integers(1, 300), st.integers(1, 140))
+def test_every_split_covers_k_with_no_empty_part(split_k, steps, tiles, programs):
+    for split in filter(None, choice.splits(split_k, steps, tiles, programs)):
+        last = steps - (split.parts - 1) * split.steps
+        assert 0 < last <= split.steps
+        assert (split.pieces - 1) * split.piece_steps < last <= split.pieces * split.piece_steps
+
+
+def test_small_products_get_small_tiles_and_long_ones_a_split():
+    assert chosen(8192, 8192, 8192) == (TILINGS[0], None)
+    assert chosen(256, 1024, 256) == (TILINGS[2], None)
+    assert chosen(512, 512, 131072)[1].parts >= 8
+    assert chosen(512, 512, 131072, split_k=1)[1] is None
+    assert chosen(512, 512, 131072, split_k=5)[1].parts == 5
+
+
+@pytest.mark.parametrize(("parts", "whole"), list(itertools.product((1, 2, 3), (1, 3))))
+def test_a_last_part_in_pieces(kernels, monkeypatch, parts, whole):
+    loop = candidates.main_loop(kernels)
+    tiling = candidates.legal(loop, torch.bfloat16)[-1]
+    monkeypatch.setattr(choice, "choose", lambda *_: (tiling, Split(parts, 4, whole, 3, 1)))
+    a, b = randn(128, (4 * parts - 1) * 64 - 8), randn((4 * parts - 1) * 64 - 8, 128)
+    assert relative_error(candidates.bind(loop, tiling, a, b)(), a.double() @ b.double()) < 2**-8
