@@ -42,6 +42,9 @@ class Alone:
     def mean(self, x: Tensor) -> Tensor:
         return x
 
+    def barrier(self) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
@@ -103,6 +106,9 @@ class Ranks(Alone):
         share = x / self.size
         dist.all_reduce(share)
         return share
+
+    def barrier(self) -> None:
+        dist.barrier()
 
     def close(self) -> None:
         dist.destroy_process_group()

@@ -5,13 +5,14 @@ Under torchrun it trains with FSDP2, and the processes divide the batch among th
 
 import argparse
 import dataclasses
+import hashlib
 import json
-import math
 import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+import checkpoint
 import parallel
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,7 @@ import tilewright as tw
 
 PATTERNS = ("sliding_window", "fixed", "variable", "longformer", "bigbird")
 UNTIMED_STEPS = 3  # these compile the kernels
+WARM_UP, DECAY_FROM = 10, 50  # steps; the schedule does not follow --steps, so that a run can be made longer
 PROMPT, SAMPLE = 64, 200  # bytes
 
 
@@ -65,6 +67,9 @@ def parse_arguments() -> argparse.Namespace:
         "--expert-parallel", type=at_least(1), default=1, metavar="N", help="split the experts over N processes"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the losses and the speed here")
+    parser.add_argument("--save", type=Path, metavar="DIR", help="keep the latest checkpoint here")
+    parser.add_argument("--save-every", type=at_least(1), default=50, metavar="N", help="steps (default: %(default)s)")
+    parser.add_argument("--resume", type=Path, metavar="DIR", help="go on from this checkpoint, up to --steps in all")
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args()
 
@@ -128,23 +133,35 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def train(model: Model, tokens: Tensor, run: Run, seed: int, ranks: parallel.Alone) -> tuple[list[float], float]:
-    """Returns each step's loss, and the tokens a second."""
-    device, generator = tokens.device, torch.Generator().manual_seed(seed)
+def optimizer_for(model: Model, run: Run, ranks: parallel.Alone) -> torch.optim.Optimizer:
     optimizer = torch.optim.AdamW(ranks.shard_model(model), run.learning_rate, betas=(0.9, 0.95), fused=True)
+    if run.size.experts:
+        for block in model.blocks:
+            block.mlp.register_optimizer(optimizer)
+    return optimizer
+
+
+def train(
+    model: Model, tokens: Tensor, run: Run, arguments: argparse.Namespace, ranks: parallel.Alone
+) -> tuple[list[float], float]:
+    """Returns each step's loss, and the tokens a second."""
+    device, generator = tokens.device, torch.Generator().manual_seed(arguments.seed)
+    optimizer, settings = optimizer_for(model, run, ranks), settings_of(run, arguments.seed, tokens)
+    earlier = checkpoint.resume(arguments.resume, model, optimizer, settings) if arguments.resume else []
+    if len(earlier) >= run.steps:
+        raise SystemExit(f"error: {arguments.resume} has had {len(earlier)} steps already: pass a larger --steps")
     starts = torch.randint(len(tokens) - run.length, (run.steps, run.batch, 1), generator=generator).to(device)
     positions, losses = ranks.own_positions(torch.arange(run.length, device=device)), []
-    untimed = min(UNTIMED_STEPS, run.steps - 1)
+    untimed = min(len(earlier) + UNTIMED_STEPS, run.steps - 1)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, disable=ranks.rank > 0) as progress:
-        task = progress.add_task("compiling", total=run.steps)
-        for step in range(run.steps):
+        task = progress.add_task("compiling", total=run.steps, completed=len(earlier))
+        for step in range(len(earlier), run.steps):
             if step == untimed:
                 start = now(device)
-            warm_up, decay = min(10 * (step + 1) / run.steps, 1), 0.55 + 0.45 * math.cos(math.pi * step / run.steps)
             for group in optimizer.param_groups:
-                group["lr"] = run.learning_rate * warm_up * decay
-            places = ranks.own_rows(starts[step]) + positions
+                group["lr"] = run.learning_rate * min((step + 1) / WARM_UP, 1, (DECAY_FROM / (step + 1)) ** 0.5)
+            places, last = ranks.own_rows(starts[step]) + positions, step == run.steps - 1
             with mixed_precision(device):
                 logits, balance_loss = model(tokens[places].long(), positions, ranks.context_group)
             loss = F.cross_entropy(logits.flatten(0, 1), tokens[places + 1].long().flatten())
@@ -153,11 +170,21 @@ def train(model: Model, tokens: Tensor, run: Run, seed: int, ranks: parallel.Alo
             optimizer.step()
             optimizer.zero_grad()
             losses.append(ranks.mean(loss.detach()))
-            if step >= untimed and (step % 10 == 0 or step == run.steps - 1):  # reading the loss waits for the GPU
+            if step >= untimed and (step % 10 == 0 or last):  # reading the loss waits for the GPU
                 speed = (step + 1 - untimed) * run.batch * run.length / (now(device) - start)
                 progress.update(task, description=f"loss {losses[-1].item():.3f}  {speed:,.0f} tokens/s")
+            if arguments.save and ((step + 1) % arguments.save_every == 0 or last):
+                checkpoint.save(
+                    arguments.save, model, optimizer, settings, earlier + torch.stack(losses).tolist(), ranks
+                )
             progress.advance(task)
-    return torch.stack(losses).tolist(), speed
+    return earlier + torch.stack(losses).tolist(), speed
+
+
+def settings_of(run: Run, seed: int, tokens: Tensor) -> dict[str, object]:
+    """What a resumed run must share with the saved one to follow its curve."""
+    text = hashlib.sha256(tokens.cpu().numpy()).hexdigest()[:12]
+    return dataclasses.asdict(run.size) | {"batch": run.batch, "length": run.length, "seed": seed, "text's hash": text}
 
 
 @torch.no_grad()
@@ -203,6 +230,8 @@ def run_on(ranks: parallel.Alone, arguments: argparse.Namespace) -> None:
     tokens = load_tokens(arguments.data, run.length).to(device)
     if arguments.json and ranks.rank == 0:
         check_writable(arguments.json)
+    if arguments.save:
+        checkpoint.check_folder(arguments.save, arguments.resume)
     torch.manual_seed(arguments.seed)
     with device:
         model = Model(run.size, arguments.kernels == "torch", ranks.expert_group)
@@ -210,7 +239,7 @@ def run_on(ranks: parallel.Alone, arguments: argparse.Namespace) -> None:
     where = device.type if ranks.size == 1 else f"{ranks.size} {device.type} processes with FSDP2"
     say(f"{parameters / 1e6:.1f} M parameters on {where}; {run.batch} x {run.length} of {len(tokens):,} bytes a step")
     say("Kernels:", "stock PyTorch" if arguments.kernels == "torch" else describe_kernels(model, run, device))
-    losses, speed = train(model, tokens, run, arguments.seed, ranks)
+    losses, speed = train(model, tokens, run, arguments, ranks)
     say(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}; {speed:,.0f} tokens/s; peak memory {peak_memory(device)}")
     if arguments.json and ranks.rank == 0:
         arguments.json.write_text(json.dumps({"losses": losses, "tokens_per_second": speed}) + "\n")

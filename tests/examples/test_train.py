@@ -1,12 +1,23 @@
+import bz2
+import gzip
 import importlib
 import json
+import lzma
+import shutil
 import sys
+from unittest import mock
 
 import pytest
 
 from tests.support.process import ROOT, run_python
 
-TEXT = "Déjà vu: a naïve café’s “menu” costs €5.\nAnd a second line.\n"  # noqa: RUF001
+TEXTS = {
+    "cp1252": "Déjà vu : le garçon du café à côté de l’hôtel a écrit « très bon » sur le menu, qui coûte 5 €.\n"  # noqa: RUF001
+    "L’été dernier, où étiez-vous ? Nous étions près de la forêt, même à Noël.\n",  # noqa: RUF001
+    "cp1251": "Все счастливые семьи похожи друг на друга, каждая несчастливая семья несчастлива по-своему.\n" * 2,  # noqa: RUF001
+    "shift-jis": "吾輩は猫である。名前はまだ無い。\nどこで生れたかとんと見当がつかぬ。何でも薄暗い所で泣いていた。\n",
+}
+TEXTS |= dict.fromkeys(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"], TEXTS["cp1252"])
 
 
 @pytest.fixture
@@ -33,17 +44,100 @@ def test_the_loss_curve_follows_stock_pytorchs(tmp_path, options):
 
 
 @pytest.mark.xdist_group("ranks")
-def test_torchrun_follows_one_process(tmp_path):
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_torchrun_follows_one_process_across_resumes(tmp_path):
     """On the CPU, with FSDP2 and both kinds of parallelism at once."""
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=4"]
-    curves = []
-    for before, after in (([], []), (launcher, ["--context-parallel", 2, "--expert-parallel", 2])):
-        options = ["--steps", 6, "--experts", 8, "--json", tmp_path / "run.json", *after]
-        done = run_python(*before, "examples/train.py", *options, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+
+    def losses(processes, *options):
+        launcher = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={processes}",
+        ]
+        command = (
+            *(launcher if processes > 1 else []),
+            "examples/train.py",
+            "--experts",
+            8,
+            "--json",
+            tmp_path / "run.json",
+        )
+        done = run_python(*command, *options, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
         assert done.returncode == 0, done.stderr
         assert done.stdout.count("Sample:") == 1 and "Warning" not in done.stderr
-        curves.append(json.loads((tmp_path / "run.json").read_text())["losses"])
-    assert curves[1] == pytest.approx(curves[0], rel=2e-4)  # each rank has a balance loss of its own
+        return json.loads((tmp_path / "run.json").read_text())["losses"]
+
+    folder = tmp_path / "run"
+    losses(4, "--steps", 3, "--context-parallel", 2, "--expert-parallel", 2, "--save", folder)
+    losses(2, "--steps", 6, "--expert-parallel", 2, "--resume", folder, "--save", folder)
+    resumed = losses(1, "--steps", 9, "--resume", folder)
+    assert resumed == pytest.approx(losses(1, "--steps", 9), rel=2e-4)  # each rank has a balance loss of its own
+
+
+@pytest.fixture
+def trained(train, monkeypatch, tmp_path):
+    """Runs train.py in this process, on a model that is tiny on any machine, and returns the losses."""
+    tiny = train.Run(train.Size(32, 1, 2, 1, 64, experts=4), 2, 32, 5, 1e-2)
+    monkeypatch.setattr(train, "sized_for", lambda *_: tiny)
+    monkeypatch.setattr(train, "SAMPLE", 1)
+
+    def run(*options):
+        monkeypatch.setattr(sys, "argv", ["train.py", "--json", *map(str, (tmp_path / "run.json", *options))])
+        train.main()
+        return json.loads((tmp_path / "run.json").read_text())["losses"]
+
+    return run
+
+
+def test_a_resumed_run_follows_the_unbroken_one(trained, tmp_path):
+    trained("--steps", 5, "--save", tmp_path / "run", "--save-every", 2)
+    resumed = trained("--steps", 14, "--resume", tmp_path / "run", "--save", tmp_path / "run")
+    assert resumed == pytest.approx(trained("--steps", 14), rel=1e-6)
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["step-14"]
+
+
+def test_an_interrupted_save_keeps_the_last_good_one(trained, train, tmp_path):
+    folder, digests = tmp_path / "run", train.checkpoint.digests
+    trained("--steps", 3, "--save", folder)
+
+    def interrupted(path):
+        if path.name == "unfinished":
+            raise KeyboardInterrupt
+        return digests(path)
+
+    with mock.patch.object(train.checkpoint, "digests", interrupted), pytest.raises(KeyboardInterrupt):
+        trained("--steps", 6, "--resume", folder, "--save", folder)
+    assert trained("--steps", 8, "--resume", folder, "--save", folder) == pytest.approx(trained("--steps", 8), rel=1e-6)
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("harm", "options", "message"),
+    [
+        (lambda saved: shutil.rmtree(saved.parent), [], "there is no such folder"),
+        (shutil.rmtree, [], "it holds no saved run"),
+        (lambda saved: flip_a_byte(next(saved.glob("*.distcp"))), [], "distcp is damaged or missing"),
+        (lambda saved: (saved / ".metadata").unlink(), [], "metadata is damaged or missing"),
+        (lambda saved: (saved / "run.json").write_text("{"), [], "run.json is damaged or missing"),
+        (str, ["--seed", 1], "its seed is 0, not 1"),
+        (str, ["--steps", 2], "has had 2 steps already"),
+    ],
+)
+def test_a_run_that_cannot_be_resumed_gets_one_line(trained, tmp_path, harm, options, message):
+    trained("--steps", 2, "--save", tmp_path / "run")
+    with pytest.raises(SystemExit, match="holds another run"):
+        trained("--save", tmp_path / "run")
+    harm(tmp_path / "run/step-2")
+    with pytest.raises(SystemExit, match=f"^error: .*{message}.*$"):
+        trained("--resume", tmp_path / "run", *options)
 
 
 @pytest.mark.parametrize(
@@ -64,16 +158,20 @@ def test_parallelism_that_does_not_fit_gets_one_line(train, monkeypatch, options
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", TEXTS)
 def test_every_encoding_and_line_ending_gives_the_same_tokens(train, tmp_path, encoding, newline):
-    (tmp_path / "text").write_bytes(TEXT.replace("\n", newline).encode(encoding))
-    assert bytes(train.load_tokens(tmp_path / "text", 8).tolist()) == TEXT.encode()
+    (tmp_path / "text").write_bytes(TEXTS[encoding].replace("\n", newline).encode(encoding))
+    assert bytes(train.load_tokens(tmp_path / "text", 8).tolist()).decode() == TEXTS[encoding]
 
 
-def test_an_unknown_encoding_loses_no_distinction(train, tmp_path):
-    raw = "日本語のテキストです。".encode("shift-jis")
-    (tmp_path / "text").write_bytes(raw)
-    assert train.read_text(tmp_path / "text").encode("latin-1") == raw
+@pytest.mark.parametrize(("name", "pack"), [("gz", gzip.compress), ("bz2", bz2.compress), ("xz", lzma.compress)])
+@pytest.mark.parametrize("lines", [1, 30, 3000])
+def test_a_compressed_file_is_named(train, tmp_path, name, pack, lines):
+    (path := tmp_path / f"corpus.txt.{name}").write_bytes(
+        pack("".join(f"Line {i * i}.\n" for i in range(lines)).encode())
+    )
+    with pytest.raises(SystemExit, match=r"is not text: it is binary data, and by its name (gzip|bzip2|xz)$"):
+        train.read_text(path)
 
 
 @pytest.mark.parametrize(
