@@ -44,6 +44,8 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, kept: Tensor | None = None,
         scores = scores + options["bias"]
     if "alibi_slopes" in options:
         scores = scores - options["alibi_slopes"][..., None, None] * (p - j).abs()
+    if "self_bias" in options:
+        scores = torch.where(p == j, scores + options["self_bias"], scores)
     left, right = (math.inf if side is None else side for side in get("window", (None, None)))
     allowed = (p - left <= j) & (j <= p + (0 if get("causal") else right)) & (get("mask", True) != 0)
     if "layout" in options:
@@ -132,6 +134,7 @@ OPTIONS: dict[str, Extra] = {
     "offset": lambda make, shape: {"q_offset": make.integers(-40, 60, shape[0]), "causal": True},
     "softcap": fixed(softcap=1.5),
     "alibi": lambda make, shape: {"alibi_slopes": make(*shape[:2], dtype=torch.float32).abs() / 16},
+    "self-bias": fixed(self_bias=2.0),
     "bias": bias("hqk"),
     "sinks": lambda make, shape: {"sinks": make(shape[1], dtype=torch.float32) + 3},
     "mask": patchy_mask,
@@ -139,7 +142,7 @@ OPTIONS: dict[str, Extra] = {
     "dropout": fixed(dropout=0.2),
     "lse": fixed(return_lse=True),
 }
-PACKED_OPTIONS = ("causal", "window", "softcap", "alibi", "sinks", "dropout", "lse")
+PACKED_OPTIONS = ("causal", "window", "softcap", "alibi", "self-bias", "sinks", "dropout", "lse")
 
 
 def dense(

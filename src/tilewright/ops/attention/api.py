@@ -39,6 +39,7 @@ class PackedOptions(TypedDict, total=False):
     scale: float | None
     softcap: float | None
     alibi_slopes: Tensor | None
+    self_bias: float | None
     sinks: Tensor | None
     dropout: float
     precision: Precision | None
@@ -76,6 +77,7 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    self_bias: float | None = None,
     bias: Tensor | None = None,
     sinks: Tensor | None = None,
     mask: Tensor | None = None,
@@ -102,6 +104,7 @@ def attention(
         scale: By default `D ** -0.5`.
         softcap: A positive bound on the scaled scores.
         alibi_slopes: `[H]` or `[B, H]`. They get no gradient.
+        self_bias: A number added, after the other terms, to each query's score for the key at its own position.
         bias: 4-D, broadcast to `[B, H, Sq, Sk]`. A score of `-inf` hides its key.
         sinks: `[H]`, one more logit in each softmax's denominator.
         mask: Boolean and 4-D, broadcast like `bias`. Keys count where it is true.
@@ -126,7 +129,7 @@ def attention(
     keep, block = (None, 0) if layout is None else (_keep(layout, q, k), layout.block)
     t = Tensors(q, k, v, bias, sinks, alibi_slopes, mask, keep, start, end, q_offsets)
     t, options = prepared(t, causal, window, scale, softcap, dropout, precision, deterministic, q_offset, block)
-    out, lse = operation.attention(*_with_terms(t, options))
+    out, lse = operation.attention(*_with_terms(t, options, self_bias=self_bias))
     return (out, lse) if return_lse else out
 
 
@@ -175,6 +178,7 @@ def attention_varlen(
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    self_bias: float | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     precision: Precision | None = None,
@@ -204,7 +208,7 @@ def attention_varlen(
     q, k, v = q.transpose(0, 1).unsqueeze(0), k.transpose(0, 1).unsqueeze(0), v.transpose(0, 1).unsqueeze(0)
     t = Tensors(q, k, v, sinks=sinks, slopes=alibi_slopes, cu_q=cu_seqlens_q, cu_k=cu_seqlens_k)
     t, options = prepared(t, causal, window, scale, softcap, dropout, precision, deterministic)
-    out, lse = operation.attention(*_with_terms(t, options))
+    out, lse = operation.attention(*_with_terms(t, options, self_bias=self_bias))
     out = out.squeeze(0).transpose(0, 1)
     return (out, lse.squeeze(0)) if return_lse else out
 

@@ -86,6 +86,7 @@ TERMS: dict[str, Callable[[Any, Scores], tuple[Tensor, Tensor | float]]] = {
     "softcap": _softcap,
     "bias": lambda bias, scores: (scores.values + _part(bias, scores.chunk).to(scores.values.dtype), 1.0),
     "alibi": _alibi,
+    "self_bias": lambda amount, scores: (torch.where(scores.ahead == 0, scores.values + amount, scores.values), 1.0),
 }
 
 
