@@ -1,5 +1,6 @@
 """Cases for the dense and grouped products and the MoE layer."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +35,10 @@ def plain_matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: A
 
 def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Any = None) -> Tensor:
     return plain_matmul(x, weight.T, bias, activation)
+
+
+def plain_residual(residual: Tensor, **rest: Any) -> Tensor:
+    return plain_linear(**rest) + residual
 
 
 def plain_grouped(
@@ -93,6 +98,13 @@ def linear(
         return {"x": make(*shape), "weight": weight.float() if master else weight, "bias": make(n)}
 
     return Case(f"linear/{name}", tw.linear, plain_linear, inputs, {"activation": activation}, **rest)
+
+
+def with_residual(case: Case, *shape: int, dtype: torch.dtype | None = None) -> Case:
+    def inputs(make: Maker) -> Inputs:
+        return case.inputs(make) | {"residual": make(*shape, dtype=dtype)}
+
+    return dataclasses.replace(case, plain=plain_residual, inputs=inputs)
 
 
 def grouped(
@@ -194,6 +206,8 @@ CASES = [
     matmul_of("offset-and-strided", lambda make: (make(40, 65)[:, 1:], make(128, 96)[::2, ::2])),
     matmul_of("expanded", lambda make: (make(1, 64).expand(40, 64), make(64, 1).expand(64, 24))),
     *(linear(str(name), (2, 35, 72), 160, name, essential=name == "swiglu") for name in PLAIN_ACTIVATIONS),
+    with_residual(linear("residual", (2, 70, 72), 136, essential=True), 2, 70, 136),
+    with_residual(linear("gated-float32-residual", (72,), 144, "swiglu"), 72, dtype=torch.float32),
     linear("vector", (72,), 40),
     linear("float32-weight", (150, 72), 136, master=True, dtype=torch.float16),
     linear("float32-gated", (50, 40), 72, "geglu", dtype=torch.float32),

@@ -67,15 +67,30 @@ def matmul(
     return out
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
-    """`activation(x @ weight.T + bias)` for `x [..., K]` and `weight [N, K]`; `matmul` lists the activations.
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias) + residual` for `x [..., K]` and `weight [N, K]`.
 
+    `matmul` lists the activations.
     A row's result does not depend on the other rows. A float32 `weight` may meet a half-precision `x`: it is rounded
-    inside the operation, and its gradient arrives in true float32.
+    inside the operation, and its gradient arrives in true float32. `residual` has the result's shape and any float
+    type, and is added before the one rounding.
     """
     if is_dtensor(x) or is_dtensor(weight):
         return _on_shards(
-            functools.partial(linear, activation=activation), activation, True, x=x, weight=weight, bias=bias
+            functools.partial(linear, activation=activation),
+            activation,
+            True,
+            x=x,
+            weight=weight,
+            bias=bias,
+            residual=residual,
         )
     dtype = checks.operand_type("x", x, "weight", weight, master_weight=True)
     shape = weight.shape
@@ -84,7 +99,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation:
     if bias is not None:
         _check_bias(bias, x, shape[0])
     options = Options(dtype, dtype, forced_backend(), 1, True, checks.activation_name(activation, shape[0]))
-    return _product(Tensors(x, weight, bias), options)
+    if residual is not None:
+        check_tensor("residual", residual, FLOATS, x)
+        check_shape("residual", residual, "[..., N]", (*x.shape[:-1], width_after(options.activation, shape[0])))
+    return _product(Tensors(x, weight, bias), options, residual=residual)
+
+
+operation.STEP_GRADIENTS["residual"] = lambda grad, residual, before: (grad, grad)
 
 
 def grouped_linear(

@@ -35,7 +35,9 @@ GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "gelu_tanh": lambda grad, x: aten.gelu_backward(grad, x, approximate="tanh"),
 }
 # The steps after the activation: from the values before one and its argument, to those after it.
-STEPS: dict[str, Callable[[Tensor, Any], Tensor]] = {}
+STEPS: dict[str, Callable[[Tensor, Any], Tensor]] = {
+    "residual": lambda values, residual: values + residual,
+}
 
 
 def activate(pre: Tensor, activation: str) -> Tensor:
