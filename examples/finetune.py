@@ -31,6 +31,7 @@ def parse_arguments() -> argparse.Namespace:
         "--data", type=Path, metavar="FILE", help="text to train on (default: Python's language reference)"
     )
     parser.add_argument("--output", type=Path, metavar="FOLDER", help="a new or empty folder to save the model in")
+    parser.add_argument("--encoding", metavar="NAME", help="of that text, such as cp1250 (default: detected)")
     parser.add_argument("--steps", type=at_least(1), metavar="N", help="default: one pass over the text; 10 on a CPU")
     parser.add_argument("--length", type=at_least(2), metavar="N", help="tokens in a row (default: 2048; 256 on a CPU)")
     parser.add_argument("--batch", type=at_least(1), default=1, metavar="N", help="rows in a step on each device")
@@ -79,7 +80,9 @@ def pack(documents: list[list[int]], length: int) -> list[dict[str, list[int]]]:
 
 def main() -> None:
     arguments, on_gpu = parse_arguments(), torch.cuda.is_available()
-    paragraphs = [text.strip("\n") for text in re.split(r"\n\s*\n", read_text(arguments.data)) if text.strip()]
+    paragraphs = [
+        text.strip("\n") for text in re.split(r"\n\s*\n", read_text(arguments.data, arguments.encoding)) if text.strip()
+    ]
     if arguments.output:
         check_output(arguments.output)
     model, tokenizer = load(arguments.model)

@@ -54,6 +54,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--data", type=Path, metavar="FILE", help="text to train on (default: Python's language reference)"
     )
+    parser.add_argument("--encoding", metavar="NAME", help="of that text, such as cp1250 (default: detected)")
     parser.add_argument("--steps", type=at_least(1), metavar="N", help="default: 200 on a CPU, 100 on a large GPU")
     parser.add_argument("--kernels", choices=("tilewright", "torch"), default="tilewright")
     parser.add_argument("--experts", type=at_least(0), default=0, metavar="N", help="replace each MLP with N experts")
@@ -90,8 +91,8 @@ def check_parallel(arguments: argparse.Namespace) -> None:
         raise SystemExit("error: --context-parallel cannot split block-sparse attention: leave out --sparse")
 
 
-def load_tokens(path: Path | None, length: int) -> Tensor:
-    data = bytearray(read_text(path).encode())
+def load_tokens(path: Path | None, length: int, encoding: str | None = None) -> Tensor:
+    data = bytearray(read_text(path, encoding).encode())
     if len(data) <= length:
         raise SystemExit(
             f"error: {path} is too short: it has {len(data)} bytes of text, and training needs {length + 1}"
@@ -227,7 +228,7 @@ def run_on(ranks: parallel.Alone, arguments: argparse.Namespace) -> None:
     batch = run.batch + -run.batch % ranks.replicas
     length = run.length + -run.length % (2 * arguments.context_parallel)
     run = run._replace(steps=arguments.steps or run.steps, batch=batch, length=length)
-    tokens = load_tokens(arguments.data, run.length).to(device)
+    tokens = load_tokens(arguments.data, run.length, arguments.encoding).to(device)
     if arguments.json and ranks.rank == 0:
         check_writable(arguments.json)
     if arguments.save:

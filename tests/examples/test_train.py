@@ -164,6 +164,12 @@ def test_every_encoding_and_line_ending_gives_the_same_tokens(train, tmp_path, e
     assert bytes(train.load_tokens(tmp_path / "text", 8).tolist()).decode() == TEXTS[encoding]
 
 
+def test_a_rarer_encoding_can_be_named(train, tmp_path):
+    text = "Zażółć gęślą jaźń. Wszyscy ludzie rodzą się wolni i równi pod względem swej godności.\n"
+    (tmp_path / "text").write_bytes(text.encode("cp1250"))
+    assert train.read_text(tmp_path / "text", "cp1250") == text
+
+
 @pytest.mark.parametrize(("name", "pack"), [("gz", gzip.compress), ("bz2", bz2.compress), ("xz", lzma.compress)])
 @pytest.mark.parametrize("lines", [1, 30, 3000])
 def test_a_compressed_file_is_named(train, tmp_path, name, pack, lines):
@@ -179,6 +185,7 @@ def test_a_compressed_file_is_named(train, tmp_path, name, pack, lines):
     [
         (None, "cannot read .*No such file"),
         (b"", "is empty"),
+        (b"notes.txt" + bytes(500), "is binary data"),
         (b" \r\n", "is empty"),
         (b"abc", "too short: it has 3 bytes"),
     ],

@@ -47,7 +47,7 @@ def test_a_layer_claims_what_it_is_as_its_activation_changes():
 
 
 def test_a_subclass_that_cannot_drop_the_claim_is_warned_of():
-    with pytest.warns(RuntimeWarning, match="Mine is a torch.nn.Linear with an activation"):
+    with pytest.warns(RuntimeWarning, match=r"Mine is a torch.nn.Linear with an activation"):
         type("Mine", (tw.nn.Linear,), {})(4, 4, activation="relu")
     honest = type("Honest", (tw.nn.ActivatedLinear,), {})(4, 4, activation="relu")
     assert (honest(torch.randn(9, 4)) >= 0).all() and not isinstance(honest, torch.nn.Linear)

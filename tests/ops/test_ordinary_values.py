@@ -1,5 +1,7 @@
 """Values that users pass every day are read as they mean, or refused with the cause."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -52,7 +54,7 @@ def test_softmax_has_attentions_checks(options, error, message):
 
 
 def test_tf32_is_not_asked_of_rocm(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
     assert allows_tf32(torch.float32)
     monkeypatch.setattr(torch.version, "hip", "7.0")
     assert not allows_tf32(torch.float32)

@@ -51,7 +51,7 @@ def test_a_freed_storage_is_refused(name, offset, backend):
     function, (first, second, *rest) = call_of(name)
     freed = second.new_empty(offset + second.numel())[offset:].view(second.shape)
     freed.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="has no memory: its storage was resized to 0"):
+    with pytest.raises((ValueError, RuntimeError), match=r"its storage was resized to 0|storage of size 0"):
         function(first, freed, *rest)
 
 

@@ -46,6 +46,7 @@ class Operation(Generic[T, O]):
         grouped = self.schema.grouped
         _library.define(f"{name}{self.schema}", tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(name, lambda *values: _filled(self._run_any(*grouped(values))), "CompositeExplicitAutograd")
+        _library.impl(name, torch.library.fallthrough_kernel, "Negative")  # PyTorch's own misses lists and `out`
         packet = getattr(torch.ops.tilewright, name)
         self.registered = packet.default
         torch.library.register_fake(self.registered, lambda *values: _filled(fake(*grouped(values))), lib=_library)
@@ -130,7 +131,11 @@ class Operation(Generic[T, O]):
 
     def _run_any(self, tensors: T, options: O) -> Any:
         names = [*self.schema.tensors._fields, *["extras"] * len(leaves(tensors))]
-        return self.run(from_leaves(type(tensors), list(map(_in_memory, names, leaves(tensors)))), options)
+        plain = from_leaves(type(tensors), list(map(_in_memory, names, leaves(tensors))))
+        results = self.run(plain, options)
+        if results is None and (out := tensors.out) is not (written := plain.out):  # type: ignore[attr-defined]
+            out.copy_(written)
+        return results
 
     def _refusing(self, tensors: T, options: O) -> Any:
         with torch.no_grad():

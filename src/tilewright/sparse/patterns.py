@@ -4,7 +4,10 @@ Each takes the length in tokens, which need not fill the last block, and counts 
 `causal`, no block above the diagonal is kept; the diagonal blocks still need `causal=True` in the operation.
 """
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -15,6 +18,23 @@ from tilewright.runtime.integers import cdiv
 Device = torch.device | str | int | None
 Places = Sequence[int | tuple[int, int]]  # blocks, or half-open ranges of them
 
+P = ParamSpec("P")
+
+
+def _with_plain_integers(pattern: Callable[P, BlockLayout]) -> Callable[P, BlockLayout]:
+    """NumPy's and PyTorch's integers have a width, and would overflow."""
+
+    def plain(x: Any) -> Any:
+        if isinstance(x, (tuple, list)) or getattr(x, "ndim", 0):
+            return tuple(map(plain, x))
+        return operator.index(x) if hasattr(x, "__index__") and not isinstance(x, bool) else x
+
+    @functools.wraps(pattern)
+    def converting(*args: P.args, **kwargs: P.kwargs) -> BlockLayout:
+        return pattern(*map(plain, args), **{name: plain(x) for name, x in kwargs.items()})
+
+    return converting
+
 
 def sliding_window(
     length: int, block: int, *, window: int = 3, heads: int = 1, causal: bool = False, device: Device = None
@@ -23,6 +43,7 @@ def sliding_window(
     return longformer(length, block, window=window, global_at=(), heads=heads, causal=causal, device=device)
 
 
+@_with_plain_integers
 def fixed(
     length: int,
     block: int,
@@ -56,6 +77,7 @@ def fixed(
     return _layout(_with_globals(row // local == column // local, is_global, global_rows), block, heads, causal)
 
 
+@_with_plain_integers
 def variable(
     length: int,
     block: int,
@@ -78,6 +100,7 @@ def variable(
     return _layout(keep | _random(row, column, heads, random, causal, generator), block, heads, causal)
 
 
+@_with_plain_integers
 def longformer(
     length: int,
     block: int,
@@ -96,6 +119,7 @@ def longformer(
     )
 
 
+@_with_plain_integers
 def bigbird(
     length: int,
     block: int,
@@ -118,7 +142,7 @@ def bigbird(
 
 def _at_least(least: int, **counts: int) -> None:
     for name, count in counts.items():
-        if not hasattr(count, "__index__") or count < least:
+        if not isinstance(count, int) or count < least:
             raise ValueError(f"{name} must be an integer of at least {least}, got {count!r}")
 
 
@@ -134,7 +158,7 @@ def _grid(length: int, block: int, heads: int, device: Device) -> tuple[Tensor, 
 def _marked(column: Tensor, places: Places) -> Tensor:
     marked = torch.zeros_like(column, dtype=torch.bool)
     for place in places:
-        start, end = place if isinstance(place, Sequence) else (place, place + 1)
+        start, end = (place, place + 1) if isinstance(place, int) else place
         if not 0 <= start < end:
             raise ValueError(f"global_at takes blocks from 0 up, or ranges (start, end) of them, got {place!r}")
         marked[start:end] = True

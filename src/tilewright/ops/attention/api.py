@@ -314,7 +314,7 @@ def _draw_seed(device: torch.device) -> Tensor:
     only within a checkpoint, and Inductor would move a `randint` out of one."""
 
     def draw() -> Tensor:
-        return torch.empty(1, dtype=torch.int64, device=device).random_(2**62)
+        return torch.ops.aten.random.to(torch.empty(1, dtype=torch.int64, device=device), 2**62)
 
     return checkpoint(draw, use_reentrant=False) if torch.compiler.is_dynamo_compiling() else draw()
 
