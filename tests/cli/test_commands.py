@@ -11,6 +11,7 @@ from tests.support.process import run_python
 from tilewright.cli import check
 from tilewright.cli.bench import command, models
 from tilewright.cli.bench.contest import LARGEST_ERROR, Result, relative_error
+from tilewright.cli.bench.labels import label
 from tilewright.cli.main import app
 
 without_gpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="describes a machine without a GPU")
@@ -76,13 +77,14 @@ def test_bad_arguments_get_one_line(arguments, message):
 
 def test_bench_reports_and_draws_what_was_measured(tmp_path, monkeypatch):
     times = {"tilewright": 2.0, "slow": 8.0, "quick": 3.0}
-    monkeypatch.setattr(command, "measure", lambda name, *_: Result(name, 4e11, 0.0, times))
+    monkeypatch.setattr(command, "measure", lambda name, *_: Result(name, 4e11, 0.0, times, missing=["absent"]))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Some GPU")
     result = run("bench", "moe/8-", "--plot", tmp_path / "speed.svg")
     assert result.exit_code == 0 and " 1.50         200  slow 50, quick 133" in result.output
     picture = (tmp_path / "speed.svg").read_text()
-    assert all(text in picture for text in ("moe/8-experts", "1.50  quick", "Some GPU"))
+    assert all(text in picture for text in ("Mixture of experts", "1.50  quick", "Some GPU"))
+    assert "missing, and may be faster: absent" in result.output
 
 
 @pytest.mark.parametrize(
@@ -100,9 +102,15 @@ def test_the_model_rows_train_the_same_model_both_ways(row, peer, monkeypatch):
     assert relative_error(contest.checked) <= LARGEST_ERROR
 
 
+def test_every_row_has_its_own_label_in_words():
+    labels = {label(name) for name in command.ROWS}
+    assert len(labels) == len(command.ROWS) and not any("/" in text for text in labels)
+
+
 @pytest.mark.gpu
 def test_bench_writes_its_rows(tmp_path):
-    assert run("bench", "matmul/forward/2048", "--json", tmp_path / "results.json").exit_code == 0
+    assert run("bench", "matmul/forward/2048", "--without", "QuACK", "--json", tmp_path / "results.json").exit_code == 0
     (row,) = json.loads((tmp_path / "results.json").read_text())["cases"]
     assert row["error"] < 1e-2
     assert row["ratio"] == row["milliseconds"]["cuBLAS"] / row["milliseconds"]["tilewright"]
+    assert row["missing"] == ["QuACK"] and row["host_milliseconds"]["tilewright"] > 0

@@ -9,7 +9,7 @@ import torch
 
 import tilewright as tw
 from tests.support.absent_gpu import absent_gpu, report
-from tilewright.ops.gemm.kernels import candidates
+from tilewright.ops.gemm import candidates
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -103,3 +103,4 @@ if __name__ == "__main__":
             work(backend)
         reports[name] = [report(kernel)._asdict() for kernel in kernels]
     print(json.dumps(reports))
+    gc.unfreeze()

@@ -1,60 +1,76 @@
-"""Times several GPU callables fairly."""
+"""Times several GPU callables fairly, and the host apart from the GPU."""
 
 import random
 import statistics
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
+
+from tilewright.runtime.torch_compat import keep_gpu_busy
 
 Call = Callable[[], object]
 Name = TypeVar("Name")
 WARM_UP_SECONDS = 0.33
+ROUND_MS = 10.0
+MOST_AHEAD = 64  # calls; more could fill the queue of launches, and the host would wait for the GPU
+CYCLES_PER_MILLISECOND = 2e6  # at least as many as any GPU makes
 
 
-def device_milliseconds(call: Call, repeats: int) -> float:
+class Times(NamedTuple):
+    """In milliseconds for each call."""
+
+    device: float
+    host: float
+
+
+def timed(call: Call, repeats: int, head_start: float = 0.0) -> Times:
+    """With a `head_start`, in milliseconds, the GPU finds all the launches waiting, and never waits for the host."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    call()  # gives the GPU work while the host runs ahead
+    if head_start:
+        keep_gpu_busy(int(head_start * CYCLES_PER_MILLISECOND))
+    call()
     start.record()
+    began = time.perf_counter()
     for _ in range(repeats):
         call()
+    host = (time.perf_counter() - began) * 1e3
     end.record()
     end.synchronize()
-    return float(start.elapsed_time(end)) / repeats
-
-
-def host_milliseconds(call: Call, repeats: int) -> float:
-    repeats = min(repeats, 500)  # more could fill the launch queue, and so time the GPU
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return (time.perf_counter() - start) * 1e3 / repeats
+    return Times(float(start.elapsed_time(end)) / repeats, host / repeats)
 
 
 def side_by_side(
-    calls: dict[Name, Call],
-    clock: Callable[[Call, int], float] = device_milliseconds,
-    rounds: int = 12,
-    round_ms: float = 10.0,
-) -> dict[Name, float]:
-    """Mean milliseconds per call, leaving out each one's fastest and slowest round.
+    calls: dict[Name, Call], wall: bool = False, rounds: int = 12, round_ms: float = ROUND_MS
+) -> dict[Name, Times]:
+    """The means, without each call's fastest and slowest round. With `wall`, the host gets no head start.
 
     A rested GPU runs faster until it reaches its power limit, which would favour whoever goes first. So the first
     third of a second is thrown away, and the calls take turns in shuffled orders, each run forwards and backwards.
     """
-    for call in calls.values():
-        call()
-    repeats = {name: max(1, int(round_ms / clock(call, 2))) for name, call in calls.items()}
+    plans = {name: _plan(call, wall, round_ms) for name, call in calls.items()}
     warm = time.perf_counter() + WARM_UP_SECONDS
     while time.perf_counter() < warm:
         for name, call in calls.items():
-            clock(call, repeats[name])
-    times: dict[Name, list[float]] = {name: [] for name in calls}
+            timed(call, *plans[name])
+    times: dict[Name, list[Times]] = {name: [] for name in calls}
     shuffler = random.Random(0)
     for _ in range(rounds // 2):
         order = shuffler.sample(list(calls), len(calls))
         for name in order + order[::-1]:
-            times[name].append(clock(calls[name], repeats[name]))
-    return {name: statistics.mean(sorted(values)[1:-1]) for name, values in times.items()}
+            times[name].append(timed(calls[name], *plans[name]))
+    return {
+        name: Times(*(statistics.mean(sorted(x)[1:-1]) for x in zip(*found, strict=True)))
+        for name, found in times.items()
+    }
+
+
+def _plan(call: Call, wall: bool, round_ms: float) -> tuple[int, float]:
+    """The repeats in a round, and the head start if the host might not keep up."""
+    first = timed(call, 2)
+    repeats = max(1, int(round_ms / first.device))
+    if wall or first.host < first.device / 2 or first.host > round_ms:
+        return repeats, 0.0
+    repeats = min(repeats, MOST_AHEAD)
+    return repeats, 1.5 * (repeats + 1) * first.host

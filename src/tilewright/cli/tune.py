@@ -42,7 +42,7 @@ def tune() -> None:
 
 def search(target: Target, backend: str, dtype: torch.dtype, layout: str) -> tuple[str, list[dict[str, float]]]:
     """Each tile shape's best band and speed, on a product that fills every wave."""
-    from tilewright.ops.gemm.kernels import candidates
+    from tilewright.ops.gemm import candidates
 
     loop = candidates.main_loop(backend)
     m, n, k = round_up(64 * target.sms, 256), 8192, 4096 if dtype.itemsize == 2 else 512
@@ -61,7 +61,7 @@ def search(target: Target, backend: str, dtype: torch.dtype, layout: str) -> tup
         error = ((call() - expected).norm() / expected.norm()).item()
         if not error < LARGEST_ERROR[dtype]:
             shared.fail(f"{backend} computes wrong results with {tiling} (error {error:.2g}); no table was written")
-    times, measured = timing.side_by_side(dict(calls), rounds=6, round_ms=5.0), []
+    times, measured = {c: x.device for c, x in timing.side_by_side(dict(calls), rounds=6, round_ms=5.0).items()}, []
     for usual in loop.built_in(dtype):
         best = min((c for c in times if (c.rows, c.columns) == (usual.rows, usual.columns)), key=times.__getitem__)
         best = best if times[best] * NOISE < times[usual] else usual

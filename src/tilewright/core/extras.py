@@ -13,7 +13,7 @@ T = TypeVar("T", bound=tuple[Any, ...])
 O = TypeVar("O", bound=tuple[Any, ...])  # noqa: E741
 
 
-def attach(tensors: T, options: O, extras: dict[str, Tensor | float | None]) -> tuple[T, O]:
+def attach(tensors: Any, options: Any, extras: dict[str, Tensor | float | None]) -> tuple[Any, Any]:
     """An extra that is `None` is left out."""
     given = {name: x for name, x in extras.items() if x is not None}
     if not given:
@@ -21,8 +21,8 @@ def attach(tensors: T, options: O, extras: dict[str, Tensor | float | None]) -> 
     held = {name: x for name, x in given.items() if isinstance(x, Tensor)}
     numbers = {name: x for name, x in given.items() if not isinstance(x, Tensor)}
     return (
-        tensors._replace(extras=tuple(held.values()) or None),  # type: ignore[attr-defined]
-        options._replace(extra_names=" ".join([*held, *numbers]), extra_numbers=tuple(numbers.values())),  # type: ignore[attr-defined]
+        tensors._replace(extras=tuple(held.values()) or None),
+        options._replace(extra_names=" ".join([*held, *numbers]), extra_numbers=tuple(numbers.values())),
     )
 
 
@@ -35,9 +35,8 @@ def leaves(tensors: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
     return (*tensors[:-1], *tensors[-1]) if type(tensors[-1]) is tuple else tensors
 
 
-def from_leaves(kind: type[T], row: Sequence[Tensor | None]) -> T:
-    fields = kind._fields  # type: ignore[attr-defined]
-    if fields[-1] != "extras":
+def from_leaves(kind: Any, row: Sequence[Tensor | None]) -> Any:
+    count = len(kind._fields) - 1
+    if len(row) <= count or kind._fields[-1] != "extras" or row[count] is None:
         return kind(*row)
-    rest = tuple(row[len(fields) - 1 :])
-    return kind(*row[: len(fields) - 1], extras=rest if any([x is not None for x in rest]) else None)  # type: ignore[call-overload]  # noqa: C419
+    return kind(*row[:count], tuple(row[count:]))

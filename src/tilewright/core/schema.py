@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewright.core import extras
 
-_TYPES = {
+_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     int: "SymInt",
     float: "float",
@@ -21,7 +21,7 @@ _TYPES = {
     tuple[float, ...]: "float[]",
     tuple[Tensor, ...]: "Tensor[]",
 }
-_TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}  # type: ignore[operator]
+_TYPES |= {kind | None: f"{name}?" for kind, name in _TYPES.items()}
 
 
 class Schema:

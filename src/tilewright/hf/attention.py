@@ -77,7 +77,8 @@ def attend_without_packing(
     attention_mask: Tensor | Mask | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    return attend(module, query, key, value, attention_mask, **keywords | {"position_ids": None})
+    keywords.pop("position_ids", None)
+    return attend(module, query, key, value, attention_mask, **keywords)
 
 
 def _as_4d(x: Tensor) -> Tensor:

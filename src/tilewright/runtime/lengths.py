@@ -69,6 +69,10 @@ def _arithmetic(symbol: str, function: Callable[[Any, Any], Any], reflected: boo
 class Length(int if TYPE_CHECKING else object):  # type: ignore[misc]
     """Stands for an `int` but is not one, since C code would read an `int` without leaving a condition."""
 
+    value: Any
+    name: str
+    formula: Formula | None
+
     def __init__(self, value: Any, name: str = "", formula: Formula | None = None) -> None:
         if isinstance(value, Length):
             value, name, formula = value.value, value.name, value.formula

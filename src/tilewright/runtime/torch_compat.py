@@ -21,6 +21,7 @@ _SDPA = _C._nn.scaled_dot_product_attention
 _thread = threading.local()
 
 any_autocast: Callable[[], bool] = getattr(_C, "_is_any_autocast_enabled", lambda: True)
+keep_gpu_busy = torch.cuda._sleep  # for a number of cycles
 assert_on_device = torch._assert_async
 current_gpu: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 
@@ -98,7 +99,7 @@ def constant_when_compiled(function: Function) -> Function:
 
 
 def process_group_named(name: str) -> Any:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type, unused-ignore]
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
 
 
 def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
@@ -147,7 +148,12 @@ class _FlopFormulas(importlib.abc.MetaPathFinder):
             return None
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: (execute(module), self._register(module))
+
+        def execute_and_register(module: ModuleType) -> None:
+            execute(module)
+            self._register(module)
+
+        spec.loader.exec_module = execute_and_register
         return spec
 
     def _register(self, module: ModuleType) -> None:

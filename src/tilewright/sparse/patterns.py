@@ -25,7 +25,7 @@ def _with_plain_integers(pattern: Callable[P, BlockLayout]) -> Callable[P, Block
     """NumPy's and PyTorch's integers have a width, and would overflow."""
 
     def plain(x: Any) -> Any:
-        if isinstance(x, (tuple, list)) or getattr(x, "ndim", 0):
+        if isinstance(x, (tuple, list)) or getattr(x, "ndim", 0) > 0:
             return tuple(map(plain, x))
         return operator.index(x) if hasattr(x, "__index__") and not isinstance(x, bool) else x
 

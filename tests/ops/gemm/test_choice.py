@@ -10,7 +10,8 @@ from tilewright.runtime.target import Target
 
 pytest.importorskip("triton")
 
-from tilewright.ops.gemm.kernels import candidates, choice
+from tilewright.ops.gemm import candidates
+from tilewright.ops.gemm.kernels import choice
 from tilewright.ops.gemm.kernels.choice import Split, Tiling
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
 from tilewright.ops.gemm.kernels.product import Operand, Product

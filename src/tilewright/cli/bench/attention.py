@@ -5,30 +5,25 @@ A causal pass counts half of the square, other masks what they keep, and a backw
 
 import contextlib
 import dataclasses
-import importlib
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
 from tilewright.cli.bench.contest import Contest, Prepare, backward, both_passes, forward, peak_bytes, random
+from tilewright.cli.bench.peers import SDPA, flash_attention, flex, sdpa
 
 Attend = Callable[..., Any]
 DOCUMENTS = (37, 4096, 512, 1300, 2900, 128, 777, 3000, 1634, 2000)
-SDPA = {
-    "cuDNN": SDPBackend.CUDNN_ATTENTION,
-    "FA2": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-}
 
 
 class Shape(NamedTuple):
@@ -56,40 +51,8 @@ def contest(which: str, flop: float, inputs: list[Tensor], ours: Attend, peers: 
     )
 
 
-def sdpa(*names: str, **options: Any) -> dict[str, Attend]:
-    function: Attend = F.scaled_dot_product_attention
-
-    def attend(name: str, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
-        with sdpa_kernel(SDPA[name]):
-            return function(q, k, v, *mask, enable_gqa=q.shape[1] != k.shape[1], **options)
-
-    return {name: partial(attend, name) for name in names}
-
-
-def flash_attention(causal: bool) -> dict[str, Attend]:
-    """FlashAttention-3 and -4, where they are installed."""
-
-    def attend(function: Callable[..., Any], *inputs: Tensor) -> Tensor:
-        returned = function(*(x.transpose(1, 2) for x in inputs), causal=causal)
-        out: Tensor = returned[0] if isinstance(returned, tuple) else returned
-        return out.transpose(1, 2)
-
-    found: dict[str, Attend] = {}
-    for name, module in (("FA3", "flash_attn_interface"), ("FA4", "flash_attn.cute")):
-        with contextlib.suppress(ImportError, AttributeError):
-            found[name] = partial(attend, importlib.import_module(module).flash_attn_func)
-    return found
-
-
-def flex(length: int, keep: Callable[..., Tensor] | None, **options: Any) -> dict[str, Attend]:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    blocks = None if keep is None else create_block_mask(keep, None, None, length, length, device="cuda")
-    return {"Flex": partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks, **options)}
-
-
 def plain(shape: Shape, causal: bool, which: str) -> Contest:
-    peers = sdpa("cuDNN", "FA2", is_causal=causal) | flash_attention(causal)
+    peers = sdpa("cuDNN", "FA2", is_causal=causal) | flash_attention(causal=causal)
     return contest(which, shape.flop(1 / (1 + causal)), shape.inputs(), partial(tw.attention, causal=causal), peers)
 
 
@@ -114,7 +77,7 @@ def packed(which: str) -> Contest:
         DOCUMENT_FLOP,
         inputs,
         partial(tw.attention_varlen, cu_seqlens_q=offsets, causal=True),
-        {"varlen_attn": peer},
+        {"varlen_attn": peer} | flash_attention(offsets=offsets, longest=longest, causal=True),
     )
 
 
@@ -129,21 +92,27 @@ def documents(which: str) -> Contest:
 def window(which: str) -> Contest:
     shape, width = Shape(1, length=16384), 1024
     kept = width / shape.length * (1 - (width - 1) / (2 * shape.length))
-    peers = flex(shape.length, lambda b, h, i, j: (j <= i) & (i - j < width))
+    peers = flex(shape.length, lambda b, h, i, j: (j <= i) & (i - j < width)) | flash_attention(width - 1, causal=True)
     return contest(
         which, shape.flop(kept), shape.inputs(), partial(tw.attention, causal=True, window=(width - 1, 0)), peers
     )
 
 
 def softcap(which: str) -> Contest:
-    peers = flex(4096, None, score_mod=lambda score, b, h, i, j: 30 * torch.tanh(score / 30))
+    peers = flex(4096, None, score_mod=lambda score, b, h, i, j: 30 * torch.tanh(score / 30)) | flash_attention(
+        softcap=30.0
+    )
     return contest(which, Shape().flop(), Shape().inputs(), partial(tw.attention, softcap=30.0), peers)
 
 
 def bias(which: str) -> Contest:
     inputs = [*Shape().inputs(), random(1, 16, 4096, 4096)]
     return contest(
-        which, Shape().flop(), inputs, lambda q, k, v, bias: tw.attention(q, k, v, bias=bias), sdpa("efficient")
+        which,
+        Shape().flop(),
+        inputs,
+        lambda q, k, v, bias: tw.attention(q, k, v, bias=bias),
+        sdpa("efficient", "cuDNN") | flex(4096, None),
     )
 
 
@@ -151,7 +120,8 @@ def key_padding(which: str) -> Contest:
     lengths = torch.tensor([4096, 3900, 3500, 3000], device="cuda")
     mask = torch.arange(4096, device="cuda") < lengths.view(4, 1, 1, 1)
     flop = Shape().flop(mask.float().mean().item())
-    return contest(which, flop, Shape().inputs(), partial(tw.attention, mask=mask), sdpa(*SDPA, attn_mask=mask))
+    peers = sdpa(*SDPA, attn_mask=mask) | flex(4096, lambda b, h, i, j: j < lengths[b], batch=4)
+    return contest(which, flop, Shape().inputs(), partial(tw.attention, mask=mask), peers)
 
 
 def dropout(which: str) -> Contest:
@@ -176,11 +146,10 @@ def deterministic_algorithms() -> Iterator[None]:
 
 
 def deterministic(shape: Shape, causal: bool) -> Contest:
-    """Beside cuDNN's ordinary backward pass, and the one that PyTorch uses when asked for repeatable results."""
+    """Beside cuDNN's ordinary backward pass, and the others' repeatable ones."""
     ours = partial(tw.attention, causal=causal, deterministic=True)
-    row = contest(
-        "backward", shape.flop(1 / (1 + causal)), shape.inputs(), ours, sdpa("cuDNN", "FA2", is_causal=causal)
-    )
+    peers = sdpa("cuDNN", "FA2", is_causal=causal) | flash_attention(causal=causal, deterministic=True)
+    row = contest("backward", shape.flop(1 / (1 + causal)), shape.inputs(), ours, peers)
 
     def repeatably(prepare: Prepare) -> Prepare:
         return lambda: deterministic_algorithms()(deterministic_algorithms()(prepare)())
@@ -194,6 +163,30 @@ def generation() -> Contest:
     return contest(
         "forward", 0, inputs, tw.attention, {"SDPA": partial(F.scaled_dot_product_attention, enable_gqa=True)}
     )
+
+
+def against_sdpa(
+    clock: Literal["host", "wall"], q: tuple[int, ...], k: tuple[int, ...], causal: bool = False
+) -> Contest:
+    """Both passes beside whichever kernel PyTorch chooses. The sizes are those of `[B, S, H, D]`, as a model has them."""
+    inputs, grad = [random(*shape).transpose(1, 2) for shape in (q, k, k)], random(*q).transpose(1, 2)
+    peer = partial(F.scaled_dot_product_attention, is_causal=causal, enable_gqa=q[2] != k[2])
+    ours = both_passes(partial(tw.attention, causal=causal), inputs, grad)
+    return Contest(0, ours, {"SDPA": both_passes(peer, inputs, grad)}, clock)
+
+
+def new_length() -> Contest:
+    """One query, as in generation. The peer is our own call on a length that has been seen."""
+    q, cache = random(1, 32, 1, 128), random(1, 8, 2**15, 128)
+
+    def on(lengths: Iterable[int]) -> Prepare:
+        def prepare() -> Callable[[], Any]:
+            caches = itertools.cycle([cache[:, :, :n] for n in lengths])
+            return lambda: tw.attention(q, (k := next(caches)), k, causal=True)
+
+        return prepare
+
+    return Contest(0, on(range(256, 2**15)), {"a seen length": on([256])}, "host")
 
 
 def peak_memory() -> Contest:
@@ -269,6 +262,11 @@ ROWS: dict[str, Callable[[], Contest]] = {
         for which in ("forward", "backward")
         for name, arguments in EIGHT.items()
     },
+    "attention/host-time": partial(against_sdpa, "host", (4, 2048, 12, 128), (4, 2048, 2, 128), True),
+    "attention/new-length": new_length,
+    "attention/wall/vit-b": partial(against_sdpa, "wall", (128, 197, 12, 64), (128, 197, 12, 64)),
+    "attention/wall/dit-xl": partial(against_sdpa, "wall", (16, 1024, 16, 72), (16, 1024, 16, 72)),
+    "attention/wall/cross": partial(against_sdpa, "wall", (8, 4096, 8, 40), (8, 77, 8, 40)),
     "attention/cold-start": cold_start,
     "attention/generation": generation,
     "attention/peak-memory": peak_memory,

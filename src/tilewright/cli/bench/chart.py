@@ -2,17 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+from tilewright.cli.bench.contest import Result
+from tilewright.cli.bench.labels import PEERS, label
 from tilewright.cli.console import check_writable, fail
 
 AHEAD, BEHIND = "#2a7ab0", "#c8553d"
-
-
-class Bar(NamedTuple):
-    name: str
-    peer: str
-    ratio: float
 
 
 def check_drawable(path: Path | None) -> None:
@@ -27,18 +22,25 @@ def check_drawable(path: Path | None) -> None:
         check_writable("--plot", path)
 
 
-def draw(path: Path, bars: Sequence[Bar], title: str) -> None:
+def draw(path: Path, results: Sequence[Result], title: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 1.1 + 0.26 * len(bars)), dpi=110, layout="constrained")
+    bars = [
+        (label(x.name), PEERS.get(x.fastest_peer, x.fastest_peer), x.ratio)
+        for x in results
+        if x.fastest_peer and x.ratio
+    ]
+    figure = Figure(figsize=(11, 1.1 + 0.26 * len(bars)), dpi=110, layout="constrained")
     axes = figure.subplots()
-    ratios = [bar.ratio for bar in bars]
+    ratios = [ratio for _, _, ratio in bars]
     colours = [AHEAD if round(ratio, 2) >= 1 else BEHIND for ratio in ratios]
-    drawn = axes.barh([bar.name for bar in bars], ratios, 0.7, color=colours)
-    axes.bar_label(drawn, [f"{bar.ratio:.2f}  {bar.peer}" for bar in bars], padding=4)
+    drawn = axes.barh([name for name, _, _ in bars], ratios, 0.7, color=colours)
+    axes.bar_label(drawn, [f"{ratio:.2f}  {peer}" for _, peer, ratio in bars], padding=4)
     axes.axvline(1, color="white", linewidth=1)
     axes.set(
-        xlim=(0, 1.3 * max([1, *ratios])), ylim=(len(bars) - 0.4, -0.6), xlabel="Times as fast as the fastest peer"
+        xlim=(0, 1.5 * max([1, *ratios])),
+        ylim=(len(bars) - 0.4, -0.6),
+        xlabel="Times as fast as the fastest peer that was timed",
     )
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title)

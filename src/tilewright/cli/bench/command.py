@@ -21,6 +21,7 @@ def bench(
     json_file: Annotated[Path | None, typer.Option("--json", help="Also write the results to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Also draw the ratios into this picture.")] = None,
     backend: Annotated[str | None, typer.Option(help="Force hopper or portable.")] = None,
+    without: Annotated[list[str] | None, typer.Option(metavar="PEER", help="Leave out a peer.")] = None,
     only_list: Annotated[bool, typer.Option("--list", help="Print the cases' names and stop.")] = False,
 ) -> None:
     """Check each case against the reference, then time it beside its peers."""
@@ -42,14 +43,15 @@ def bench(
     )
     for name in shared.progress(names, "Timing"):
         try:
-            results.append(measure(name, ROWS[name], backend))
+            results.append(measure(name, ROWS[name], backend, without or ()))
             console.print(f"{name:{width}}  {describe(results[-1])}", soft_wrap=True)
         except (torch.OutOfMemoryError, ValueError) as error:  # too large for this GPU, or it cannot run here
             console.print(f"{name:{width}}  skipped: {str(error).split('. ')[0]}", soft_wrap=True)
         write(json_file, results)
+    if missing := sorted({peer for result in results for peer in result.missing}):
+        console.print(f"Peers that were missing, and may be faster: {', '.join(missing)}", soft_wrap=True)
     if plot:
-        bars = [chart.Bar(x.name, x.fastest_peer, x.ratio) for x in results if x.fastest_peer and x.ratio]
-        chart.draw(plot, bars, shared.describe_machine())
+        chart.draw(plot, results, shared.describe_machine())
     raise typer.Exit(0 if all(result.accurate for result in results) else 1)
 
 
@@ -66,8 +68,9 @@ def describe(result: Result) -> str:
     peers = [f"{who} {speed(who)}" for who in result.milliseconds if who != OURS]
     peers += [f"{who} refused" for who in result.refused]
     memory = ", ".join(f"{who} {size / 2**20:.0f}" for who, size in result.memory_bytes.items())
+    host = ", ".join(f"{who} {time * 1e3:.0f}" for who, time in result.host_milliseconds.items())
     ratio = "    -" if result.ratio is None else f"{result.ratio:5.2f}"
-    rest = filter(None, [", ".join(peers), memory and f"MiB: {memory}", result.remark])
+    rest = filter(None, [", ".join(peers), host and f"host us: {host}", memory and f"MiB: {memory}", result.remark])
     return f"{ratio}  {speed(OURS):>10}  {'; '.join(rest)}"
 
 

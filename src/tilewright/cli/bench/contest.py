@@ -6,7 +6,7 @@ import gc
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -25,11 +25,12 @@ class Contest:
     flop: float  # 0 where only the time counts
     ours: Prepare
     peers: dict[str, Prepare]
-    on_host: bool = False
+    clock: Literal["gpu", "host", "wall"] = "gpu"  # the time that the ratio is of
     memory: dict[str, Callable[[], int]] = field(default_factory=dict)  # measurements in bytes, where a row has any
     checked: Prepare | None = None  # what is compared with the reference, if not `ours` itself
     remark: Callable[[], str] = str
     backend: str | None = None  # if the row is about one
+    rounds: int = 12
 
 
 @dataclass
@@ -37,7 +38,11 @@ class Result:
     name: str
     flop: float
     error: float
-    milliseconds: dict[str, float] = field(default_factory=dict)
+    milliseconds: dict[str, float] = field(default_factory=dict)  # on the row's clock
+    clock: str = "gpu"
+    gpu_milliseconds: dict[str, float] = field(default_factory=dict)
+    host_milliseconds: dict[str, float] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)  # peers that are not installed, or were left out
     refused: dict[str, str] = field(default_factory=dict)
     memory_bytes: dict[str, int] = field(default_factory=dict)
     remark: str = ""
@@ -106,7 +111,7 @@ def peak_bytes(run: Callable[[], Any]) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def measure(name: str, build: Callable[[], Contest], backend: str | None = None) -> Result:
+def measure(name: str, build: Callable[[], Contest], backend: str | None = None, without: Sequence[str] = ()) -> Result:
     torch.manual_seed(0)
     torch.compiler.reset()
     gc.collect()  # the last row's memory
@@ -116,18 +121,31 @@ def measure(name: str, build: Callable[[], Contest], backend: str | None = None)
         result = Result(name, contest.flop, relative_error(contest.checked or contest.ours))
         if not result.accurate:
             return result
-        calls = {OURS: contest.ours()}
-        for peer, prepare in contest.peers.items():
-            try:
-                with warnings.catch_warnings(action="ignore"):  # a refusal is reported, so its warnings add nothing
-                    call = prepare()
-                    call()
-                calls[peer] = call
-            except Exception as refusal:  # a peer may refuse in any way, and the row is still worth having
-                result.refused[peer] = f"{type(refusal).__name__}: {refusal}".splitlines()[0]
-        result.milliseconds = timing.side_by_side(
-            calls, timing.host_milliseconds if contest.on_host else timing.device_milliseconds
-        )
-        result.memory_bytes = {who: read() for who, read in contest.memory.items() if who not in result.refused}
+        calls = {OURS: contest.ours()} | _peers_that_run(contest, result, without)
+        times = timing.side_by_side(calls, rounds=contest.rounds)
+        result.clock, result.gpu_milliseconds = contest.clock, {who: x.device for who, x in times.items()}
+        result.host_milliseconds = {who: x.host for who, x in times.items()}
+        result.milliseconds = result.host_milliseconds if contest.clock == "host" else result.gpu_milliseconds
+        if contest.clock == "wall" and times[OURS].host < timing.ROUND_MS:  # a longer call had no head start anyway
+            result.milliseconds = {who: x.device for who, x in timing.side_by_side(calls, wall=True).items()}
+        absent = [*result.refused, *result.missing]
+        result.memory_bytes = {who: read() for who, read in contest.memory.items() if who not in absent}
         result.remark = contest.remark()
     return result
+
+
+def _peers_that_run(contest: Contest, result: Result, without: Sequence[str]) -> dict[str, Callable[[], Any]]:
+    calls = {}
+    for peer, prepare in contest.peers.items():
+        if peer.partition(",")[0] in without:
+            result.missing.append(peer)
+            continue
+        try:
+            with warnings.catch_warnings(action="ignore"):  # a refusal is reported, so its warnings add nothing
+                (call := prepare())()
+            calls[peer] = call
+        except ModuleNotFoundError:
+            result.missing.append(peer)
+        except Exception as refusal:  # a peer may refuse in any way, and the row is still worth having
+            result.refused[peer] = f"{type(refusal).__name__}: {refusal}".splitlines()[0]
+    return calls

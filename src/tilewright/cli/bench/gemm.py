@@ -1,5 +1,6 @@
 """Benchmark rows for the dense and grouped products and the MoE layer."""
 
+import functools
 from collections.abc import Callable
 from functools import partial
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.cli.bench.contest import OURS, Contest, Prepare, both_passes, forward, kept_bytes, random
+from tilewright.cli.bench.peers import liger_swiglu, quack_matmul, quack_swiglu, sonic_moe
 
 
 def dense(m: int, n: int, k: int, which: str) -> Contest:
@@ -16,23 +18,36 @@ def dense(m: int, n: int, k: int, which: str) -> Contest:
     x, weight, grad = random(m, k), random(n, k), random(m, n)
     a, b = {"forward": (x, weight.T), "dx": (grad, weight), "dw": (grad.T, x)}[which]
     ours = forward(tw.linear, x, weight) if which == "forward" else forward(tw.matmul, a, b)
-    return Contest(2 * m * n * k, ours, {"cuBLAS": forward(torch.mm, a, b)})
+    return Contest(2 * m * n * k, ours, {"cuBLAS": forward(torch.mm, a, b), "QuACK": forward(quack_matmul, a, b)})
 
 
 def host_time() -> Contest:
     a, b = random(128, 128), random(128, 128)
-    return Contest(0, forward(tw.matmul, a, b), {"torch.mm": forward(torch.mm, a, b)}, on_host=True)
+    return Contest(0, forward(tw.matmul, a, b), {"torch.mm": forward(torch.mm, a, b)}, clock="host")
+
+
+def linear_host_time() -> Contest:
+    inputs, grad = [random(4, 128, 1024), random(1024, 1024)], random(4, 128, 1024)
+    return Contest(0, both_passes(tw.linear, inputs, grad), {"F.linear": both_passes(F.linear, inputs, grad)}, "host")
 
 
 def long_sum(m: int, n: int, k: int) -> Contest:
     """In a weight gradient's layout, which is where long sums occur."""
     a, b = random(k, m).T, random(k, n)
-    return Contest(2 * m * n * k, forward(tw.matmul, a, b), {"cuBLAS": forward(torch.mm, a, b)})
+    return Contest(
+        2 * m * n * k,
+        forward(tw.matmul, a, b),
+        {"cuBLAS": forward(torch.mm, a, b), "QuACK": forward(quack_matmul, a, b)},
+    )
 
 
 def batched(batch: int, side: int) -> Contest:
     a, b = random(batch, side, side), random(batch, side, side)
-    return Contest(2 * batch * side**3, forward(tw.matmul, a, b), {"cuBLAS": forward(torch.bmm, a, b)})
+    return Contest(
+        2 * batch * side**3,
+        forward(tw.matmul, a, b),
+        {"cuBLAS": forward(torch.bmm, a, b), "QuACK": forward(quack_matmul, a, b)},
+    )
 
 
 def accumulating(m: int, n: int, k: int) -> Contest:
@@ -57,7 +72,8 @@ def swiglu(m: int, n: int, k: int) -> Contest:
     def eager(x: Tensor, weight: Tensor) -> Tensor:
         return _swiglu(F.linear(x, weight))
 
-    peers = {"eager": forward(eager, x, weight), "compiled": forward(torch.compile(eager), x, weight)}
+    layers = {"eager": eager, "compiled": torch.compile(eager), "Liger": liger_swiglu, "QuACK": quack_swiglu}
+    peers = {name: forward(layer, x, weight) for name, layer in layers.items()}
     return Contest(2 * m * n * k, forward(tw.linear, x, weight, activation="swiglu"), peers)
 
 
@@ -69,15 +85,16 @@ def uneven_offsets(experts: int, rows: int) -> Tensor:
 
 def grouped(experts: int, rows: int, k: int, n: int, which: str) -> Contest:
     x, weight, grad, offsets = random(rows, k), random(experts, n, k), random(rows, n), uneven_offsets(experts, rows)
-    theirs = partial(F.grouped_mm, offs=offsets[1:].clone())
-    if which == "forward":
-        ours, peer = forward(tw.grouped_linear, x, weight, offsets), forward(theirs, x, weight.mT)
-    elif which == "dx":
-        ours, peer = forward(tw.grouped_linear, grad, weight.mT, offsets), forward(theirs, grad, weight)
-    else:
-        dtype = torch.float32 if which == "dw-float32" else torch.bfloat16
-        ours, peer = forward(tw.grouped_weight_grad, x, grad, offsets, out_dtype=dtype), forward(theirs, grad.T, x)
-    return Contest(2 * rows * n * k, ours, {"grouped_mm": peer})
+    dtype = torch.float32 if which == "dw-float32" else torch.bfloat16
+    ours, operands = {
+        "forward": (forward(tw.grouped_linear, x, weight, offsets), (x, weight.mT)),
+        "dx": (forward(tw.grouped_linear, grad, weight.mT, offsets), (grad, weight)),
+    }.get(which, (forward(tw.grouped_weight_grad, x, grad, offsets, out_dtype=dtype), (grad.T, x)))
+    ragged = {"cu_seqlens_k" if "dw" in which else "cu_seqlens_m": offsets}
+    peers = {"grouped_mm": forward(F.grouped_mm, *operands, offs=offsets[1:].clone())}
+    return Contest(
+        2 * rows * n * k, ours, peers | {"QuACK": forward(quack_matmul, *operands, out_dtype=dtype, **ragged)}
+    )
 
 
 def transformers_experts(experts: int, top_k: int, hidden: int, inner: int) -> Callable[..., Tensor]:
@@ -105,11 +122,10 @@ def moe(tokens: int, experts: int, top_k: int, hidden: int, inner: int) -> Conte
     inputs = [x.requires_grad_() for x in (random(tokens, hidden), weights.bfloat16(), up, down)]
     grad = random(tokens, hidden)
     layers: dict[str, Callable[..., Tensor]] = {OURS: lambda x, *rest: tw.moe(x, ids, *rest)}
-    try:
-        layers["Transformers"] = partial(transformers_experts(experts, top_k, hidden, inner), ids)
-        layers["compiled"] = torch.compile(layers["Transformers"])
-    except ImportError:
-        pass
+    theirs = functools.cache(partial(transformers_experts, experts, top_k, hidden, inner))
+    compiled = functools.cache(lambda: torch.compile(theirs()))
+    layers |= {"Transformers": lambda *x: theirs()(ids, *x), "compiled": lambda *x: compiled()(ids, *x)}
+    layers["SonicMoE"] = sonic_moe(ids)
     passes = {name: both_passes(layer, inputs, grad) for name, layer in layers.items()}
     kept = {name: partial(kept_bytes, partial(layer, *inputs)) for name, layer in layers.items()}
     return Contest(18 * tokens * top_k * hidden * inner, passes.pop(OURS), passes, memory=dict(kept))
@@ -126,6 +142,7 @@ ROWS: dict[str, Callable[[], Contest]] = {
         for m, n, k in DENSE
     },
     "matmul/host-time": host_time,
+    "linear/host-time": linear_host_time,
     "matmul/split/512x512x131072": partial(long_sum, 512, 512, 131072),
     "matmul/split/768x3072x65536": partial(long_sum, 768, 3072, 65536),
     "matmul/batched/64x1024": partial(batched, 64, 1024),

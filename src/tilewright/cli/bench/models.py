@@ -1,13 +1,18 @@
-"""Benchmark rows for a whole training step of a Transformers model, with and without `tilewright.hf.enable`.
+"""Benchmark rows for a whole training step of a Transformers model, after `tilewright.hf.enable` and beside
+the stock model, `torch.compile` on each layer and the loss, and Liger.
 
-The model is randomly initialised in bfloat16, and cut to as many layers as fit the GPU under the peer. A step is the
+The model is randomly initialised in bfloat16, and cut to as many layers as fit the GPU when stock. A step is the
 forward pass, the loss, the backward pass and fused AdamW on 16,384 tokens.
 """
 
+import copy
+import functools
 import gc
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,9 +20,12 @@ from torch import Tensor
 import tilewright as tw
 from tilewright.cli.bench.attention import DOCUMENTS
 from tilewright.cli.bench.contest import OURS, Contest, peak_bytes
+from tilewright.cli.bench.peers import imported
 from tilewright.cli.console import device
 
 USABLE = 0.85  # of the GPU's memory; the rest is lost between the allocator's blocks
+
+Step = Callable[[], Tensor]
 
 
 class Shape(NamedTuple):
@@ -43,80 +51,110 @@ GPT_OSS_20B = Shape(
 
 
 class Training:
-    """One model and optimizer, which both contenders use in turn."""
+    """One set of parameters and one optimizer, which each contender uses through its own copy of the modules."""
 
-    def __init__(self, shape: Shape, layers: int, rows: int, documents: tuple[int, ...]) -> None:
+    def __init__(self, shape: Shape, layers: int, rows: int, documents: tuple[int, ...], stock: str) -> None:
         try:
             import transformers
         except ImportError:
             raise ValueError("it needs Transformers, which tilewright's hf extra installs") from None
-        tw.hf.register()
         sizes = dict(zip(shape._fields[2:-1], shape[2:-1], strict=True)) | shape.more
         config = transformers.AutoConfig.for_model(shape.family, num_hidden_layers=layers, use_cache=False, **sizes)
         with device():
-            self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+            build = transformers.AutoModelForCausalLM.from_config
+            self.model = build(config, dtype=torch.bfloat16, attn_implementation=stock).train()
             tokens = torch.randint(shape.vocab_size, (rows, sum(documents)))
             self.inputs = {"input_ids": tokens, "labels": tokens}
             if len(documents) > 1:
                 self.inputs["position_ids"] = torch.cat([torch.arange(n) for n in documents]).expand(rows, -1)
+        self.model.config._experts_implementation = "grouped_mm"
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-6, fused=True)
 
-    def use(self, attention: str) -> None:
-        self.model.config._attn_implementation = attention
-        self.model.config._experts_implementation = OURS if attention == OURS else "grouped_mm"
+    def twin(self) -> Any:
+        return copy.deepcopy(self.model, {id(x): x for x in self.model.parameters()})
 
-    def step(self, attention: str) -> Tensor:
-        self.use(attention)
-        loss: Tensor = self.model(**self.inputs).loss
+    def step(self, model: Any) -> Tensor:
+        loss: Tensor = model(**self.inputs).loss
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()
 
+    def stock(self) -> Step:
+        return partial(self.step, self.model)
+
+    def ours(self) -> Step:
+        return partial(self.step, tw.hf.enable(self.twin()))
+
+    def compiled(self) -> Step:
+        model = self.twin()
+        for layer in model.model.layers:
+            layer.compile(dynamic=False)
+        model.loss_function = torch.compile(model.loss_function, dynamic=False)
+        return partial(self.step, model)
+
+    def liger(self) -> Step:
+        """It rebinds names in the model's source module, which must hold for its own steps only."""
+        model, names = self.twin(), vars(sys.modules[type(self.model).__module__])
+        with mock.patch.dict(names):
+            imported("liger_kernel.transformers", "_apply_liger_kernel_to_instance")(model=model)
+            rebound = dict(names)
+
+        def step() -> Tensor:
+            with mock.patch.dict(names, rebound):
+                return self.step(model)
+
+        return step
+
     @torch.no_grad()
     def first_layer(self) -> tuple[Tensor, ...]:
         """What its attention gives, and its experts on a fixed routing. Further on, rounding would change routings."""
-        self.use(OURS)
-        layer, found = self.model.model.layers[0], list[Tensor]()
+        model, found = tw.hf.enable(self.twin()), list[Tensor]()
+        layer = model.model.layers[0]
         with layer.self_attn.register_forward_hook(lambda module, inputs, output: found.append(output[0])):
-            self.model(**self.inputs | {"labels": None}, logits_to_keep=1)
+            model(**self.inputs | {"labels": None}, logits_to_keep=1)
         if hasattr(layer.mlp, "experts"):
-            x, config = torch.randn_like(found[0]).flatten(0, 1), self.model.config
+            x = torch.randn_like(found[0]).flatten(0, 1)
             scores = torch.rand(x.shape[0], layer.mlp.experts.num_experts, device=x.device)
-            weights, ids = scores.topk(config.num_experts_per_tok)
+            weights, ids = scores.topk(model.config.num_experts_per_tok)
             found.append(layer.mlp.experts(x, ids, weights))
         return tuple(found)
 
-    def peak(self, attention: str) -> int:
-        """With the weights and the optimizer's state."""
-        self.step(attention)
-        return torch.cuda.memory_allocated() + peak_bytes(partial(self.step, attention))
+
+def peak(prepare: Callable[[], Step]) -> int:
+    """With the weights and the optimizer's state."""
+    step = prepare()
+    step()
+    return torch.cuda.memory_allocated() + peak_bytes(step)
 
 
-def layers_that_fit(build: Callable[[int], Training], peer: str, most: int) -> int:
-    """From the peaks with one layer and with two."""
+def layers_that_fit(build: Callable[[int], Training], most: int) -> int:
+    """From the stock model's peaks with one layer and with two."""
     peaks = []
     for layers in (1, 2):
-        peaks.append(build(layers).peak(peer))
+        peaks.append(peak(build(layers).stock))
         gc.collect()
         torch.cuda.empty_cache()
     room = USABLE * (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()) - peaks[0]
     return max(1, min(most, 1 + int(room // (peaks[1] - peaks[0]))))
 
 
-def training_step(shape: Shape, rows: int, documents: tuple[int, ...], peer: str = "sdpa") -> Contest:
-    build = partial(Training, shape, rows=rows, documents=documents)
-    layers = layers_that_fit(build, peer, shape.layers)
+def training_step(shape: Shape, rows: int, documents: tuple[int, ...], stock: str = "sdpa") -> Contest:
+    build = partial(Training, shape, rows=rows, documents=documents, stock=stock)
+    layers = layers_that_fit(build, shape.layers)
     training = build(layers)
-    steps: dict[str, Any] = {who: partial(partial, training.step, who) for who in (OURS, peer)}
-    memory: dict[str, Any] = {who: partial(training.peak, who) for who in steps}
+    contenders = {OURS: training.ours, stock: training.stock, "compiled": training.compiled, "Liger": training.liger}
+    steps: dict[str, Any] = {who: functools.cache(prepare) for who, prepare in contenders.items()}
+    memory: dict[str, Any] = {who: partial(peak, prepare) for who, prepare in steps.items()}
     return Contest(
         0,
         steps.pop(OURS),
         steps,
+        clock="wall",
         memory=memory,
         checked=lambda: training.first_layer,
         remark=lambda: f"{layers} layers",
+        rounds=4,
     )
 
 

@@ -197,5 +197,5 @@ def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
         dq[rows] = _times(score_grad, k)
         dk[keys] += _by_key_head(score_grad, key_heads).mT @ _by_key_head(q, key_heads)
         dv[keys] += _by_key_head(probabilities * kept, key_heads).mT @ _by_key_head(grad, key_heads)
-    results = zip((dq, dk, dv, dbias, dsinks), t, options.wanted, strict=False)
+    results = zip((dq, dk, dv, dbias, dsinks), t[:5], options.wanted, strict=False)
     return tuple(grad.to(x.dtype) if want and grad is not None and x is not None else None for grad, x, want in results)

@@ -36,7 +36,7 @@ class Prefetched(NamedTuple):
 
     parts: tuple[Strided, ...] | None
     recall: Function
-    tiles: tuple[TensorMap, ...] | None = None  # where they come through the pipeline
+    tiles: TensorMap = None  # one for each, where they come through the pipeline
 
 
 class Epilogue(NamedTuple):
