@@ -99,7 +99,7 @@ def constant_when_compiled(function: Function) -> Function:
 
 
 def process_group_named(name: str) -> Any:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
 
 
 def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:

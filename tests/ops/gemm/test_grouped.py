@@ -77,7 +77,7 @@ def test_offsets_are_checked_on_request(monkeypatch, values, message):
 
 
 def test_unchecked_bad_offsets_stay_inside_the_tensors(kernels, monkeypatch):
-    monkeypatch.setattr("tilewright.ops.gemm.grouped.check_offsets", lambda *_: None)
+    monkeypatch.setattr("tilewright.ops.gemm.grouped_operation.check_offsets", lambda *_: None)
     fenced = torch.full((900, 16), torch.nan, device=DEVICE, dtype=torch.bfloat16)
     x, offsets = fenced[300:600].normal_(), torch.tensor([7, -5, 2**40, 100, 250], device=DEVICE)
     assert all(

@@ -92,7 +92,7 @@ def test_nan_stays_in_its_row(backend):
 
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
 def test_every_configuration_gives_the_same_bits(kernels, layout):
-    from tilewright.ops.gemm.kernels import candidates
+    from tilewright.ops.gemm import candidates
 
     a = randn(264, 136) if layout[0] == "n" else randn(136, 264).T
     b = randn(136, 280) if layout[1] == "n" else randn(280, 136).T

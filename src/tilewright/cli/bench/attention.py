@@ -168,7 +168,7 @@ def generation() -> Contest:
 def against_sdpa(
     clock: Literal["host", "wall"], q: tuple[int, ...], k: tuple[int, ...], causal: bool = False
 ) -> Contest:
-    """Both passes beside whichever kernel PyTorch chooses. The sizes are those of `[B, S, H, D]`, as a model has them."""
+    """Both passes beside whichever kernel PyTorch chooses. The sizes are `[B, S, H, D]`, as a model has them."""
     inputs, grad = [random(*shape).transpose(1, 2) for shape in (q, k, k)], random(*q).transpose(1, 2)
     peer = partial(F.scaled_dot_product_attention, is_causal=causal, enable_gqa=q[2] != k[2])
     ours = both_passes(partial(tw.attention, causal=causal), inputs, grad)

@@ -65,8 +65,9 @@ def flex(length: int, keep: Callable[..., Tensor] | None, batch: int | None = No
     blocks = None if keep is None else create_block_mask(keep, batch, None, length, length, device="cuda")
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Any:
-        added = {} if bias is None else {"score_mod": lambda score, b, h, i, j: score + bias[0, h, i, j]}
-        return flex_attention(q, k, v, block_mask=blocks, **options | added)
+        if bias is not None:
+            return flex_attention(q, k, v, lambda score, b, h, i, j: score + bias[0, h, i, j], blocks, **options)
+        return flex_attention(q, k, v, block_mask=blocks, **options)
 
     return {"Flex": torch.compile(attend, dynamic=False)}
 
