@@ -6,26 +6,37 @@ from tilewright.core.layout import BlockLayout
 from tilewright.ops.attention.api import attention, attention_varlen
 from tilewright.ops.attention.precision import Precision
 from tilewright.ops.gemm.api import grouped_linear, grouped_weight_grad, linear, matmul
+from tilewright.ops.loss.api import LogProbs, cross_entropy, linear_cross_entropy, linear_log_probs
+from tilewright.ops.mlp.api import gated, gated_mlp
 from tilewright.ops.moe.api import moe
+from tilewright.ops.rowwise.api import rms_norm, rope
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BlockLayout",
     "Explanation",
+    "LogProbs",
     "Precision",
     "attention",
     "attention_varlen",
     "backend",
     "compat",
+    "cross_entropy",
     "distributed",
     "explain",
+    "gated",
+    "gated_mlp",
     "grouped_linear",
     "grouped_weight_grad",
     "hf",
     "linear",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "matmul",
     "moe",
     "nn",
+    "rms_norm",
+    "rope",
     "sparse",
 ]

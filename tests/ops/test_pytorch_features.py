@@ -10,7 +10,16 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import tilewright as tw
 from tests.support import DEVICE, identical, offsets_of, randn
-from tests.support.calls import CALLS, Recorder, assert_fakes_are_true, both_passes, call_of, every_operation
+from tests.support.calls import (
+    CALLS,
+    LOSSES,
+    WITHOUT_PRODUCTS,
+    Recorder,
+    assert_fakes_are_true,
+    both_passes,
+    call_of,
+    every_operation,
+)
 
 
 @every_operation
@@ -70,7 +79,7 @@ def test_autocast_rounds_the_operands_and_keeps_the_gradients_types(name):
     function, inputs = call_of(name, dtype=torch.float32)
     with torch.autocast(DEVICE.type, torch.bfloat16):
         out, *grads = both_passes(function, inputs)
-    assert out.dtype == torch.bfloat16
+    assert out.dtype == (torch.float32 if name in LOSSES + WITHOUT_PRODUCTS else torch.bfloat16)
     assert {grad.dtype for grad in grads} == {torch.float32}
     exact = function(*inputs)
     assert (out - exact).norm() < 0.03 * exact.float().norm()

@@ -58,6 +58,29 @@ CALLS = {
             torch.randint(3, (n, 2), device=DEVICE),
         ),
     ),
+    "gated": (tw.gated, lambda n, make: (make(2, n, 24), make(2, n, 24))),
+    "gated-mlp": (tw.gated_mlp, lambda n, make: (make(2, n, 16), make(24, 16), make(24, 16), make(16, 24))),
+    "rms-norm": (tw.rms_norm, lambda n, make: (make(2, n, 24), make(24))),
+    "rms-norm-residual": (
+        lambda x, weight, residual: torch.stack(tw.rms_norm(x, weight, residual=residual, offset=1.0)),
+        lambda n, make: (make(n, 24), make(24), make(n, 24)),
+    ),
+    "rope": (
+        lambda q, k, norm, cos, sin: torch.cat(tw.rope(q.transpose(1, 2), k, cos, sin, q_norm=norm), 1),
+        lambda n, make: (make(2, n, 3, 24), make(2, 2, n, 24), make(24), *make(2, n, 8).detach()),
+    ),
+    "cross-entropy": (
+        partial(tw.cross_entropy, reduction="none", label_smoothing=0.1),
+        lambda n, make: (make(2, n, 24), torch.randint(24, (2, n), device=DEVICE)),
+    ),
+    "linear-cross-entropy": (
+        lambda x, weight, bias, target: tw.linear_cross_entropy(x, weight, target, bias=bias)[None],
+        lambda n, make: (make(2, n, 16), make(24, 16), make(24), torch.randint(24, (2, n), device=DEVICE)),
+    ),
+    "log-probs": (
+        lambda x, weight, target: torch.stack(tw.linear_log_probs(x, weight, target, scale=0.25)[:3]),
+        lambda n, make: (make(n, 16), make(24, 16), torch.randint(24, (n,), device=DEVICE)),
+    ),
     "sdd": (lambda a, b: tw.sparse.sdd(a, b, LAYOUT), lambda n, make: (make(2, 1, 128, n), make(2, 1, n, 128))),
     "softmax-dsd": (
         lambda values, b, bias: tw.sparse.dsd(
@@ -70,6 +93,8 @@ CALLS = {
         lambda n, make: (make(1, 2, 128, n), make(1, 2, 128, n), make(1, 2, 128, n)),
     ),
 }
+LOSSES = ("cross-entropy", "linear-cross-entropy", "log-probs")  # their results are float32
+WITHOUT_PRODUCTS = ("gated", "rms-norm", "rms-norm-residual", "rope")  # autocast leaves them alone
 every_operation = pytest.mark.parametrize("name", CALLS)
 
 

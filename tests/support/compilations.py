@@ -51,6 +51,30 @@ def moe(_):
     )
 
 
+def steps(_):
+    x, out = empty(256, 8192), torch.empty(256, 256)
+    both_passes(tw.linear(empty(4096, 1024), empty(4096, 1024), residual=empty(4096, 4096)))
+    with torch.no_grad():
+        tw.matmul(x, x.T, out=out, accumulate=True)
+
+
+def mlp(_):
+    both_passes(tw.gated_mlp(empty(16384, 1024), empty(3072, 1024), empty(3072, 1024), empty(1024, 3072)))
+    both_passes(tw.gated(empty(4096, 3072), empty(4096, 3072)))
+
+
+def rows(_):
+    both_passes(sum(tw.rms_norm(empty(4096, 4096), empty(4096), residual=empty(4096, 4096))))
+    q, angles = empty(2, 512, 8, 128).transpose(1, 2), empty(512, 64)
+    both_passes(sum(tw.rope(q, q, angles, angles, q_norm=empty(128))))
+    both_passes(tw.cross_entropy(empty(64, 32000), torch.zeros(64, dtype=torch.int64)))
+
+
+def loss(function, **options):
+    found = function(empty(8192, 1024), empty(50257, 1024), torch.zeros(8192, dtype=torch.int64), **options)
+    both_passes(sum(found[:3]) if isinstance(found, tuple) else found)
+
+
 def sparse(block):
     layout = tw.sparse.patterns.bigbird(32 * block, block, random=0)
     q = empty(1, 1, 32 * block, 128)
@@ -62,7 +86,12 @@ BOUNDS = torch.zeros(2048, dtype=torch.int32)
 WORK = {
     "tile-shapes": partial(every_tile_shape, dtype=torch.bfloat16),
     "linear": linear,
+    "steps": steps,
     "moe": moe,
+    "mlp": mlp,
+    "rows": rows,
+    "loss": lambda _: loss(tw.linear_cross_entropy),
+    "log-probs": lambda _: loss(tw.linear_log_probs),
     "attention-64": lambda _: attention(64, causal=True),
     "attention-128": lambda _: attention(causal=True),
     "attention-256": lambda _: attention(256, causal=True),
@@ -81,6 +110,8 @@ ONLY = {
         "attention-generation": lambda _: attention(heads=(4, 1), queries=1, deterministic=True),
         "attention-ranges": lambda _: attention(key_range=(BOUNDS, BOUNDS), sinks=empty(2), window=(900, 0)),
         "attention-in-turns": lambda _: attention(causal=True, deterministic=True),
+        "attention-self-bias": lambda _: attention(self_bias=1.0, causal=True),
+        "loss-options": lambda _: loss(tw.linear_cross_entropy, bias=empty(50257), softcap=30.0, scale=0.5),
         "sparse-64": lambda _: sparse(64),
         "attention-packed": lambda _: packed(),
     },

@@ -92,9 +92,13 @@ def check_length(name: str, length: int) -> None:
         raise ValueError(f"{name} is {length}, and the limit is 2^29")
 
 
+def may_read(values: Tensor) -> bool:
+    """Values are checked only on the CPU or when asked to. Do it inside an operation, where nothing traces."""
+    return values.is_cpu or os.environ.get("TILEWRIGHT_CHECK") == "1"
+
+
 def check_offsets(name: str, offsets: Tensor, total: int) -> None:
-    """Reads the values, and so only on the CPU or when asked to. Call it inside an operation, where nothing traces."""
-    if offsets.is_cpu or os.environ.get("TILEWRIGHT_CHECK") == "1":
+    if may_read(offsets):
         values = offsets.tolist()
         if values[0] != 0:
             raise ValueError(f"{name} must start at 0, got {values[0]}")

@@ -2,5 +2,6 @@
 
 from tilewright.nn.linear import ActivatedLinear, GatedMLP, Linear
 from tilewright.nn.moe import MoE
+from tilewright.nn.norm import RMSNorm
 
-__all__ = ["ActivatedLinear", "GatedMLP", "Linear", "MoE"]
+__all__ = ["ActivatedLinear", "GatedMLP", "Linear", "MoE", "RMSNorm"]

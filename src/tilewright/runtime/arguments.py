@@ -110,3 +110,8 @@ def without_broadcast(tensor: torch.Tensor, axes: int | None = None) -> torch.Te
         if tensor.stride(axis) == 0 and tensor.shape[axis] > 1:
             tensor = tensor.narrow(axis, 0, 1)
     return tensor
+
+
+def scalar(value: float, dtype: torch.dtype) -> float:
+    """As wide as the sums of `dtype`."""
+    return Double(value) if dtype == torch.float64 else float(value)

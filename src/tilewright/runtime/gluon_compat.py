@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
-__all__ = ["as_blocks", "async_load", "barrier", "builtin", "tma_load", "tma_store"]
+__all__ = ["as_blocks", "async_load", "barrier", "builtin", "tma_add", "tma_load", "tma_store"]
 
 
 def _first(owner: Any, *names: str) -> Any:
@@ -20,6 +21,16 @@ tma_load = _first(tma, "async_load", "async_copy_global_to_shared")
 tma_store = _first(tma, "async_store", "async_copy_shared_to_global")
 async_load = _first(async_copy, "async_load", "async_copy_global_to_shared")  # cp.async
 _reinterpret = _first(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
+
+
+@builtin
+def _tma_add(tiles: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
+    """Before Triton 3.8, only the compiler's builder has it."""
+    indices = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, tiles.handle, indices, source.handle)
+
+
+tma_add = getattr(tma, "async_atomic_add", _tma_add)
 
 
 @gluon.jit

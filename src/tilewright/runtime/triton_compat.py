@@ -49,7 +49,7 @@ def given(value: T | None) -> TypeGuard[T]:
 
 def count_of(items: tuple[Any, ...]) -> int:
     """`len(items)`, which fails likewise."""
-    return triton.language.constexpr(len(items))
+    return len(items) if triton.knobs.runtime.interpret else triton.language.constexpr(len(items))
 
 
 given.__triton_builtin__ = count_of.__triton_builtin__ = True  # type: ignore[attr-defined]

@@ -13,8 +13,8 @@ from tilewright.verify.rule import Outcome
 
 Inputs = dict[str, Any]
 TYPE_OPTIONS = ("precision", "out_dtype")
-CONSTANTS = ("alibi_slopes",)
-OPERANDS = ("q", "k", "v")  # what is rounded to the narrowest type on the way to an LSE
+CONSTANTS = ("alibi_slopes", "cos", "sin")
+OPERANDS = ("q", "k", "v", "x", "weight")  # what is rounded to the narrowest type on the way to an LSE or a loss
 
 
 class Maker:
@@ -52,7 +52,10 @@ class Case:
 
 
 def differentiated(function: Callable[..., Any], inputs: Inputs, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
-    """The results, and each float input's gradient, with the float inputs first converted to `dtype`."""
+    """The results, and each float input's gradient, with the float inputs first converted to `dtype`.
+
+    `function` may name its results, in a dictionary.
+    """
     leaves = {
         name: x.detach().to(dtype or x.dtype).requires_grad_(name not in CONSTANTS)
         for name, x in inputs.items()
@@ -61,8 +64,10 @@ def differentiated(function: Callable[..., Any], inputs: Inputs, dtype: torch.dt
     with torch.random.fork_rng([x.device.index for x in leaves.values() if x.is_cuda][:1]):
         torch.manual_seed(1)
         returned = function(**(inputs | leaves))
-    results = dict(zip(("out", "lse"), returned if isinstance(returned, tuple) else (returned,), strict=False))
-    make = Maker(torch.bfloat16, results["out"].device)
+    results = returned
+    if not isinstance(returned, dict):
+        results = dict(zip(("out", "lse"), returned if isinstance(returned, tuple) else (returned,), strict=False))
+    make = Maker(torch.bfloat16, next(iter(results.values())).device)
     make.generator.manual_seed(2)
     incoming = [make(*result.shape).to(result.dtype) for result in results.values()]  # exact in every type
     wanted = {name: x for name, x in leaves.items() if x.requires_grad}

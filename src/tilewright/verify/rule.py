@@ -34,7 +34,7 @@ class Error(NamedTuple):
 
 def is_never_rounded(name: str, narrowest: torch.dtype) -> bool:
     """Its yardstick is then computed in float32."""
-    return name in ("lse", "loss") and narrowest.itemsize == 2
+    return name in ("lse", "loss", "log_prob", "entropy") and narrowest.itemsize == 2
 
 
 def errors(name: str, outcomes: Sequence[Outcome], narrowest: torch.dtype) -> Iterator[Error]:

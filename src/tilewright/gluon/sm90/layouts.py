@@ -67,3 +67,21 @@ def halves(values: gl.tensor) -> gl.tuple:
     HALF: gl.constexpr = values.shape[1] // 2
     left, right = values.reshape([values.shape[0], 2, HALF]).permute(0, 2, 1).split()
     return gl.convert_layout(left, mma_layout(HALF), True), gl.convert_layout(right, mma_layout(HALF), True)
+
+
+@gluon.jit
+def packed(values: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Rounded, two to a register. Carried round a loop as a tensor of `DTYPE`, they make ptxas serialize wgmma."""
+    PACK: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    even, odd = values.reshape([values.shape[0], values.shape[1] // 2, 2]).split()
+    return gl.inline_asm_elementwise(PACK, "=r,r,r", [even, odd], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def unpacked(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    COLUMNS: gl.constexpr = 2 * pairs.shape[1]
+    even, odd = gl.inline_asm_elementwise(
+        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (gl.int16, gl.int16), is_pure=False, pack=1
+    )
+    values = gl.join(even, odd).reshape([pairs.shape[0], COLUMNS]).to(DTYPE, bitcast=True)
+    return gl.convert_layout(values, mma_layout(COLUMNS), True)

@@ -1,4 +1,4 @@
-"""Gives a program's warps their roles, and lets warpgroups take turns."""
+"""Gives a program's warps their roles, and has the named barriers that warpgroups ping-pong on."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def follow_previous_kernel() -> None:
 @builtin
 def specialize(
     consume: Any,
-    load: Any,
+    produce: Any,
     arguments: Any,
     consumers: Any,
     producer_warps: Any,
@@ -33,14 +33,14 @@ def specialize(
     _semantic: Any = None,
     _generator: Any = None,
 ) -> None:
-    """Run `consume(*arguments, WHO)` on each of `consumers` warpgroups, and `load(*arguments)` beside them.
+    """Run `consume(*arguments, WHO)` on each of `consumers` warpgroups, and `produce(*arguments)` beside them.
 
     With `assist(*arguments, WHO)`, each consumer gets a warp as its assistant, with as few registers as the producer.
     The consumers share the registers that the producer leaves. Launch with the options in `LAUNCH`.
     """
     others = int(consumers) - 1
     share = (512 - int(producer_registers)) // int(consumers) // 8 * 8
-    partitions = [(consume, (*arguments, gl.constexpr(who))) for who in range(int(consumers))] + [(load, arguments)]
+    partitions = [(consume, (*arguments, gl.constexpr(who))) for who in range(int(consumers))] + [(produce, arguments)]
     warps, registers = [4] * others + [producer_warps], [share] * others + [producer_registers]
     if getattr(assist, "value", assist) is not None:
         partitions += [(assist, given) for _, given in partitions[:-1]]
@@ -50,10 +50,10 @@ def specialize(
 
 @gluon.jit
 def sync(BARRIER: gl.constexpr, WARPS: gl.constexpr = 8) -> None:
-    """Wait until this many warps, by default one other warpgroup, have met or passed this named barrier."""
-    MEET: gl.constexpr = "barrier.sync $1, $2; mov.b32 $0, 0;"  # `bar.sync` would need all to wait at one instruction
+    """Wait until this many warps, by default two warpgroups, have synced or arrived on this named barrier."""
+    SYNC: gl.constexpr = "barrier.sync $1, $2; mov.b32 $0, 0;"  # `bar.sync` would need all to wait at one instruction
     operands = gl.to_tensor(FIRST_FREE_BARRIER + BARRIER), gl.to_tensor(32 * WARPS)
-    gl.inline_asm_elementwise(MEET, "=r,r,r", operands, gl.int32, is_pure=False, pack=1)
+    gl.inline_asm_elementwise(SYNC, "=r,r,r", operands, gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -70,6 +70,6 @@ def ping_pong_wait(WHO: gl.constexpr, CONSUMERS: gl.constexpr) -> None:
 
 @gluon.jit
 def ping_pong_pass(WHO: gl.constexpr, CONSUMERS: gl.constexpr) -> None:
-    """Turns go round in order. The last consumer starts them off by ending a turn that it never took."""
+    """Hand the tensor cores to the next consumer. The last one starts the round by passing without having waited."""
     if CONSUMERS > 1:
         arrive((WHO + 1) % CONSUMERS)

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from tilewright.gluon.sm90.pipeline import matrix
-from tilewright.runtime.gluon_compat import as_blocks, barrier, tma_store
+from tilewright.runtime.gluon_compat import as_blocks, barrier, tma_add, tma_store
 
 
 @gluon.jit
@@ -21,8 +21,9 @@ def store_staged(
     values: gl.tensor,
     staging: gl.shared_memory_descriptor,
     NTH: gl.constexpr,
+    ADD: gl.constexpr = False,
 ) -> None:
-    """Start storing `values`. `NTH` counts the calls since the last `drain_stores`."""
+    """Start storing `values`, or adding them to what is there. `NTH` counts the calls since the last `drain_stores`."""
     buffer = staging.index(NTH % staging.shape[0])
     values = values.to(tiles.dtype)
     tma.store_wait(staging.shape[0] - 1)
@@ -30,7 +31,10 @@ def store_staged(
     matrix(buffer).store(values)
     fence_async_shared()
     barrier()
-    tma_store(tiles, coordinates, buffer)
+    if ADD:
+        tma_add(tiles, coordinates, buffer)
+    else:
+        tma_store(tiles, coordinates, buffer)
 
 
 @gluon.jit

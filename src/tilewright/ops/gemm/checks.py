@@ -1,5 +1,7 @@
 """The checks that the dense, grouped and MoE interfaces share."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -38,6 +40,11 @@ def width_before(activation: str | None, width: int) -> int:
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])  # noqa: C419
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """A matrix whose rows are the last axis."""
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1] if x.ndim else 1)
 
 
 def with_axes(rows: Tensor, leading: tuple[int, ...]) -> Tensor:

@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from tilewright.ops.attention.kernels.scheduler import Sequence
 from tilewright.ops.attention.problem import Options
-from tilewright.runtime.arguments import Double, Strided
+from tilewright.runtime.arguments import Strided, scalar
 from tilewright.runtime.types import Int
 
 
@@ -25,7 +24,7 @@ class Block(NamedTuple):
 
 def number(value: float, options: Options) -> float:
     """As a kernel's argument, in the type of the scores."""
-    return Double(value) if options.tile == torch.float64 else float(value)
+    return scalar(value, options.tile)
 
 
 @triton.jit

@@ -12,7 +12,8 @@ Barriers, one pair for each stage
 Shared memory
     16 KB for each consumer to stage its results, and as many stages of A and B as fit: four at 128 x 256.
 
-The producer runs on into the next work tile while the consumers are in their epilogue.
+The producer runs on into the next work tile while the consumers are in their epilogue, and the consumers leave most of
+their stores until they are in it too: see `deferred`.
 """
 
 from typing import NamedTuple
@@ -30,10 +31,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from tilewright.gluon.sm90 import layouts, pipeline, roles
 from tilewright.gluon.sm90.pipeline import Pipeline
 from tilewright.gluon.sm90.store import drain_stores
-from tilewright.ops.gemm.hopper import memory
+from tilewright.ops.gemm.hopper import deferred, memory
 from tilewright.ops.gemm.hopper.memory import Context
 from tilewright.ops.gemm.hopper.operands import Source
-from tilewright.ops.gemm.kernels.epilogues import Epilogue, Place
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Place, finish_now
 from tilewright.ops.gemm.kernels.schedulers import Scheduler
 from tilewright.runtime.gluon_compat import barrier
 from tilewright.runtime.types import SharedTile
@@ -113,28 +114,46 @@ def consume(
 ) -> None:
     ROWS: gl.constexpr = CONFIG.rows // CONFIG.consumers
     stages, step, consumer, row, column = buffers.stages, 0, WHO, WHO * ROWS, 0
+    held = deferred.nothing(epilogue, CONFIG) if CONFIG.defers else 0
     for item in range(gl.program_id(0), work.item_count(work, CONFIG), gl.num_programs(0)):
         tile = work.tile_at(work, item, CONFIG)
+        context = Context(buffers.staging[WHO], stages, step + tile.steps, consumer)
         if WHO == 0 or epilogue.whole_tiles or tile.row + row < tile.row_end:
-            chunks = layouts.column_chunks(accumulate(stages, step, tile.steps, WHO * ROWS, ROWS, CONFIG), CONFIG.chunk)
+            total = accumulate(step, tile.steps, epilogue, held, context, WHO * ROWS, CONFIG)
+            chunks = layouts.column_chunks(total, CONFIG.chunk)
             rows, columns = row + layouts.row_indices(ROWS, CONFIG.chunk), layouts.column_indices(CONFIG.chunk)
-            context = Context(buffers.staging[WHO], stages, step + tile.steps, consumer)
+            within = Place(tile, row, column, rows, columns, work.n)
             drain_stores()
-            epilogue.finish(epilogue, chunks, item, Place(tile, row, column, rows, columns, work.n), context, CONFIG)
+            if CONFIG.defers:
+                held = deferred.hold(epilogue, epilogue.finish(epilogue, chunks, item, within, context, CONFIG), within)
+            else:
+                finish_now(epilogue, chunks, item, within, context, CONFIG)
         else:  # no rows here, so the other consumer has the tensor cores to itself
             for i in range(tile.steps + CONFIG.epilogue_steps):
                 pipeline.wait(stages, step + i)
                 barrier()
                 pipeline.release(stages, step + i)
         step += tile.steps + CONFIG.epilogue_steps
+    if CONFIG.defers:
+        deferred.store_due(epilogue, held, 0, 1, Context(buffers.staging[WHO], stages, step, consumer), CONFIG)
     drain_stores()
 
 
 @gluon.jit
 def accumulate(
-    stages: Pipeline, first: gl.tensor, steps: gl.tensor, ROW: gl.constexpr, ROWS: gl.constexpr, CONFIG: gl.constexpr
+    first: gl.tensor,
+    steps: gl.tensor,
+    epilogue: Epilogue,
+    held: deferred.Held,
+    context: Context,
+    ROW: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> gl.tensor:
-    total = warpgroup_mma_init(layouts.zeros(ROWS, CONFIG.columns))
+    """One work tile's sums. The last one's late chunks are stored meanwhile."""
+    ROWS: gl.constexpr = CONFIG.rows // CONFIG.consumers
+    if CONFIG.defers and steps == 0:
+        deferred.store_due(epilogue, held, 0, 1, context, CONFIG)
+    stages, total = context.stages, warpgroup_mma_init(layouts.zeros(ROWS, CONFIG.columns))
     for step in range(first, first + steps):
         a, b = pipeline.acquire(stages, step)
         left = a.slice(ROW, ROWS, dim=1).permute((1, 0)) if CONFIG.a_transposed else a.slice(ROW, ROWS)
@@ -142,6 +161,8 @@ def accumulate(
         total = warpgroup_mma(left, right, total, is_async=True)
         total = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(total,)))
         pipeline.release(stages, step - 1, step > first)
+        if CONFIG.defers:
+            deferred.store_due(epilogue, held, step - first, steps, context, CONFIG)
     result = warpgroup_mma_wait(0, deps=(total,))
     pipeline.release(stages, first + steps - 1, steps > 0)
     return result

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tilewright.core.checks import HALVES
 from tilewright.gluon.sm90 import descriptors, roles
+from tilewright.ops.gemm.hopper import deferred
 from tilewright.ops.gemm.hopper.kernel import gemm_kernel
 from tilewright.ops.gemm.hopper.memory import ThroughTma
-from tilewright.ops.gemm.hopper.operands import Source, gathered, tiled
+from tilewright.ops.gemm.hopper.operands import Source, gathered, paired, tiled
 from tilewright.ops.gemm.kernels import assembly, choice
 from tilewright.ops.gemm.kernels.choice import Tiling
 from tilewright.ops.gemm.kernels.epilogues import Epilogue
@@ -43,6 +44,7 @@ class HopperConfig(Config):
     staging: int  # buffers for each consumer, through which its stores rotate
     by_threads: bool = False  # whether either operand is
     epilogue_steps: int = 0  # of the pipeline, after each work tile's own
+    defers: bool = False  # whether late chunks are held
 
 
 def why_not(dtype: torch.dtype, block: int = 0) -> str | None:
@@ -80,7 +82,8 @@ def multiply(plan: Plan, product: Product, only: Tiling | None = None) -> Epilog
 
     def main_loop(work: Scheduler, epilogue: Epilogue) -> None:
         steps = config.columns // 64 if epilogue.prefetched and epilogue.prefetched.tiles else 0
-        whole = dataclasses.replace(config, by_threads=a.by_threads or b.by_threads, epilogue_steps=steps)
+        by_threads, defers = a.by_threads or b.by_threads, deferred.is_possible(epilogue)
+        whole = dataclasses.replace(config, by_threads=by_threads, epilogue_steps=steps, defers=defers)
         plan.launch(gemm_kernel, smaller(work.items, plan.target.sms), a, b, epilogue, work, whole, **roles.LAUNCH)
 
     return assembly.launch(plan, product, tiling, split, config, memory_for, main_loop)
@@ -103,10 +106,11 @@ def loadable(plan: Plan, product: Product) -> Product:
     )
     a_transposed = ragged == "k" or (not ragged and column_major(a))
     b_transposed = ragged != "k" and (column_major(b) or (product.finish.halves == 2 and product.n % 8 != 0))
+    right = loadable_operand(plan, Operand(b, product.b.gather), b_transposed, product.m)
+    if product.b.second is not None:
+        right = right._replace(second=loadable_operand(plan, Operand(product.b.second), b_transposed, 0).matrix)
     return dataclasses.replace(
-        product,
-        a=loadable_operand(plan, Operand(a, product.a.gather), a_transposed, b.shape[3]),
-        b=loadable_operand(plan, Operand(b, product.b.gather), b_transposed, product.m),
+        product, a=loadable_operand(plan, Operand(a, product.a.gather), a_transposed, b.shape[3]), b=right
     )
 
 
@@ -124,6 +128,8 @@ def loadable_operand(plan: Plan, operand: Operand, transposed: bool, uses: int) 
 
 def source(operand: Operand, transposed: bool, block: tuple[int, int], blocks: int, config: Config) -> Source:
     stored, box = (operand.matrix.mT, (block[1], block[0])) if transposed else (operand.matrix, block)
-    return (
-        tiled.source(stored, box, blocks, config) if operand.gather is None else gathered.source(stored, operand.gather)
-    )
+    if operand.gather is not None:
+        return gathered.source(stored, operand.gather)
+    if operand.second is not None:
+        return paired.source(stored, operand.second.mT if transposed else operand.second, box, blocks, config)
+    return tiled.source(stored, box, blocks, config)

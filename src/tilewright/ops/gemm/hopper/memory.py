@@ -39,6 +39,11 @@ class ThroughTma(Memory):
             return direct._replace(store=store, tiles=descriptors.describe_bounded(tensor[0, 0], self.box))
         return direct._replace(store=store, tiles=descriptors.describe(tensor, self.box))
 
+    def adder(self, tensor: Tensor) -> Output | None:
+        """A narrower sum would be rounded twice."""
+        output = self.output(tensor)
+        return output._replace(adds=True) if output.tiles is not None and tensor.element_size() == 4 else None
+
     def prefetched(self, parts: tuple[Tensor, ...]) -> Prefetched:
         if not all(descriptors.describable(part[0, 0]) for part in parts):
             return super().prefetched(parts)
@@ -53,7 +58,7 @@ def store(
         coordinates = descriptors.bounded((), place.row, place.tile.row_end, place.column)
     else:
         coordinates = place.tile.outer, place.tile.inner, place.row, place.column
-    store_staged(output.tiles, coordinates, values, context.staging, NTH)
+    store_staged(output.tiles, coordinates, values, context.staging, NTH, output.adds)
 
 
 @gluon.jit

@@ -11,13 +11,14 @@ from torch import Tensor
 from tilewright.core import extras
 from tilewright.ops.gemm.kernels import rowwise
 from tilewright.ops.gemm.kernels.choice import Tiling
-from tilewright.ops.gemm.kernels.epilogues import Epilogue
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Finish
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
 from tilewright.ops.gemm.kernels.product import Operand, Product, as_4d
 from tilewright.ops.gemm.kernels.schedulers.dense import Dense
 from tilewright.ops.gemm.kernels.schedulers.ragged_k import RaggedK
 from tilewright.ops.gemm.kernels.schedulers.ragged_rows import RaggedRows
 from tilewright.ops.gemm.problem import (
+    GATES,
     Activated,
     Grouped,
     Options,
@@ -53,13 +54,9 @@ class Gemm:
         if not out.numel():
             return out, pre
         a, b = (cast(plan, x, options.dtype) for x in (t.a, right_factor(t, options)))
-        steps = {
-            "bias": None if t.bias is None else as_4d(t.bias),
-            "keep": pre,
-            "activation": options.activation or None,
-        }
+        steps = {"bias": None if t.bias is None else as_4d(t.bias), "activation": options.activation or None}
         steps |= extras.named(t, options)
-        matrices = {"a": a.expand((*shape[:-2], *a.shape[-2:])), "out": out} | ({} if pre is None else {"keep": pre})
+        matrices = {"a": a.expand((*shape[:-2], *a.shape[-2:])), "out": out} | ({} if pre is None else {"pre": pre})
         matrices |= {
             name: x.expand(out.shape) for name, x in zip(options.extra_names.split(), t.extras or (), strict=False)
         }
@@ -68,7 +65,8 @@ class Gemm:
         matrices["b"] = b.expand((*matrices["out"].shape[:-2], *b.shape[-2:]))
         for part in _with_two_batch_axes(matrices):
             left, right, result = (part.pop(name) for name in ("a", "b", "out"))
-            finish = Elementwise(steps | part | {"accumulate": result if options.accumulate else None})
+            kept = part.pop("pre", None)
+            finish = Elementwise(steps | part | {"accumulate": result if options.accumulate else None}, kept)
             left, right = without_broadcast(left, 2), without_broadcast(right, 2)
             self.loop.multiply(
                 plan,
@@ -98,10 +96,39 @@ class Gemm:
         return out
 
     def activation_backward(self, plan: Plan, t: Activated, options: Options) -> Tensor:
-        return rowwise.activation_backward(plan, t.grad, t.pre, options.activation, options.dtype)
+        out, halves = plan.empty(t.pre.shape, options.dtype), 1 + (options.activation in GATES)
+        rowwise.activate(plan, t.pre.chunk(halves, 1), out.chunk(halves, 1), options.activation, t.grad)
+        return out
 
     def group_sum(self, plan: Plan, t: Grouped, options: Options) -> Tensor:
         return rowwise.group_sum(plan, t.x, t.offsets, options.out_dtype)
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """Dense products of matrices, for the families that are built on a main loop."""
+
+    loop: MainLoop
+    plan: Plan
+    tf32: bool
+
+    def __call__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        out: Tensor,
+        finish: Finish | None = None,
+        *,
+        second: Tensor | None = None,
+        split_k: int = 1,
+        padding: int = 0,
+    ) -> Epilogue | None:
+        """`Operand`, `Dense` and `Product` explain the options. An empty `out` takes no launch."""
+        if not out.numel():
+            return None
+        operands = Operand(as_4d(a)), Operand(as_4d(b), second=None if second is None else as_4d(second))
+        product = Product(*operands, as_4d(out), Dense(split_k=split_k), finish or Elementwise(), self.tf32, padding)
+        return self.loop.multiply(self.plan, product)
 
 
 def cast(plan: Plan, operand: Tensor, dtype: torch.dtype) -> Tensor:
@@ -119,7 +146,7 @@ def expert_weights(plan: Plan, weights: Tensor, dtype: torch.dtype) -> Operand:
 def expert_finish(bias: Tensor | None, pre: Tensor | None = None, activation: str = "") -> Elementwise:
     """For ragged rows, with a bias for each group."""
     bias, pre = None if bias is None else bias[None, :, None], None if pre is None else as_4d(pre)
-    return Elementwise({"bias": bias, "keep": pre, "activation": activation or None})
+    return Elementwise({"bias": bias, "activation": activation if activation or pre is not None else None}, pre)
 
 
 def _results(plan: Plan, out: Tensor | None, shape: tuple[int, ...], options: Options) -> tuple[Tensor, Tensor | None]:

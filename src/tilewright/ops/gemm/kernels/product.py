@@ -12,9 +12,16 @@ if TYPE_CHECKING:
     from tilewright.ops.gemm.kernels.schedulers.dense import Dense
 
 
+SEAM = 64  # every backend's step along K divides it
+
+
 class Operand(NamedTuple):
+    """A dense product's `b` may have a `second` matrix of the same shape. Before a gate, that is the second half of its
+    columns. Otherwise it meets the second half of `a`'s, which must start at a multiple of `SEAM`."""
+
     matrix: Tensor
     gather: Tensor | None = None  # index `i` of the schedule's ragged axis stands for `gather[i]`
+    second: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Product:
     schedule: "Dense"
     finish: "Finish"
     tf32: bool = False
+    padding: int = 0  # columns at the end of `out`, which may be written: TMA stores only whole 16 bytes
 
     @property
     def m(self) -> int:
@@ -34,7 +42,7 @@ class Product:
 
     @property
     def n(self) -> int:
-        return self.out.shape[3]
+        return self.out.shape[3] - self.padding
 
     @property
     def k(self) -> int:

@@ -1,4 +1,6 @@
-"""The parts of a backward pass that are not products. Both kernel backends use these."""
+"""The parts of a layer that are not products. Both kernel backends use these."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -6,43 +8,32 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.ops.common import ragged
+from tilewright.ops.common.elements import at, widened
 from tilewright.ops.common.ragged import Ragged
 from tilewright.ops.gemm.kernels import activations
 from tilewright.ops.gemm.kernels.activations import Activation
-from tilewright.runtime.arguments import Constant, Size, Strided, strided
+from tilewright.runtime.arguments import Constant, Size, Strided, optional, strided
 from tilewright.runtime.integers import cdiv, next_power_of_two
 from tilewright.runtime.plan import Plan
+from tilewright.runtime.triton_compat import given
 
 SUM_ROWS, SUM_COLUMNS = tl.constexpr(64), tl.constexpr(64)
 
 
-@triton.jit
-def widened(values: tl.tensor) -> tl.tensor:
-    """In the type that sums are kept in."""
-    if values.dtype != tl.float64:
-        values = values.to(tl.float32)
-    return values
-
-
-@triton.jit
-def at(matrix: Strided, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    return matrix.pointer + rows.to(tl.int64) * matrix.strides[0] + columns.to(tl.int64) * matrix.strides[1]
-
-
-def activation_backward(plan: Plan, grad: Tensor, pre: Tensor, activation: str, dtype: torch.dtype) -> Tensor:
-    (m, n), out = grad.shape, plan.empty(pre.shape, dtype)
+def activate(plan: Plan, pre: Sequence[Tensor], out: Sequence[Tensor], name: str, grad: Tensor | None = None) -> None:
+    """`pre` has a matrix for each half of a gate. With `grad`, `out` gets the gradient of each."""
+    m, n = pre[0].shape
     columns = min(max(next_power_of_two(n), 64), 512)
-    block = Constant(2048 // columns), Constant(columns)
-    arguments = strided(grad), strided(pre), strided(out), m, Size(n), Activation.named(activation, dtype), *block
-    plan.launch(activation_backward_kernel, cdiv(m, 2048 // columns) * cdiv(n, columns), *arguments)
-    return out
+    matrices = tuple(map(strided, pre)), optional(grad), tuple(map(strided, out))
+    constants = Activation.named(name, out[0].dtype), Constant(2048 // columns), Constant(columns)
+    plan.launch(activation_kernel, cdiv(m, 2048 // columns) * cdiv(n, columns), *matrices, m, Size(n), *constants)
 
 
 @triton.jit
-def activation_backward_kernel(
-    grad: Strided,
-    pre: Strided,
-    out: Strided,
+def activation_kernel(
+    pre: tl.tuple,
+    grad: Strided | None,
+    out: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     ACTIVATION: tl.constexpr,
@@ -52,14 +43,16 @@ def activation_backward_kernel(
     across = tl.cdiv(n, COLUMNS)
     rows = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (rows < m) & (columns < n)
-    halves = ()
-    for half in tl.static_range(ACTIVATION.halves):
-        halves += (widened(tl.load(at(pre, rows, half * n + columns), inside, other=0.0)),)
-    incoming = tl.load(at(grad, rows, columns), inside, other=0.0).to(halves[0].dtype)
-    _, grads = activations.differentiate(halves, incoming, ACTIVATION)
-    for half in tl.static_range(ACTIVATION.halves):
-        tl.store(at(out, rows, half * n + columns), grads[half].to(out.pointer.dtype.element_ty), inside)
+    inside, halves = (rows < m) & (columns < n), ()
+    for i in tl.static_range(ACTIVATION.halves):
+        halves += (widened(tl.load(at(pre[i], rows, columns), inside, other=0.0)),)
+    if given(grad):
+        incoming = tl.load(at(grad, rows, columns), inside, other=0.0).to(halves[0].dtype)
+        _, results = activations.differentiate(halves, incoming, ACTIVATION)
+    else:
+        results = (activations.activate(halves, ACTIVATION),)
+    for i in tl.static_range(len(results)):
+        tl.store(at(out[i], rows, columns), results[i].to(out[i].pointer.dtype.element_ty), inside)
 
 
 def group_sum(

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.ops.gemm.kernels.epilogues import Epilogue, Place
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Place, finish_now
 from tilewright.ops.gemm.kernels.schedulers import Scheduler, WorkTile
+from tilewright.runtime.triton_compat import given
 from tilewright.runtime.types import Int, Pointer
 
 
@@ -14,6 +15,13 @@ class Source(NamedTuple):
     pointer: Pointer
     strides: tuple[Int, ...]
     gather: Pointer
+
+
+class Second(NamedTuple):
+    """The other matrix of a `b` that is a pair."""
+
+    source: Source
+    rows: Int
 
 
 @triton.jit
@@ -34,7 +42,9 @@ def addresses(
 
 
 @triton.jit
-def gemm_kernel(a: Source, b: Source, epilogue: Epilogue, work: Scheduler, CONFIG: tl.constexpr) -> None:
+def gemm_kernel(
+    a: Source, b: Source, pair: Second | None, epilogue: Epilogue, work: Scheduler, CONFIG: tl.constexpr
+) -> None:
     SUM: tl.constexpr = tl.float64 if a.pointer.dtype.element_ty == tl.float64 else tl.float32
     item = tl.program_id(0)
     if item < work.item_count(work, CONFIG):
@@ -48,9 +58,17 @@ def gemm_kernel(a: Source, b: Source, epilogue: Epilogue, work: Scheduler, CONFI
             left = addresses(a, tile, work.a_at(work, tile, ks[None, :], CONFIG), rows, 0, CONFIG)
             left = tl.load(left, a_inside, other=0.0)
             right = addresses(b, tile, work.b_at(work, tile, ks[:, None], CONFIG), columns, 1, CONFIG)
+            if given(pair) and CONFIG.width == CONFIG.columns:
+                later = tile.k + step * CONFIG.block_k >= work.k // 2
+                ks -= tl.where(later, work.k // 2, 0)
+                other = addresses(pair.source, tile, work.b_at(work, tile, ks[:, None], CONFIG), columns, 1, CONFIG)
+                right, b_inside = tl.where(later, other, right), b_inside & (ks[:, None] < pair.rows)
             first = tl.dot(left, tl.load(right, b_inside, other=0.0), first, CONFIG.precision, out_dtype=SUM)
             if CONFIG.width < CONFIG.columns:
-                right += work.n * b.strides[3]
+                if given(pair):
+                    right = addresses(pair.source, tile, work.b_at(work, tile, ks[:, None], CONFIG), columns, 1, CONFIG)
+                else:
+                    right += work.n * b.strides[3]
                 second = tl.dot(left, tl.load(right, b_inside, other=0.0), second, CONFIG.precision, out_dtype=SUM)
         zero, chunks = 0, (first, second) if CONFIG.width < CONFIG.columns else (first,)
-        epilogue.finish(epilogue, chunks, item, Place(tile, zero, zero, rows, columns, work.n), None, CONFIG)
+        finish_now(epilogue, chunks, item, Place(tile, zero, zero, rows, columns, work.n), None, CONFIG)

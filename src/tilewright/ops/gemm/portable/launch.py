@@ -10,8 +10,8 @@ from tilewright.ops.gemm.kernels.choice import Tiling
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory
 from tilewright.ops.gemm.kernels.product import Config, Product
 from tilewright.ops.gemm.kernels.schedulers import Scheduler
-from tilewright.ops.gemm.portable.kernel import Source, gemm_kernel
-from tilewright.runtime.arguments import strided
+from tilewright.ops.gemm.portable.kernel import Second, Source, gemm_kernel
+from tilewright.runtime.arguments import Size, strided
 from tilewright.runtime.plan import Plan
 
 TILINGS = {  # by the operands' size in bytes
@@ -54,10 +54,12 @@ def multiply(plan: Plan, product: Product, only: Tiling | None = None) -> Epilog
         precision = "bf16x6"  # as accurate as float32 arithmetic, on the tensor cores
     config = TritonConfig(**assembly.common_config(product, tiling, block_k, stages), precision=precision)
     a, b = (Source(*strided(x.matrix), x.gather) for x in (product.a, product.b))
+    second = product.b.second
+    pair = None if second is None else Second(Source(*strided(second), None), Size(second.shape[2]))
     area = tiling.rows * tiling.columns
     warps = 8 if heavy or area * size >= 32768 else 4 if area > 1024 else 2
 
     def main_loop(work: Scheduler, epilogue: Epilogue) -> None:
-        plan.launch(gemm_kernel, work.items, a, b, epilogue, work, config, num_warps=warps, num_stages=stages)
+        plan.launch(gemm_kernel, work.items, a, b, pair, epilogue, work, config, num_warps=warps, num_stages=stages)
 
     return assembly.launch(plan, product, tiling, split, config, lambda out: Memory(), main_loop)

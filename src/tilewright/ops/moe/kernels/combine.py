@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
-from tilewright.ops.gemm.kernels.rowwise import at, widened
+from tilewright.ops.common.elements import at, widened
 from tilewright.runtime.arguments import Constant, Size, Strided, optional, strided
 from tilewright.runtime.integers import cdiv, next_power_of_two
 from tilewright.runtime.plan import Plan

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright.ops.gemm.kernels.rowwise import widened
+from tilewright.ops.common.elements import widened
 from tilewright.ops.moe.problem import Gate, Gated
 from tilewright.runtime.arguments import Double, Size
 from tilewright.runtime.integers import cdiv

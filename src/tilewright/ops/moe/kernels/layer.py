@@ -18,7 +18,7 @@ from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
 from tilewright.ops.gemm.kernels.product import Operand, Product, as_4d
 from tilewright.ops.gemm.kernels.schedulers.ragged_k import RaggedK
 from tilewright.ops.gemm.kernels.schedulers.ragged_rows import RaggedRows
-from tilewright.ops.gemm.problem import column_major
+from tilewright.ops.gemm.problem import GATES, column_major
 from tilewright.ops.moe.kernels import combine as combining
 from tilewright.ops.moe.kernels import gate as gating
 from tilewright.ops.moe.problem import Combined, Gate, Gated, Options, Tensors
@@ -46,7 +46,8 @@ class Layer:
         grads: list[Tensor | None] = [None] * 6
         products, slots = _Products(self.loop, plan, t, options.tf32), combining.slots_of(t.rows, t.weights, t.offsets)
         row_weights, pre_grad = combining.weights_by_row(plan, slots, t.x.dtype), plan.empty(t.pre.shape, t.x.dtype)
-        finish = ActivationBackward(options.activation, as_4d(t.pre), as_4d(pre_grad), row_weights)
+        halves = as_4d(pre_grad).chunk(1 + (options.activation in GATES), 3)
+        finish = ActivationBackward(options.activation, as_4d(t.pre), halves, row_weights)
         weighted, epilogue = products.by_rows(t.grad, t.tokens, t.down, t.down.shape[2], finish)
         if want_weights:
             row_dots = epilogue.state.row_dots

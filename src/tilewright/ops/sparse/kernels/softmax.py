@@ -10,10 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
-from tilewright.ops.gemm.kernels.rowwise import widened
+from tilewright.ops.common.elements import widened
 from tilewright.ops.sparse import tables
 from tilewright.ops.sparse.problem import Logits, Normalisation
-from tilewright.runtime.arguments import Double, Strided, optional, strided
+from tilewright.runtime.arguments import Strided, optional, scalar, strided
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.triton_compat import given
 from tilewright.runtime.types import Float, Int, Pointer
@@ -67,7 +67,7 @@ def _launch(plan: Plan, kernel: Any, t: Logits, options: Normalisation, *argumen
 
 
 def _scale(t: Logits, options: Normalisation) -> float:
-    return Double(options.scale) if t.values.dtype == torch.float64 else options.scale
+    return scalar(options.scale, t.values.dtype)
 
 
 def softmax(plan: Plan, t: Logits, options: Normalisation) -> Tensor:

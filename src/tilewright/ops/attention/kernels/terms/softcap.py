@@ -6,6 +6,7 @@ import triton.language as tl
 from tilewright.ops.attention.kernels.block import Block, number
 from tilewright.ops.attention.kernels.terms import Term
 from tilewright.ops.attention.problem import Options, Tensors, scale_of
+from tilewright.ops.common.elements import exact_tanh
 
 
 def term(cap: float, t: Tensors, options: Options) -> Term:
@@ -29,7 +30,4 @@ def tanh(x: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
     if CONFIG.half_precision:
         return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:
-        y = -2 * tl.abs(x)
-        power = tl.exp(y)
-        less_one = tl.where(y < -0.5, power - 1, tl.where(power == 1, y, (power - 1) * y / tl.log(power)))  # Kahan's
-        return tl.where(x < 0, less_one, -less_one) / (2 + less_one)
+        return exact_tanh(x)

@@ -3,6 +3,9 @@
 It arrives as a tuple of column chunks, so that a heavy epilogue works on a few registers at a time. Each epilogue has a
 host half, a `Finish`, and a device half, the function that it puts into an `Epilogue`. Most products use `elementwise`,
 a chain of the small steps that are the other files here.
+
+An epilogue may return the chunks of some outputs, the *late* ones, instead of storing them. A main loop may then
+store those under the next work tile's products.
 """
 
 from dataclasses import dataclass
@@ -16,6 +19,7 @@ from tilewright.ops.gemm.kernels.product import Config, Product
 from tilewright.ops.gemm.kernels.schedulers import WorkTile
 from tilewright.runtime.arguments import Strided, strided
 from tilewright.runtime.plan import Plan
+from tilewright.runtime.triton_compat import count_of, given
 from tilewright.runtime.types import Function, Int, Pointer, State, TensorMap
 
 
@@ -29,6 +33,7 @@ class Output(NamedTuple):
     strides: tuple[Int, ...]
     store: Function
     tiles: TensorMap = None  # where TMA stores it
+    adds: bool = False  # whether `store` adds to what is there
 
 
 class Prefetched(NamedTuple):
@@ -45,6 +50,7 @@ class Epilogue(NamedTuple):
     finish: Function  # takes `(epilogue, chunks, item, within, context, CONFIG)`; `within` is relative to the tile
     prefetched: Prefetched | None = None
     whole_tiles: bool = False  # it must run even where a tile has no rows
+    late: tuple[Output, ...] | None = None  # `finish` returns a chunk of each in turn, and then stores at most `out`
 
 
 class Place(NamedTuple):
@@ -64,6 +70,10 @@ class Memory:
 
     def output(self, tensor: Tensor) -> Output:
         return Output(*strided(tensor), store_directly)
+
+    def adder(self, tensor: Tensor) -> Output | None:
+        """An output that adds to the tensor without reading it, if there can be one."""
+        return None
 
     def prefetched(self, parts: tuple[Tensor, ...]) -> Prefetched:
         return Prefetched(tuple(map(strided, parts)), recall_directly)
@@ -124,3 +134,26 @@ def absolute(within: Place) -> Place:
 def chunk_place(first: Place, CHUNK: tl.constexpr) -> Place:
     SHIFT: tl.constexpr = CHUNK * first.columns.shape[1]
     return Place(first.tile, first.row, first.column + SHIFT, first.rows, first.columns + SHIFT, first.column_end)
+
+
+@triton.jit
+def store_late(
+    late: tl.tuple, values: tl.tensor, first: Place, context: tl.tuple, INDEX: tl.constexpr, CONFIG: tl.constexpr
+) -> None:
+    """Stores the `INDEX`-th of the chunks that `finish` returned."""
+    WHICH: tl.constexpr = INDEX % count_of(late)
+    NTH: tl.constexpr = CONFIG.width // first.columns.shape[1] + INDEX  # after those of `out`
+    late[WHICH].store(late[WHICH], chunk_place(first, INDEX // count_of(late)), values, context, NTH, CONFIG)
+
+
+@triton.jit
+def finish_now(
+    epilogue: Epilogue, chunks: tl.tuple, item: tl.tensor, within: Place, context: tl.tuple, CONFIG: tl.constexpr
+) -> None:
+    """The whole epilogue, with its late stores."""
+    if given(epilogue.late):
+        late = epilogue.finish(epilogue, chunks, item, within, context, CONFIG)
+        for i in tl.static_range(len(late)):
+            store_late(epilogue.late, late[i], absolute(within), context, i, CONFIG)
+    else:
+        epilogue.finish(epilogue, chunks, item, within, context, CONFIG)

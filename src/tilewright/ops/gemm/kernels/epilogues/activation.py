@@ -5,17 +5,15 @@ import triton.language as tl
 
 from tilewright.ops.gemm.kernels import activations
 from tilewright.ops.gemm.kernels.activations import Activation
-from tilewright.ops.gemm.kernels.epilogues import Memory, Place
+from tilewright.ops.gemm.kernels.epilogues import Place
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Step
 from tilewright.ops.gemm.kernels.product import Product
 
 
-def step(name: str, product: Product, memory: Memory) -> Step:
+def step(name: str, product: Product) -> Step:
     return Step(Activation.named(name, product.out.dtype), apply, keeps_zeros=name != "sigmoid")
 
 
 @triton.jit
-def apply(
-    ACTIVATION: tl.constexpr, values: tl.tuple, place: Place, context: tl.tuple, NTH: tl.constexpr, CONFIG: tl.constexpr
-) -> tl.tuple:
+def apply(ACTIVATION: tl.constexpr, values: tl.tuple, place: Place) -> tl.tuple:
     return (activations.activate(values, ACTIVATION),)

@@ -1,8 +1,10 @@
 """Runs an activation backwards, as SonicMoE does for an expert: `sums * row_weights` is the gradient of its result.
 
-`pre_grad` gets the gradient of `pre`, and the product's `out` gets `activation(pre) * row_weights`.
+`pre_grad` gets the gradient of `pre`, and the product's `out` gets `activation(pre) * row_weights`. A dense layer has
+no `row_weights`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -17,13 +19,13 @@ from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Output, Plac
 from tilewright.ops.gemm.kernels.product import Config, Product
 from tilewright.runtime.integers import cdiv
 from tilewright.runtime.plan import Plan
-from tilewright.runtime.triton_compat import count_of
+from tilewright.runtime.triton_compat import count_of, given
 from tilewright.runtime.types import Int, Pointer
 
 
 class Gradients(NamedTuple):
     activation: Activation
-    pre_grad: tuple[Output, ...]  # one for each half of a gate
+    pre_grad: tuple[Output, ...]
     row_weights: Pointer
     row_dots: Pointer  # [column tiles, rows] each tile's share of the gradient of `row_weights`
     rows: Int
@@ -33,16 +35,17 @@ class Gradients(NamedTuple):
 class ActivationBackward:
     activation: str
     pre: Tensor
-    pre_grad: Tensor
-    row_weights: Tensor
+    pre_grad: Sequence[Tensor]  # one for each half of a gate
+    row_weights: Tensor | None = None
 
     halves: ClassVar[int] = 1
     heavy: ClassVar[bool] = True  # it holds five tiles
 
     def epilogue(self, plan: Plan, product: Product, config: Config, memory: Memory) -> Epilogue:
         activation = Activation.named(self.activation, product.out.dtype)
-        row_dots = plan.empty([cdiv(product.n, config.width), product.m], sum_type(product.out.dtype))
-        pre_grad = tuple(map(memory.output, self.pre_grad.chunk(activation.halves, 3)))
+        shape = cdiv(product.n, config.width), product.m
+        row_dots = None if self.row_weights is None else plan.empty(shape, sum_type(product.out.dtype))
+        pre_grad = tuple(map(memory.output, self.pre_grad))
         state = Gradients(activation, pre_grad, self.row_weights, row_dots, product.m)
         pre = memory.prefetched(tuple(self.pre.chunk(activation.halves, 3)))
         return Epilogue(memory.output(product.out), state, finish, pre)
@@ -68,17 +71,21 @@ def through_activation(
     DTYPE: tl.constexpr = chunks[0].dtype
     HALVES: tl.constexpr = count_of(state.pre_grad)
     inside = first.rows < first.tile.row_end
-    weights = tl.load(state.row_weights + first.rows, inside, other=0.0).to(DTYPE)
+    weights = 1.0
+    if given(state.row_weights):
+        weights = tl.load(state.row_weights + first.rows, inside, other=0.0).to(DTYPE)
     dots = first.rows.to(DTYPE) * 0
     for i in tl.static_range(len(chunks)):
         place = chunk_place(first, i)
         kept = pre.recall(pre, place, context, i, CONFIG)
         widened = (kept[0].to(DTYPE), kept[HALVES - 1].to(DTYPE))
         value, grads = activations.differentiate(widened, chunks[i] * weights, state.activation)
-        dots += tl.sum(chunks[i] * value, 1)[:, None]
+        if given(state.row_dots):
+            dots += tl.sum(chunks[i] * value, 1)[:, None]
         for half in tl.static_range(HALVES):
             state.pre_grad[half].store(
                 state.pre_grad[half], place, grads[half], context, i * (HALVES + 1) + half, CONFIG
             )
         out.store(out, place, value * weights, context, i * (HALVES + 1) + HALVES, CONFIG)
-    tl.store(state.row_dots + (first.column // CONFIG.width).to(tl.int64) * state.rows + first.rows, dots, inside)
+    if given(state.row_dots):
+        tl.store(state.row_dots + (first.column // CONFIG.width).to(tl.int64) * state.rows + first.rows, dots, inside)

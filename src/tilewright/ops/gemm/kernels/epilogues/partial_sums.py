@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
-from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Place, chunk_place
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Place, chunk_place, finish_now
 from tilewright.ops.gemm.kernels.product import Config, Product
 from tilewright.ops.gemm.kernels.schedulers import Scheduler, WorkTile, dense, split_k
 from tilewright.runtime.arguments import Constant
@@ -58,4 +58,4 @@ def add_parts_kernel(
         chunks += (total,)
     zero = 0
     within = Place(dense.tile_at(work, index, CONFIG), row, zero, rows, columns, work.n)
-    epilogue.finish(epilogue, chunks, index, within, None, CONFIG)
+    finish_now(epilogue, chunks, index, within, None, CONFIG)

@@ -1,0 +1,79 @@
+"""The epilogue that turns a tile of logits, computed again, into their gradient."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Place, absolute
+from tilewright.ops.gemm.kernels.product import Config, Product
+from tilewright.ops.loss.kernels.logits import Head, exp, logits, relative, targets, through_softcap
+from tilewright.ops.loss.kernels.statistics import NOTHING
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.triton_compat import given
+from tilewright.runtime.types import Pointer
+
+
+class Incoming(NamedTuple):
+    """For each token: two of its statistics, and the gradients of those that have one."""
+
+    shift: Pointer
+    log_total: Pointer
+    entropy: Pointer
+    log_prob_grad: Pointer
+    lse_grad: Pointer
+    mean_grad: Pointer
+    entropy_grad: Pointer
+
+
+@dataclass(frozen=True)
+class Differentiate:
+    head: Head
+    incoming: Incoming
+
+    halves: ClassVar[int] = 1
+    heavy: ClassVar[bool] = False
+
+    def epilogue(self, plan: Plan, product: Product, config: Config, memory: Memory) -> Epilogue:
+        out = memory.output(product.out)
+        return Epilogue(out, (self.head, self.incoming), finish, late=(out,))
+
+
+@triton.jit
+def finish(
+    epilogue: Epilogue, chunks: tl.tuple, item: tl.tensor, within: Place, context: tl.tuple, CONFIG: tl.constexpr
+) -> tl.tuple:
+    return differentiate(epilogue.state[0], epilogue.state[1], chunks, within)
+
+
+@triton.jit
+def differentiate(head: Head, incoming: Incoming, chunks: tl.tuple, within: Place) -> tl.tuple:
+    """`p * (base + slope * log p) + at_target + everywhere`."""
+    rows, grads = absolute(within).rows, ()
+    target, live = targets(head, rows, rows < within.tile.row_end)
+    shift, log_total = of_rows(incoming.shift, rows, live), of_rows(incoming.log_total, rows, live)
+    at_target, spread = of_rows(incoming.log_prob_grad, rows, live), of_rows(incoming.mean_grad, rows, live)
+    slope = -of_rows(incoming.entropy_grad, rows, live)
+    base = of_rows(incoming.lse_grad, rows, live) - at_target - spread + slope * of_rows(incoming.entropy, rows, live)
+    for i in tl.static_range(len(chunks)):
+        values = logits(head, chunks[i], within, i)
+        log_probs = values - shift - log_total
+        probs = exp(log_probs)
+        grad = probs * base + tl.where(within.columns == relative(target, within, i), at_target, 0.0)
+        if given(incoming.entropy_grad):
+            grad += probs * tl.maximum(log_probs, NOTHING) * slope
+        if given(incoming.mean_grad):
+            grad += spread / head.size
+        if given(head.scale):
+            grad *= head.scale
+        grads += (tl.where(live, through_softcap(head, grad, values), 0.0),)
+    return grads
+
+
+@triton.jit
+def of_rows(vector: tl.tensor | None, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
+    if given(vector):
+        return tl.load(vector + rows, live, other=0.0)
+    else:
+        return rows * 0

@@ -1,0 +1,108 @@
+"""The kernels that prepare the operands of the gradients' products, and that scale their results."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright.ops.common.elements import at, widened
+from tilewright.ops.loss.kernels.logits import Head, exp, targets, through_softcap
+from tilewright.ops.loss.kernels.statistics import Merged, Partials, State
+from tilewright.ops.loss.problem import Options, Scale, Scaled, gain
+from tilewright.runtime.arguments import Constant, Size, Strided, scalar, strided
+from tilewright.runtime.integers import cdiv
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.triton_compat import given
+from tilewright.runtime.types import Float
+
+
+class Terms(NamedTuple):
+    z_loss: Float
+    label_smoothing: Float
+    unit: Float  # the gradient of a token's loss
+
+
+def settle(plan: Plan, exponentials: Tensor, state: State, merged: Merged, options: Options) -> Tensor:
+    """Makes each row of `exponentials` the gradient of its logits over a factor, and returns those factors."""
+    rows, dtype = exponentials.shape[0], exponentials.dtype
+    factors, always = plan.empty([rows], merged.lse.dtype), dtype == torch.float16 or bool(options.label_smoothing)
+    terms = Terms(*(scalar(x, dtype) for x in (options.z_loss, options.label_smoothing, gain(exponentials))))
+    arguments = strided(exponentials), factors, state.head, state.partials, merged, terms
+    plan.launch(settle_kernel, rows, *arguments, always, Constant(state.partials.width))
+    return factors
+
+
+@triton.jit
+def settle_kernel(
+    values: Strided,
+    factors: tl.tensor,
+    head: Head,
+    partials: Partials,
+    merged: Merged,
+    terms: Terms,
+    ALWAYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Usually only the target's element changes. The row is rewritten where one factor cannot serve."""
+    DTYPE: tl.constexpr = values.pointer.dtype.element_ty
+    row = tl.program_id(0)
+    target, live = targets(head, row, row >= 0)
+    shift, log_total = tl.load(merged.shift + row), tl.load(merged.log_total + row)
+    picked = tl.load(partials.picked + row, target >= 0, other=float("nan"))
+    of_probs = 1 + 2 * terms.z_loss * (shift + log_total)
+    own = of_probs * exp(tl.load(merged.log_prob + row)) - (1 - terms.label_smoothing)
+    own = through_softcap(head, own - terms.label_smoothing / head.size, picked)
+    factor = of_probs * exp(-log_total)
+    usual = (tl.load(merged.uneven + row) == 0) & (tl.abs(log_total) < 80) & (tl.abs(of_probs) > 0.5)
+    if ALWAYS or not usual:
+        for start in range(0, partials.tiles, 2048 // WIDTH):
+            tiles = start + tl.arange(0, 2048 // WIDTH)[:, None]
+            columns = tiles * WIDTH + tl.arange(0, WIDTH)[None, :]
+            below = tl.load(partials.shift + tiles * partials.rows + row, tiles < partials.tiles, other=0.0) - shift
+            pointers = at(values, row, columns)
+            probs = widened(tl.load(pointers, columns < head.size, other=0.0)) * exp(below - log_total)
+            grad = tl.where(columns == target, own, of_probs * probs - terms.label_smoothing / head.size)
+            tl.store(pointers, tl.where(live, grad * terms.unit, 0.0).to(DTYPE), columns < head.size)
+        factor = tl.full([], 1, factor.dtype)
+    else:
+        tl.store(at(values, row, target), (own / factor).to(DTYPE), live & (target >= 0))
+    tl.store(factors + row, tl.where(live, tl.where(target >= 0, factor, float("nan")), 0.0))
+
+
+def weighted(plan: Plan, x: Tensor, head: Head, factors: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each row of `x` times its factor, or 0 if it is ignored; and the factors as a matrix of one column."""
+    rows, width = x.shape
+    out = plan.empty([rows, width + 8 - width % 8], x.dtype)
+    programs = cdiv(rows, 16) * cdiv(width + 1, 256)
+    plan.launch(weighted_kernel, programs, strided(x), head, factors, strided(out), rows, Size(width))
+    return out.narrow(1, 0, width), out.narrow(1, width, 1)
+
+
+@triton.jit
+def weighted_kernel(
+    x: Strided, head: Head, factors: tl.tensor | None, out: Strided, m: tl.tensor, n: tl.tensor
+) -> None:
+    across = tl.cdiv(n + 1, 256)
+    rows = tl.program_id(0) // across * 16 + tl.arange(0, 16)[:, None]
+    columns = tl.program_id(0) % across * 256 + tl.arange(0, 256)[None, :]
+    _, live = targets(head, rows, rows < m)
+    values = widened(tl.load(at(x, rows, columns), live & (columns < n), other=1.0))
+    if given(factors):
+        values *= tl.load(factors + rows, live, other=0.0)
+    stored = (rows < m) & (columns < n + 8 - n % 8)
+    tl.store(at(out, rows, columns), tl.where(live, values, 0.0).to(out.pointer.dtype.element_ty), stored)
+
+
+def scaled(plan: Plan, t: Scaled, options: Scale) -> Tensor:
+    out, scale = plan.empty(t.values.shape, t.like.dtype), scalar(options.scale, t.values.dtype)
+    plan.launch(scaled_kernel, cdiv(out.numel(), 2048), t.values, t.factor, scale, out, Size(out.numel()), num_warps=8)
+    return out
+
+
+@triton.jit
+def scaled_kernel(values: tl.tensor, factor: tl.tensor, scale: tl.tensor, out: tl.tensor, count: tl.tensor) -> None:
+    indices = tl.program_id(0).to(tl.int64) * 2048 + tl.arange(0, 2048)
+    results = tl.load(values + indices, indices < count) * (tl.load(factor) * scale)
+    tl.store(out + indices, results.to(out.dtype.element_ty), indices < count)

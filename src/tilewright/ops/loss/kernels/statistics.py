@@ -1,0 +1,185 @@
+"""The epilogue that reduces a tile of logits to a few numbers for each row, and the kernel that merges those.
+
+For a summed loss the epilogue also stores `exp(logit - shift)`. The shift is 0 wherever the exponentials are safe
+without one. A row's tiles then nearly always agree, and its exponentials are its probabilities times one factor.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.core.checks import sum_type
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Place, absolute, chunk_place
+from tilewright.ops.gemm.kernels.product import Config, Product
+from tilewright.ops.loss.kernels.logits import Head, exp, logits, relative, targets, through_softcap
+from tilewright.ops.loss.problem import Options, Statistics
+from tilewright.runtime.arguments import Constant, Stride
+from tilewright.runtime.integers import cdiv
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.triton_compat import given
+from tilewright.runtime.types import Float, Int, Pointer
+
+NOTHING = tl.constexpr(-3e38)  # the maximum of a tile whose logits are all -inf
+NO_COLUMN = tl.constexpr(2**30)
+
+
+class Partials(NamedTuple):
+    """All but `picked` are `[tiles, rows]`."""
+
+    shift: Pointer
+    total: Pointer  # of the exponentials
+    weighted: Pointer  # the sum of the exponentials times their exponents, for the entropy
+    best: Pointer  # the column of the largest logit
+    plain: Pointer  # the sum of the logits
+    picked: Pointer  # [rows] the target's logit
+    tiles: Int
+    rows: Int
+    width: Int  # of a tile
+
+
+class State(NamedTuple):
+    head: Head
+    partials: Partials
+    lowest: Float  # a tile's largest exponent is kept between these
+    highest: Float
+
+
+@dataclass(frozen=True)
+class Reduce:
+    head: Head
+    options: Options
+    keeps_exponentials: bool  # in the product's `out`
+
+    halves: ClassVar[int] = 1
+    heavy: ClassVar[bool] = False
+
+    def epilogue(self, plan: Plan, product: Product, config: Config, memory: Memory) -> Epilogue:
+        shape, dtype = (cdiv(product.n, config.width), product.m), sum_type(product.out.dtype)
+        entropy, smoothing = self.options.with_entropy, bool(self.options.label_smoothing)
+        wanted = (dtype, dtype, entropy and dtype, entropy and torch.int32, smoothing and dtype)
+        sums = (plan.empty(shape, kind) if kind else None for kind in wanted)
+        partials = Partials(*sums, plan.empty([product.m], dtype), shape[0], Stride(product.m), config.width)
+        out = memory.output(product.out)
+        if not self.keeps_exponentials:
+            return Epilogue(out, State(self.head, partials, 0.0, 0.0), finish)
+        exponents = (8.0, 8.0) if product.out.dtype == torch.float16 else (-44.0, 44.0)
+        return Epilogue(out, State(self.head, partials, *exponents), finish, late=(out,))
+
+
+@triton.jit
+def finish(
+    epilogue: Epilogue, chunks: tl.tuple, item: tl.tensor, within: Place, context: tl.tuple, CONFIG: tl.constexpr
+) -> tl.tuple:
+    return reduce(epilogue.state, chunks, within, CONFIG)
+
+
+@triton.jit
+def reduce(state: State, chunks: tl.tuple, within: Place, CONFIG: tl.constexpr) -> tl.tuple:
+    first, columns = absolute(within), within.columns
+    inside = first.rows < first.tile.row_end
+    target, _ = targets(state.head, first.rows, inside)
+    zero, values = first.rows.to(chunks[0].dtype) * 0, ()
+    top = zero + NOTHING
+    for i in tl.static_range(len(chunks)):
+        values += (logits(state.head, chunks[i], within, i),)
+        top = tl.maximum(top, tl.max(values[i], 1)[:, None])
+    shift = top - tl.minimum(tl.maximum(top, state.lowest), state.highest)
+
+    total, picked, weighted, plain, best, exponentials = zero, zero, zero, zero, first.rows * 0 + NO_COLUMN, ()
+    for i in tl.static_range(len(chunks)):
+        powers = exp(values[i] - shift)
+        total += tl.sum(powers, 1)[:, None]
+        picked += tl.sum(tl.where(columns == relative(target, within, i), values[i], 0.0), 1)[:, None]
+        if given(state.partials.weighted):
+            weighted += tl.sum(powers * tl.maximum(values[i] - shift, NOTHING), 1)[:, None]
+            earliest = tl.min(tl.where(values[i] == top, columns, NO_COLUMN), 1)[:, None]
+            best = tl.minimum(best, earliest + chunk_place(first, i).column)
+        if given(state.partials.plain):
+            plain += tl.sum(tl.where(columns < relative(state.head.size, within, i), values[i], 0.0), 1)[:, None]
+        exponentials += (through_softcap(state.head, powers, values[i]),)
+
+    here = first.column // CONFIG.width * state.partials.rows + first.rows
+    tl.store(state.partials.shift + here, shift, inside)
+    tl.store(state.partials.total + here, total, inside)
+    if given(state.partials.weighted):
+        tl.store(state.partials.weighted + here, weighted, inside)
+        tl.store(state.partials.best + here, best, inside)
+    if given(state.partials.plain):
+        tl.store(state.partials.plain + here, plain, inside)
+    has_target = (target >= first.column) & (target < first.column + CONFIG.width)
+    tl.store(state.partials.picked + first.rows, picked, inside & has_target)
+    return exponentials
+
+
+class Merged(NamedTuple):
+    """`Statistics`, for some of the tokens."""
+
+    log_prob: Pointer
+    lse: Pointer
+    mean: Pointer
+    entropy: Pointer
+    top1: Pointer
+    shift: Pointer
+    log_total: Pointer
+    uneven: Pointer  # whether the shifts of a row's tiles differ
+
+
+def merge(plan: Plan, state: State, found: Statistics, with_uneven: bool = False) -> Merged:
+    rows, block = found.lse.shape[0], 128 if plan.target.interpreted else 16
+    uneven = plan.empty([rows], torch.int8) if with_uneven else None
+    merged = Merged(*found[:-1], found.normalizer[0], found.normalizer[1], uneven)
+    plan.launch(merge_kernel, cdiv(rows, block), state.head, state.partials, merged, Constant(block), Constant(64))
+    return merged
+
+
+@triton.jit
+def merge_kernel(head: Head, partials: Partials, out: Merged, ROWS: tl.constexpr, TILES: tl.constexpr) -> None:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    inside = rows < partials.rows
+    zeros = tl.zeros([TILES, ROWS], out.lse.dtype.element_ty)
+    highest, lowest = zeros + NOTHING, zeros - NOTHING
+    for start in range(0, partials.tiles, TILES):
+        here, exists = block_at(partials, start, rows, TILES)
+        shifts = tl.load(partials.shift + here, exists, other=NOTHING)
+        highest, lowest = tl.maximum(highest, shifts), tl.minimum(lowest, tl.where(exists, shifts, -NOTHING))
+    shift = tl.max(highest, 0)
+
+    totals, weighted, plain, best = zeros, zeros, zeros, tl.full([TILES, ROWS], NO_COLUMN, tl.int32)
+    for start in range(0, partials.tiles, TILES):
+        here, exists = block_at(partials, start, rows, TILES)
+        below = tl.maximum(tl.load(partials.shift + here, exists, other=NOTHING) - shift[None, :], NOTHING)
+        factors, sums = exp(below), tl.load(partials.total + here, exists, other=0.0)
+        totals += factors * sums
+        if given(partials.weighted):
+            weighted += factors * tl.load(partials.weighted + here, exists, other=0.0) + factors * below * sums
+            best = tl.minimum(best, tl.load(partials.best + here, exists & (below == 0), other=NO_COLUMN))
+        if given(partials.plain):
+            plain += tl.load(partials.plain + here, exists, other=0.0)
+    total = tl.sum(totals, 0)
+    log_total = tl.log(total)
+
+    target, live = targets(head, rows, inside)
+    picked = tl.load(partials.picked + rows, inside & (target >= 0), other=float("nan"))
+    exponent = picked - shift
+    exponent = tl.where(exponent > log_total - 1, tl.log(exp(exponent)), exponent)  # so that certainty gives exactly 0
+    tl.store(out.log_prob + rows, tl.where(live, exponent - log_total, 0.0), inside)
+    tl.store(out.lse + rows, tl.where(live, shift + log_total, 0.0), inside)
+    tl.store(out.shift + rows, shift, inside)
+    tl.store(out.log_total + rows, log_total, inside)
+    if given(partials.weighted):
+        tl.store(out.entropy + rows, tl.where(live, log_total - tl.sum(weighted, 0) / total, 0.0), inside)
+        top1 = tl.min(best, 0)
+        tl.store(out.top1 + rows, tl.where(live, tl.where(top1 >= NO_COLUMN, 0, top1), -1), inside)
+    if given(partials.plain):
+        tl.store(out.mean + rows, tl.where(live, tl.sum(plain, 0) / head.size - shift - log_total, 0.0), inside)
+    if given(out.uneven):
+        tl.store(out.uneven + rows, tl.min(lowest, 0) != shift, inside)
+
+
+@triton.jit
+def block_at(partials: Partials, start: tl.tensor, rows: tl.tensor, TILES: tl.constexpr) -> tl.tuple:
+    tiles = start + tl.arange(0, TILES)[:, None]
+    return tiles * partials.rows + rows[None, :], (tiles < partials.tiles) & (rows < partials.rows)[None, :]

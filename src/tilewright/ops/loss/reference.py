@@ -1,0 +1,96 @@
+"""The loss in plain PyTorch, on a few tokens at a time. It computes in a wider type."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from tilewright.core.checks import reference_type, sum_type
+from tilewright.ops.gemm.reference import operand
+from tilewright.ops.loss.problem import Options, Scale, Scaled, Statistics, Tensors, gain, vocabulary
+
+TOKENS = 512
+
+
+def _chunks(t: Tensors, options: Options) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | float]]:
+    """The tokens that are not ignored: their indices, rows of `x`, logits, and the logits' slopes."""
+    live, weight = (t.target != options.ignore_index).nonzero()[:, 0], _weight(t)
+    for tokens in live.split(TOKENS) if len(live) and vocabulary(t) else ():
+        if weight is None:
+            logits = operand(t.x[tokens // t.x.shape[1], tokens % t.x.shape[1]], t.x.dtype)
+            yield tokens, logits, logits, 1.0
+            continue
+        x = operand(t.x[tokens], t.x.dtype)
+        logits = options.scale * (x @ weight.T if t.bias is None else x @ weight.T + t.bias.to(x.dtype))
+        if options.softcap:
+            capped = torch.tanh(logits / options.softcap)
+            yield tokens, x, options.softcap * capped, options.scale * (1 - capped.square())
+        else:
+            yield tokens, x, logits, options.scale
+
+
+def _weight(t: Tensors) -> Tensor | None:
+    return None if t.weight is None else operand(t.weight, t.x.dtype)
+
+
+def _is_target(logits: Tensor, target: Tensor) -> Tensor:
+    return torch.arange(logits.shape[1], device=logits.device) == target[:, None]
+
+
+def _entropy(log_probs: Tensor) -> Tensor:
+    return -torch.where(log_probs == -torch.inf, 0, log_probs.exp() * log_probs).sum(1)
+
+
+def statistics(t: Tensors, options: Options) -> Statistics:
+    log_prob, lse, mean, entropy = (t.x.new_zeros(t.target.shape, dtype=sum_type(t.x.dtype)) for _ in range(4))
+    top1 = torch.full_like(t.target, -1, dtype=torch.int64)
+    for tokens, _, logits, _ in _chunks(t, options):
+        log_probs, is_target = logits.log_softmax(1), _is_target(logits, t.target[tokens])
+        picked = torch.where(is_target.any(1), torch.where(is_target, log_probs, 0).sum(1), torch.nan)
+        found = picked, logits.logsumexp(1), log_probs.mean(1), _entropy(log_probs)
+        log_prob[tokens], lse[tokens], mean[tokens], entropy[tokens] = (x.to(lse.dtype) for x in found)
+        top1[tokens] = logits.argmax(1)
+    extra = (entropy, top1) if options.with_entropy else (None, None)
+    return Statistics(log_prob, lse, mean if options.label_smoothing else None, *extra, lse.new_zeros(2, len(lse)))
+
+
+def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
+    wide, weight, size = reference_type(t.x.dtype, t.x.device), _weight(t), vocabulary(t)
+    x_grad = t.x.new_zeros(len(t.target), t.x.shape[-1])
+    weight_grad = t.x.new_zeros(0 if weight is None else weight.shape, dtype=wide)
+    bias_grad = t.x.new_zeros(size, dtype=wide)
+    for tokens, x, logits, slopes in _chunks(t, options):
+        log_probs = logits.log_softmax(1)
+        probs, grad = log_probs.exp(), torch.zeros_like(logits)
+        if t.log_prob_grad is not None:
+            grad += t.log_prob_grad[tokens, None] * (_is_target(logits, t.target[tokens]).to(wide) - probs)
+        if t.lse_grad is not None:
+            grad += t.lse_grad[tokens, None] * probs
+        if t.mean_grad is not None:
+            grad += t.mean_grad[tokens, None] * (1 / size - probs)
+        if t.entropy_grad is not None:
+            surprise = torch.where(probs == 0, 0, -log_probs - _entropy(log_probs)[:, None])
+            grad += t.entropy_grad[tokens, None] * probs * surprise
+        grad *= slopes
+        x_grad[tokens] = (grad if weight is None else grad @ weight).to(x_grad.dtype)
+        if weight is not None:
+            weight_grad += grad.T @ x
+            bias_grad += grad.sum(0)
+    grads = x_grad.view(t.x.shape), weight_grad.to(sum_type(t.x.dtype)), bias_grad.to(sum_type(t.x.dtype))
+    return tuple(grad if wanted else None for grad, wanted in zip(grads, options.wanted, strict=True))
+
+
+def summed(t: Tensors, options: Options) -> tuple[Statistics, tuple[Tensor | None, ...]]:
+    found, dtype, smoothing = statistics(t, options), sum_type(t.x.dtype), options.label_smoothing
+    assert t.weight is not None
+    unit = torch.full_like(found.lse, gain(t.x) / options.scale)
+    widened = Tensors(t.x.to(dtype), t.target, t.weight.to(t.x.dtype), t.bias)._replace(
+        log_prob_grad=(smoothing - 1) * unit,
+        lse_grad=2 * options.z_loss * found.lse * unit,
+        mean_grad=-smoothing * unit,
+    )
+    return found, backward(widened, options)
+
+
+def scaled(t: Scaled, options: Scale) -> Tensor:
+    return (t.values * (t.factor * options.scale)).to(t.like.dtype)

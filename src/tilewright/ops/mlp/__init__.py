@@ -1,0 +1,1 @@
+"""The gated MLP, and its gate alone."""

@@ -1,0 +1,54 @@
+"""`gated` and `gated_mlp`."""
+
+from torch import Tensor
+
+from tilewright.core.backends import forced_backend
+from tilewright.core.checks import FLOATS, check_shape, check_tensor
+from tilewright.ops.gemm import checks
+from tilewright.ops.gemm.problem import GATES
+from tilewright.ops.mlp import operation
+from tilewright.ops.mlp.problem import Halves, Options, Tensors
+from tilewright.runtime.torch_compat import unaliased_view
+
+
+def gated(gate: Tensor, up: Tensor, *, activation: str = "swiglu") -> Tensor:
+    """`activation(gate) * up`, element by element, computed in float32 and rounded once. Autocast leaves it alone.
+
+    Args:
+        gate: Of any shape.
+        up: Of the same shape and type.
+        activation: "swiglu", "geglu" or "geglu_tanh", for SiLU, GELU and GELU's tanh form.
+    """
+    check_tensor("gate", gate, FLOATS)
+    check_tensor("up", up, (gate.dtype,), gate)
+    check_shape("up", up, "gate.shape", tuple(gate.shape))
+    options = Options(forced_backend(), _gate_name(activation))
+    return unaliased_view(operation.gated(Halves(checks.as_rows(gate), checks.as_rows(up)), options), gate.shape)
+
+
+def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *, activation: str = "swiglu") -> Tensor:
+    """`(activation(x @ gate.T) * (x @ up.T)) @ down.T`. Only `x` and the two pre-activations are kept for backward.
+
+    Args:
+        x: `[..., H]`.
+        gate: `[I, H]`. Each weight may be float32 beside a half-precision `x`, and then gets a true float32 gradient.
+        up: `[I, H]`.
+        down: `[H, I]`.
+        activation: As in `gated`.
+    """
+    dtype = checks.operand_type("x", x, "gate", gate, master_weight=True)
+    checks.operand_type("x", x, "up", up, master_weight=True)
+    checks.operand_type("x", x, "down", down, master_weight=True)
+    if x.ndim == 0:
+        raise ValueError("x must have shape [..., H], got []")
+    check_shape("gate", gate, "[I, H]", (None, x.shape[-1]))
+    check_shape("up", up, "[I, H]", tuple(gate.shape))
+    check_shape("down", down, "[H, I]", (x.shape[-1], gate.shape[0]))
+    options = Options(forced_backend(), _gate_name(activation), keep_pre=checks.needs_gradient(x, gate, up, down))
+    return unaliased_view(operation.gated_mlp(Tensors(checks.as_rows(x.to(dtype)), gate, up, down), options), x.shape)
+
+
+def _gate_name(activation: str) -> str:
+    if activation not in GATES:
+        raise ValueError(f"activation must be one of {', '.join(GATES)}, got {activation!r}")
+    return activation

@@ -1,0 +1,75 @@
+"""The gated MLP on either GEMM main loop.
+
+    pre = x @ [gate, up].T          activated = activation(pre)         out = activated @ down.T
+
+One product reads both weights, and its epilogue applies the gate. Only `pre` is kept: the backward pass rebuilds
+`activated`, and runs the gate backwards, in the epilogue of `grad @ down`.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tilewright.ops.gemm.kernels import rowwise
+from tilewright.ops.gemm.kernels.entries import MainLoop, Multiplier, cast
+from tilewright.ops.gemm.kernels.epilogues.activation_backward import ActivationBackward
+from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
+from tilewright.ops.gemm.kernels.product import SEAM, as_4d
+from tilewright.ops.mlp.problem import Halves, Options, Tensors
+from tilewright.runtime.integers import round_up
+from tilewright.runtime.plan import Plan
+
+
+@dataclass(frozen=True)
+class Layer:
+    loop: MainLoop
+
+    def why_not(self, tensors: Tensors | Halves, options: Options) -> str | None:
+        return self.loop.why_not(tensors[0].dtype)
+
+    def forward(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+        multiply, dtype = Multiplier(self.loop, plan, options.tf32), t.x.dtype
+        tokens, inner = t.x.shape[0], t.gate.shape[0]
+        pre = plan.empty([tokens, 2 * inner], dtype) if options.keep_pre else None
+        gate, up, activated = cast(plan, t.gate, dtype), cast(plan, t.up, dtype), plan.empty([tokens, inner], dtype)
+        finish = Elementwise({"activation": options.activation}, None if pre is None else as_4d(pre))
+        multiply(t.x, gate.mT, activated, finish, second=up.mT)
+        out = plan.empty(t.x.shape, dtype)
+        multiply(activated, cast(plan, t.down, dtype).mT, out)
+        return out, pre
+
+    def backward(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
+        assert t.pre is not None and t.grad is not None
+        multiply, dtype = Multiplier(self.loop, plan, options.tf32), t.x.dtype
+        tokens, inner = t.x.shape[0], t.gate.shape[0]
+        pre_grad = (plan.zeros if inner % SEAM else plan.empty)([tokens, 2 * round_up(inner, SEAM)], dtype)
+        gate_grad, up_grad = (half.narrow(1, 0, inner) for half in pre_grad.chunk(2, 1))
+        activated = plan.empty([tokens, inner], dtype)
+        finish = ActivationBackward(options.activation, as_4d(t.pre), (as_4d(gate_grad), as_4d(up_grad)))
+        multiply(t.grad, cast(plan, t.down, dtype), activated, finish)
+
+        def gradient(of: Tensor, a: Tensor, b: Tensor, second: Tensor | None = None) -> Tensor:
+            out = plan.empty(of.shape, of.dtype)
+            multiply(
+                a, cast(plan, b, dtype), out, second=None if second is None else cast(plan, second, dtype), split_k=0
+            )
+            return out
+
+        want_x, want_gate, want_up, want_down = options.wanted
+        down = gradient(t.down, t.grad.mT, activated) if want_down else None  # first, which frees `activated`
+        return (
+            gradient(t.x, pre_grad, t.gate, t.up) if want_x else None,
+            gradient(t.gate, gate_grad.mT, t.x) if want_gate else None,
+            gradient(t.up, up_grad.mT, t.x) if want_up else None,
+            down,
+        )
+
+    def gated(self, plan: Plan, t: Halves, options: Options) -> Tensor:
+        out = plan.empty(t.gate.shape, t.gate.dtype)
+        rowwise.activate(plan, (t.gate, t.up), (out,), options.activation)
+        return out
+
+    def gated_backward(self, plan: Plan, t: Halves, options: Options) -> tuple[Tensor, Tensor]:
+        grads = plan.empty(t.gate.shape, t.gate.dtype), plan.empty(t.up.shape, t.up.dtype)
+        rowwise.activate(plan, (t.gate, t.up), grads, options.activation, t.grad)
+        return grads

@@ -1,0 +1,30 @@
+"""What the API hands to a backend."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Tensors(NamedTuple):
+    x: Tensor  # [T, H]
+    gate: Tensor  # [I, H]
+    up: Tensor  # [I, H]
+    down: Tensor  # [H, I]
+    pre: Tensor | None = None  # [T, 2I] the gate's pre-activation, and then `up`'s
+    grad: Tensor | None = None
+
+
+class Halves(NamedTuple):
+    """For the gate on its own."""
+
+    gate: Tensor  # [T, I]
+    up: Tensor
+    grad: Tensor | None = None
+
+
+class Options(NamedTuple):
+    backend: str
+    activation: str
+    tf32: bool = False
+    keep_pre: bool = False
+    wanted: tuple[bool, ...] = ()  # the gradients of x, gate, up and down

@@ -1,0 +1,148 @@
+"""Whole rows in registers, as a tuple of *segments*: the pairs' first channels, their second ones, and the rest.
+
+A row that is not rotated has only the last, and one that is rotated whole only the first two.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.common.elements import widened
+from tilewright.runtime.arguments import Strided
+from tilewright.runtime.triton_compat import given
+
+
+@dataclass(frozen=True)
+class Config:
+    rows: int  # that a program holds at once
+    width: int
+    pairs: int
+    pairs_block: int  # a power of two, or 0
+    rest_block: int  # likewise
+    interleaved: bool
+    table_for_each: bool  # whether `cos` and `sin` have a column for each channel of a pair
+    normalise: bool
+    stages: int  # of the backward pass's loop
+
+
+@triton.jit
+def locate(block: tl.tensor, shape: tl.tuple, CONFIG: tl.constexpr) -> tuple[tl.tuple, tl.tensor]:
+    """A block's rows as indices on the three leading axes, and which of them exist."""
+    rows = block * CONFIG.rows + tl.arange(0, CONFIG.rows)[:, None]
+    outer = rows // shape[2]
+    return (outer // shape[1], outer % shape[1], rows % shape[2]), rows < shape[0] * shape[1] * shape[2]
+
+
+@triton.jit
+def span(
+    x: Strided, index: tl.tuple, inside: tl.tensor, START: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The addresses of some columns, and their mask."""
+    columns = tl.arange(0, BLOCK)[None, :]
+    starts = x.pointer + index[0] * x.strides[0] + index[1] * x.strides[1] + index[2] * x.strides[2]
+    return starts + (START + columns) * x.strides[3], inside & (columns < COUNT)
+
+
+@triton.jit
+def read(
+    x: Strided, index: tl.tuple, inside: tl.tensor, START: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    pointers, mask = span(x, index, inside, START, COUNT, BLOCK)
+    return widened(tl.load(pointers, mask, other=0.0))
+
+
+@triton.jit
+def write(
+    x: Strided, index: tl.tuple, inside: tl.tensor, values: tl.tensor, START: tl.constexpr, COUNT: tl.constexpr
+) -> None:
+    pointers, mask = span(x, index, inside, START, COUNT, values.shape[1])
+    tl.store(pointers, values.to(x.pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def load_pairs(x: Strided, index: tl.tuple, inside: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
+    PAIRS: tl.constexpr = CONFIG.pairs
+    BLOCK: tl.constexpr = CONFIG.pairs_block
+    if CONFIG.interleaved:
+        both = read(x, index, inside, 0, 2 * PAIRS, 2 * BLOCK)
+        first, second = both.reshape(both.shape[0], BLOCK, 2).split()
+    else:
+        first, second = read(x, index, inside, 0, PAIRS, BLOCK), read(x, index, inside, PAIRS, PAIRS, BLOCK)
+    return first, second
+
+
+@triton.jit
+def load(x: Strided, index: tl.tuple, inside: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
+    row = ()
+    if CONFIG.pairs_block > 0:
+        row += load_pairs(x, index, inside, CONFIG)
+    if CONFIG.rest_block > 0:
+        row += (read(x, index, inside, 2 * CONFIG.pairs, CONFIG.width - 2 * CONFIG.pairs, CONFIG.rest_block),)
+    return row
+
+
+@triton.jit
+def store(x: Strided, index: tl.tuple, inside: tl.tensor, row: tl.tuple, CONFIG: tl.constexpr) -> None:
+    PAIRS: tl.constexpr = CONFIG.pairs
+    if PAIRS > 0 and CONFIG.interleaved:
+        write(x, index, inside, tl.join(row[0], row[1]).reshape(row[0].shape[0], 2 * CONFIG.pairs_block), 0, 2 * PAIRS)
+    elif PAIRS > 0:
+        write(x, index, inside, row[0], 0, PAIRS)
+        write(x, index, inside, row[1], PAIRS, PAIRS)
+    if CONFIG.rest_block > 0:
+        write(x, index, inside, row[len(row) - 1], 2 * PAIRS, CONFIG.width - 2 * PAIRS)
+
+
+@triton.jit
+def rotate(
+    row: tl.tuple, tables: tl.tuple, index: tl.tuple, inside: tl.tensor, BACKWARDS: tl.constexpr, CONFIG: tl.constexpr
+) -> tl.tuple:
+    if given(tables):
+        cos, sin = load_table(tables[0], index, inside, CONFIG), load_table(tables[1], index, inside, CONFIG)
+        if BACKWARDS:
+            sin = -sin[1], -sin[0]
+        rotated = row[0] * cos[0] - row[1] * sin[0], row[1] * cos[1] + row[0] * sin[1]
+        if CONFIG.rest_block > 0:
+            rotated += (row[2],)
+        return rotated
+    else:
+        return row
+
+
+@triton.jit
+def load_table(table: Strided, index: tl.tuple, inside: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
+    if CONFIG.table_for_each:
+        return load_pairs(table, index, inside, CONFIG)
+    else:
+        shared = read(table, index, inside, 0, CONFIG.pairs, CONFIG.pairs_block)
+        return shared, shared
+
+
+@triton.jit
+def plus(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    row = ()
+    for i in tl.static_range(len(a)):
+        row += (a[i] + b[i],)
+    return row
+
+
+@triton.jit
+def times(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    row = ()
+    for i in tl.static_range(len(a)):
+        row += (a[i] * b[i],)
+    return row
+
+
+@triton.jit
+def scaled(row: tl.tuple, factors: tl.tensor) -> tl.tuple:
+    return [segment * factors for segment in row]
+
+
+@triton.jit
+def mean(row: tl.tuple, CONFIG: tl.constexpr) -> tl.tensor:
+    total = tl.sum(row[0], 1)
+    for i in tl.static_range(1, len(row)):
+        total += tl.sum(row[i], 1)
+    return total[:, None] / CONFIG.width

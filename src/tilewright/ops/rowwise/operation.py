@@ -1,0 +1,80 @@
+"""The registered norm and rotation, which are two names for one pair of passes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from tilewright.core import dispatch
+from tilewright.core.checks import check_length
+from tilewright.core.operation import Operation
+from tilewright.ops.rowwise import reference
+from tilewright.ops.rowwise.problem import Options, Tensors, empty_like, sum_dtype
+from tilewright.runtime.plan import Plan
+
+Results = tuple[Tensor, Tensor | None]
+
+
+class Backend(dispatch.Backend[Tensors, Options], Protocol):
+    def forward(self, plan: Plan, t: Tensors, options: Options, /) -> Results: ...
+    def backward(self, plan: Plan, t: Tensors, options: Options, /) -> Results: ...
+
+
+def _kernels() -> Backend:
+    from tilewright.ops.rowwise.kernels import launch
+
+    return launch
+
+
+def _check_lengths(t: Tensors, options: Options) -> None:
+    check_length("the number of rows", math.prod(t.x.shape[:3]))
+
+
+family = dispatch.Family("rowwise", hopper=_kernels, portable=_kernels)
+_forward_pass = family.entry(reference.forward, lambda backend: backend.forward, _check_lengths)
+_backward_pass = family.entry(reference.backward, lambda backend: backend.backward)
+
+
+def _forward(t: Tensors, options: Options) -> Results:
+    return _forward_pass(t, options)
+
+
+def _forward_fake(t: Tensors, options: Options) -> Results:
+    return empty_like(t.x, options.out_dtype), None if t.residual is None else empty_like(t.x, sum_dtype(t))
+
+
+def _backward(t: Tensors, options: Options) -> Results:
+    return _backward_pass(t, options)
+
+
+def _backward_fake(t: Tensors, options: Options) -> Results:
+    weight = t.weight if options.weight_grad else None
+    return empty_like(t.x, t.x.dtype), None if weight is None else weight.new_empty(weight.shape)
+
+
+def _save(t: Tensors, options: Options, results: Any) -> Tensors:
+    x = t.x if t.residual is None else results[1]
+    return t._replace(x=x if options.normalise else None, residual=None)  # type: ignore[arg-type]
+
+
+def _register(name: str) -> Operation[Tensors, Options]:
+    settings = "out_dtype normalise eps offset pairs interleaved backend"
+    forward = Operation(name, f"x weight residual cos sin {settings}", _forward, _forward_fake)
+    backward = Operation(f"{name}_backward", f"tensors {settings} weight_grad", _backward, _backward_fake)
+
+    def gradients(t: Tensors, options: Options, grads: Sequence[Any], wanted: tuple[bool, ...]) -> list[Tensor | None]:
+        grad, sum_grad = grads
+        weight_grad = None
+        if sum_grad is not None and sum_grad.ndim == 1:  # of the empty tensor that stands for no sum
+            sum_grad = None
+        if grad is not None:
+            t = t._replace(x=t.x if options.normalise else grad, residual=sum_grad, grad=grad)
+            sum_grad, weight_grad = backward(t, options._replace(weight_grad=wanted[1]))
+        return [x if want else None for x, want in zip((sum_grad, weight_grad, sum_grad), wanted, strict=True)]
+
+    forward.differentiate("x weight residual", _save, gradients, outputs=2)
+    return forward
+
+
+rms_norm, rope = _register("rms_norm"), _register("rope")

@@ -1,0 +1,41 @@
+"""What the API hands to a backend. A row is added to its residual, normalised and rotated; each step is optional."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Tensors(NamedTuple):
+    x: Tensor  # [A, B, C, N]. In the backward pass: the norm's input, or without a norm `grad`
+    weight: Tensor | None = None  # [N]
+    residual: Tensor | None = None  # in the backward pass: the gradient of the sum
+    cos: Tensor | None = None  # broadcasts to [A, B, C, width], with a column for each pair or for each rotated channel
+    sin: Tensor | None = None
+    grad: Tensor | None = None
+
+
+class Options(NamedTuple):
+    backend: str
+    out_dtype: torch.dtype
+    normalise: bool = True
+    eps: float = 0.0
+    offset: float = 0.0
+    pairs: int = 0  # that are rotated
+    interleaved: bool = False
+    weight_grad: bool = False  # whether that is wanted
+
+
+def is_transposed(x: Tensor) -> bool:
+    """As the heads of a projection's result are: `[B, H, S, D]`, stored as `[B, S, H, D]`."""
+    return x.shape[1] > 1 and x.shape[2] > 1 and x.stride(1) < x.stride(2)
+
+
+def empty_like(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if is_transposed(x):
+        return x.new_empty(x.transpose(1, 2).shape, dtype=dtype).transpose(1, 2)
+    return x.new_empty(x.shape, dtype=dtype)
+
+
+def sum_dtype(t: Tensors) -> torch.dtype:
+    return t.x.dtype if t.residual is None else torch.promote_types(t.x.dtype, t.residual.dtype)

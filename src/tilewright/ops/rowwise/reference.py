@@ -1,0 +1,58 @@
+"""Norms and rotations in plain PyTorch. They compute in a wider type, and round once."""
+
+import torch
+from torch import Tensor
+
+from tilewright.core.checks import reference_type
+from tilewright.ops.rowwise.problem import Options, Tensors, empty_like, sum_dtype
+
+
+def _wide(x: Tensor, t: Tensors, options: Options) -> Tensor:
+    return x.to(reference_type(max(sum_dtype(t), options.out_dtype, key=lambda dtype: dtype.itemsize), x.device))
+
+
+def _inverse_rms(x: Tensor, options: Options) -> Tensor:
+    return (x.square().mean(-1, keepdim=True) + options.eps).rsqrt()
+
+
+def _weighted(x: Tensor, t: Tensors, options: Options) -> Tensor:
+    return x if t.weight is None else x * (options.offset + t.weight.to(x.dtype))
+
+
+def _rotated(x: Tensor, t: Tensors, options: Options, backwards: bool = False) -> Tensor:
+    if t.cos is None or t.sin is None:
+        return x
+    pairs, out = options.pairs, x.clone()
+    first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    if options.interleaved:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    cos, sin = ([y, y] if y.shape[3] == pairs else [y[..., first], y[..., second]] for y in (t.cos, t.sin))
+    if backwards:
+        sin = [-sin[1], -sin[0]]
+    out[..., first] = x[..., first] * cos[0] - x[..., second] * sin[0]
+    out[..., second] = x[..., second] * cos[1] + x[..., first] * sin[1]
+    return out
+
+
+def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+    x, total = _wide(t.x, t, options), None
+    if t.residual is not None:
+        x = x + t.residual
+        total = empty_like(t.x, sum_dtype(t)).copy_(x)
+    if options.normalise:
+        x = _weighted(x * _inverse_rms(x, options), t, options)
+    return empty_like(t.x, options.out_dtype).copy_(_rotated(x, t, options)), total
+
+
+def backward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+    assert t.grad is not None
+    grad, weight_grad = _rotated(_wide(t.grad, t, options), t, options, backwards=True), None
+    if options.normalise:
+        x = _wide(t.x, t, options)
+        inverse = _inverse_rms(x, options)
+        unit = x * inverse
+        if t.weight is not None and options.weight_grad:
+            weight_grad = torch.sum(grad * unit, (0, 1, 2)).to(t.weight.dtype)
+        grad = _weighted(grad, t, options)
+        grad = (grad - unit * (grad * unit).mean(-1, keepdim=True)) * inverse
+    return empty_like(t.x, t.x.dtype).copy_(grad if t.residual is None else grad + t.residual), weight_grad
