@@ -9,11 +9,11 @@ import torch
 import typer
 
 from tilewright.cli import console as shared
-from tilewright.cli.bench import attention, chart, gemm, models, sparse
+from tilewright.cli.bench import attention, chart, gemm, layer, models, sparse
 from tilewright.cli.bench.contest import OURS, Result, measure
 from tilewright.cli.console import console
 
-ROWS = attention.ROWS | gemm.ROWS | sparse.ROWS | models.ROWS
+ROWS = attention.ROWS | gemm.ROWS | layer.ROWS | sparse.ROWS | models.ROWS
 
 
 def bench(

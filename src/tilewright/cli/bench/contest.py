@@ -69,7 +69,7 @@ def forward(function: Callable[..., Any], *inputs: Any, **options: Any) -> Prepa
     return lambda: functools.partial(function, *inputs, **options)
 
 
-def backward(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Prepare:
+def backward(function: Callable[..., Any], inputs: Sequence[Tensor], grad: Tensor | Sequence[Tensor]) -> Prepare:
     def prepare() -> Callable[[], Any]:
         leaves = [x.detach().requires_grad_() for x in inputs]
         return functools.partial(torch.autograd.grad, function(*leaves), leaves, grad, retain_graph=True)

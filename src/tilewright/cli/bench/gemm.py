@@ -115,7 +115,7 @@ def transformers_experts(experts: int, top_k: int, hidden: int, inner: int) -> C
     return call
 
 
-def moe(tokens: int, experts: int, top_k: int, hidden: int, inner: int) -> Contest:
+def moe(tokens: int, experts: int, top_k: int, hidden: int, inner: int, only_forward: bool = False) -> Contest:
     scores = random(tokens, experts, dtype=torch.float32) + 0.25 * random(experts, dtype=torch.float32)
     weights, ids = scores.softmax(1).topk(top_k)
     up, down = random(experts, 2 * inner, hidden) / hidden**0.5, random(experts, hidden, inner) / inner**0.5
@@ -126,12 +126,16 @@ def moe(tokens: int, experts: int, top_k: int, hidden: int, inner: int) -> Conte
     compiled = functools.cache(lambda: torch.compile(theirs()))
     layers |= {"Transformers": lambda *x: theirs()(ids, *x), "compiled": lambda *x: compiled()(ids, *x)}
     layers["SonicMoE"] = sonic_moe(ids)
+    if only_forward:
+        passes = {name: forward(layer, *inputs) for name, layer in layers.items()}
+        return Contest(6 * tokens * top_k * hidden * inner, passes.pop(OURS), passes)
     passes = {name: both_passes(layer, inputs, grad) for name, layer in layers.items()}
     kept = {name: partial(kept_bytes, partial(layer, *inputs)) for name, layer in layers.items()}
     return Contest(18 * tokens * top_k * hidden * inner, passes.pop(OURS), passes, memory=dict(kept))
 
 
 DENSE = [(4096,) * 3, (8192,) * 3, (16384, 14336, 4096), (16384, 4096, 14336), (16384, 3072, 768), (2048,) * 3]
+SHORT = [(16384, 6144, 1024), (4096, 151936, 1024), (16384, 6144, 2048)]
 GROUPED = [(8, 32768, 4096, 14336), (128, 131072, 2048, 1536), (128, 131072, 768, 2048), (64, 131072, 2048, 2048)]
 GROUPED += [(128, 16384, 2048, 1536)]
 
@@ -141,6 +145,7 @@ ROWS: dict[str, Callable[[], Contest]] = {
         for which in ("forward", "dx", "dw")
         for m, n, k in DENSE
     },
+    **{f"matmul/forward/{m}x{n}x{k}": partial(dense, m, n, k, "forward") for m, n, k in SHORT},
     "matmul/host-time": host_time,
     "linear/host-time": linear_host_time,
     "matmul/split/512x512x131072": partial(long_sum, 512, 512, 131072),
@@ -154,6 +159,7 @@ ROWS: dict[str, Callable[[], Contest]] = {
         for e, rows, k, n in GROUPED
     },
     "moe/128-experts-top8-2048x768": partial(moe, 16384, 128, 8, 2048, 768),
+    "moe/forward/128-experts-top8-2048x768": partial(moe, 16384, 128, 8, 2048, 768, only_forward=True),
     "moe/64-experts-top8-2048x1024": partial(moe, 16384, 64, 8, 2048, 1024),
     "moe/8-experts-top2-4096x14336": partial(moe, 16384, 8, 2, 4096, 14336),
 }
