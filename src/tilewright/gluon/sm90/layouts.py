@@ -71,17 +71,23 @@ def halves(values: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def packed(values: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Rounded, two to a register. Carried round a loop as a tensor of `DTYPE`, they make ptxas serialize wgmma."""
-    PACK: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    even, odd = values.reshape([values.shape[0], values.shape[1] // 2, 2]).split()
-    return gl.inline_asm_elementwise(PACK, "=r,r,r", [even, odd], gl.int32, is_pure=False, pack=1)
+    """As `DTYPE`, in registers of their own. Carried round a loop as they are, they make ptxas serialize wgmma."""
+    if DTYPE == gl.float32:
+        return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], gl.float32, is_pure=False, pack=1)
+    else:
+        PACK: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+        even, odd = values.reshape([values.shape[0], values.shape[1] // 2, 2]).split()
+        return gl.inline_asm_elementwise(PACK, "=r,r,r", [even, odd], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
-def unpacked(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    COLUMNS: gl.constexpr = 2 * pairs.shape[1]
-    even, odd = gl.inline_asm_elementwise(
-        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (gl.int16, gl.int16), is_pure=False, pack=1
-    )
-    values = gl.join(even, odd).reshape([pairs.shape[0], COLUMNS]).to(DTYPE, bitcast=True)
-    return gl.convert_layout(values, mma_layout(COLUMNS), True)
+def unpacked(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    if DTYPE == gl.float32:
+        return words
+    else:
+        COLUMNS: gl.constexpr = 2 * words.shape[1]
+        even, odd = gl.inline_asm_elementwise(
+            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (gl.int16, gl.int16), is_pure=False, pack=1
+        )
+        values = gl.join(even, odd).reshape([words.shape[0], COLUMNS]).to(DTYPE, bitcast=True)
+        return gl.convert_layout(values, mma_layout(COLUMNS), True)

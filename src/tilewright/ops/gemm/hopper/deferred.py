@@ -11,14 +11,16 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.gluon.sm90 import layouts
 from tilewright.ops.gemm.hopper.memory import Context
-from tilewright.ops.gemm.kernels.epilogues import Epilogue, Place, store_late
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Place, absolute, store_late
 from tilewright.ops.gemm.kernels.schedulers import WorkTile
 from tilewright.runtime.triton_compat import count_of
 from tilewright.runtime.types import Int, Registers
 
+HELD_BYTES = 128 * 64 * 4  # 64 registers a thread
+
 
 class Held(NamedTuple):
-    chunks: tuple[Registers, ...]  # at most 64 registers a thread
+    chunks: tuple[Registers, ...]
     outer: Int
     inner: Int
     row: Int
@@ -26,24 +28,30 @@ class Held(NamedTuple):
     column: Int
 
 
-def is_possible(epilogue: Epilogue) -> bool:
+def chunks_to_hold(epilogue: Epilogue, rows: int, width: int, chunk: int) -> int:
+    """For a consumer with this many rows: the last of the late chunks, as many as fit. Of float32 that is half."""
     late = epilogue.late or ()
-    return bool(late) and all(x.tiles is not None and x.pointer.element_size() == 2 for x in late)
+    if not late or any(x.tiles is None for x in late):
+        return 0
+    return min(width // chunk * len(late), HELD_BYTES // (rows * chunk * late[0].pointer.element_size()))
 
 
 @gluon.jit
 def nothing(epilogue: Epilogue, CONFIG: gl.constexpr) -> Held:
-    zero, chunks = gl.to_tensor(0), ()
-    for _ in gl.static_range(CONFIG.width // CONFIG.chunk * count_of(epilogue.late)):
-        chunks += (layouts.packed(layouts.zeros(CONFIG.rows // CONFIG.consumers, CONFIG.chunk), gl.bfloat16),)
+    zero, chunks, values = gl.to_tensor(0), (), layouts.zeros(CONFIG.rows // CONFIG.consumers, CONFIG.chunk)
+    for _ in gl.static_range(CONFIG.held):
+        chunks += (layouts.packed(values, epilogue.late[0].tiles.dtype),)
     return Held(chunks, zero, zero, zero, zero, zero)
 
 
 @gluon.jit
-def hold(epilogue: Epilogue, late: gl.tuple, within: Place) -> Held:
+def hold(epilogue: Epilogue, late: gl.tuple, within: Place, context: Context, CONFIG: gl.constexpr) -> Held:
     tile, chunks = within.tile, ()
     for i in gl.static_range(len(late)):
-        chunks += (layouts.packed(late[i], epilogue.late[0].tiles.dtype),)
+        if i < len(late) - CONFIG.held:
+            store_late(epilogue.late, late[i], absolute(within), context, i, CONFIG)
+        else:
+            chunks += (layouts.packed(late[i], epilogue.late[0].tiles.dtype),)
     return Held(chunks, tile.outer, tile.inner, tile.row + within.row, tile.row_end, tile.column)
 
 
@@ -52,10 +60,11 @@ def store_due(
     epilogue: Epilogue, held: Held, step: gl.tensor, steps: gl.tensor, context: Context, CONFIG: gl.constexpr
 ) -> None:
     """Stores the chunks that are due at this one of a tile's steps. At step 0 of 1, all are."""
+    STORED: gl.constexpr = CONFIG.width // CONFIG.chunk * count_of(epilogue.late) - CONFIG.held
     zero, columns = gl.to_tensor(0), layouts.column_indices(CONFIG.chunk)
     tile = WorkTile(held.outer, held.inner, held.row, held.row_end, held.column, zero, zero, zero, zero, zero)
     first = Place(tile, held.row, held.column, zero, columns, zero)
     for i in gl.static_range(len(held.chunks)):
         if (step == (i + 1) * steps // (len(held.chunks) + 1)) & (held.row_end > 0):
             values = layouts.unpacked(held.chunks[i], epilogue.late[0].tiles.dtype)
-            store_late(epilogue.late, values, first, context, i, CONFIG)
+            store_late(epilogue.late, values, first, context, STORED + i, CONFIG)

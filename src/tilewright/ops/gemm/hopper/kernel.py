@@ -114,7 +114,7 @@ def consume(
 ) -> None:
     ROWS: gl.constexpr = CONFIG.rows // CONFIG.consumers
     stages, step, consumer, row, column = buffers.stages, 0, WHO, WHO * ROWS, 0
-    held = deferred.nothing(epilogue, CONFIG) if CONFIG.defers else 0
+    held = deferred.nothing(epilogue, CONFIG) if CONFIG.held > 0 else 0
     for item in range(gl.program_id(0), work.item_count(work, CONFIG), gl.num_programs(0)):
         tile = work.tile_at(work, item, CONFIG)
         context = Context(buffers.staging[WHO], stages, step + tile.steps, consumer)
@@ -124,8 +124,9 @@ def consume(
             rows, columns = row + layouts.row_indices(ROWS, CONFIG.chunk), layouts.column_indices(CONFIG.chunk)
             within = Place(tile, row, column, rows, columns, work.n)
             drain_stores()
-            if CONFIG.defers:
-                held = deferred.hold(epilogue, epilogue.finish(epilogue, chunks, item, within, context, CONFIG), within)
+            if CONFIG.held > 0:
+                late = epilogue.finish(epilogue, chunks, item, within, context, CONFIG)
+                held = deferred.hold(epilogue, late, within, context, CONFIG)
             else:
                 finish_now(epilogue, chunks, item, within, context, CONFIG)
         else:  # no rows here, so the other consumer has the tensor cores to itself
@@ -134,7 +135,7 @@ def consume(
                 barrier()
                 pipeline.release(stages, step + i)
         step += tile.steps + CONFIG.epilogue_steps
-    if CONFIG.defers:
+    if CONFIG.held > 0:
         deferred.store_due(epilogue, held, 0, 1, Context(buffers.staging[WHO], stages, step, consumer), CONFIG)
     drain_stores()
 
@@ -151,7 +152,7 @@ def accumulate(
 ) -> gl.tensor:
     """One work tile's sums. The last one's late chunks are stored meanwhile."""
     ROWS: gl.constexpr = CONFIG.rows // CONFIG.consumers
-    if CONFIG.defers and steps == 0:
+    if CONFIG.held > 0 and steps == 0:
         deferred.store_due(epilogue, held, 0, 1, context, CONFIG)
     stages, total = context.stages, warpgroup_mma_init(layouts.zeros(ROWS, CONFIG.columns))
     for step in range(first, first + steps):
@@ -161,7 +162,7 @@ def accumulate(
         total = warpgroup_mma(left, right, total, is_async=True)
         total = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(total,)))
         pipeline.release(stages, step - 1, step > first)
-        if CONFIG.defers:
+        if CONFIG.held > 0:
             deferred.store_due(epilogue, held, step - first, steps, context, CONFIG)
     result = warpgroup_mma_wait(0, deps=(total,))
     pipeline.release(stages, first + steps - 1, steps > 0)

@@ -44,7 +44,7 @@ class HopperConfig(Config):
     staging: int  # buffers for each consumer, through which its stores rotate
     by_threads: bool = False  # whether either operand is
     epilogue_steps: int = 0  # of the pipeline, after each work tile's own
-    defers: bool = False  # whether late chunks are held
+    held: int = 0  # chunks that are stored under the next work tile's products
 
 
 def why_not(dtype: torch.dtype, block: int = 0) -> str | None:
@@ -82,8 +82,8 @@ def multiply(plan: Plan, product: Product, only: Tiling | None = None) -> Epilog
 
     def main_loop(work: Scheduler, epilogue: Epilogue) -> None:
         steps = config.columns // 64 if epilogue.prefetched and epilogue.prefetched.tiles else 0
-        by_threads, defers = a.by_threads or b.by_threads, deferred.is_possible(epilogue)
-        whole = dataclasses.replace(config, by_threads=by_threads, epilogue_steps=steps, defers=defers)
+        held = deferred.chunks_to_hold(epilogue, box[0], config.width, config.chunk)
+        whole = dataclasses.replace(config, by_threads=a.by_threads or b.by_threads, epilogue_steps=steps, held=held)
         plan.launch(gemm_kernel, smaller(work.items, plan.target.sms), a, b, epilogue, work, whole, **roles.LAUNCH)
 
     return assembly.launch(plan, product, tiling, split, config, memory_for, main_loop)

@@ -13,7 +13,7 @@ from tilewright.runtime.arguments import Size, Strided, strided
 from tilewright.runtime.integers import cdiv, next_power_of_two
 from tilewright.runtime.plan import Plan
 
-TILE, WARPS = 8192, 4
+TILE, WARPS = 4096, 4
 
 
 def run(plan: Plan, logits: Tensor, out: Tensor, finish: Finish) -> Epilogue:

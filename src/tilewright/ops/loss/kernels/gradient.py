@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Place, absolute
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Place, absolute, row_vector
 from tilewright.ops.gemm.kernels.product import Config, Product
 from tilewright.ops.loss.kernels.logits import Head, exp, logits, relative, targets, through_softcap
 from tilewright.ops.loss.kernels.statistics import NOTHING
@@ -50,7 +50,7 @@ def finish(
 @triton.jit
 def differentiate(head: Head, incoming: Incoming, chunks: tl.tuple, within: Place) -> tl.tuple:
     """`p * (base + slope * log p) + at_target + everywhere`."""
-    rows, grads = absolute(within).rows, ()
+    rows, grads = row_vector(absolute(within)), ()
     target, live = targets(head, rows, rows < within.tile.row_end)
     shift, log_total = of_rows(incoming.shift, rows, live), of_rows(incoming.log_total, rows, live)
     at_target, spread = of_rows(incoming.log_prob_grad, rows, live), of_rows(incoming.mean_grad, rows, live)
@@ -60,20 +60,20 @@ def differentiate(head: Head, incoming: Incoming, chunks: tl.tuple, within: Plac
         values = logits(head, chunks[i], within, i)
         log_probs = values - shift - log_total
         probs = exp(log_probs)
-        grad = probs * base + tl.where(within.columns == relative(target, within, i), at_target, 0.0)
+        grad = probs * base + tl.where(within.columns == relative(target, within, i)[:, None], at_target, 0.0)
         if given(incoming.entropy_grad):
             grad += probs * tl.maximum(log_probs, NOTHING) * slope
         if given(incoming.mean_grad):
             grad += spread / head.size
         if given(head.scale):
             grad *= head.scale
-        grads += (tl.where(live, through_softcap(head, grad, values), 0.0),)
+        grads += (tl.where(live[:, None], through_softcap(head, grad, values), 0.0),)
     return grads
 
 
 @triton.jit
 def of_rows(vector: tl.tensor | None, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
     if given(vector):
-        return tl.load(vector + rows, live, other=0.0)
+        return tl.load(vector + rows, live, other=0.0)[:, None]
     else:
-        return rows * 0
+        return rows[:, None] * 0

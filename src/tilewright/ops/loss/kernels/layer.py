@@ -107,7 +107,7 @@ class _Products:
             yield _Chunk(start, length, head_of(self.t, self.options, self.t.target.narrow(0, start, length)))
 
     def allocate_logits(self, chunk: _Chunk) -> Tensor:
-        return self.plan.empty([chunk.count, round_up(vocabulary(self.t), 8)], self.t.x.dtype)
+        return self.plan.empty([chunk.count, round_up(vocabulary(self.t), 64)], self.t.x.dtype)
 
     def allocate_gradients(self, x_dtype: torch.dtype) -> Gradients:
         t, (want_x, *others) = self.t, self.options.wanted

@@ -48,16 +48,15 @@ def relative(column: tl.tensor, within: Place, CHUNK: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def logits(head: Head, sums: tl.tensor, within: Place, CHUNK: tl.constexpr) -> tl.tensor:
-    """Columns past the vocabulary get -inf."""
-    known = within.columns < relative(head.size, within, CHUNK)
     if given(head.bias):
+        known = within.columns < relative(head.size, within, CHUNK)
         pointers = head.bias.pointer + chunk_place(absolute(within), CHUNK).columns * head.bias.strides[0]
         sums += tl.load(pointers, known, other=0.0).to(sums.dtype)
     if given(head.scale):
         sums *= head.scale
     if given(head.softcap):
         sums = head.softcap * tanh(sums * (1 / head.softcap), head.half_precision)
-    return tl.where(known, sums, -float("inf"))
+    return sums
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from tilewright.ops.loss.kernels.logits import Head, exp, targets, through_softc
 from tilewright.ops.loss.kernels.statistics import Merged, Partials, State
 from tilewright.ops.loss.problem import Options, Scale, Scaled, gain
 from tilewright.runtime.arguments import Constant, Size, Strided, scalar, strided
-from tilewright.runtime.integers import cdiv
+from tilewright.runtime.integers import cdiv, round_up
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.triton_compat import given
 from tilewright.runtime.types import Float
@@ -74,25 +74,25 @@ def settle_kernel(
 def weighted(plan: Plan, x: Tensor, head: Head, factors: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each row of `x` times its factor, or 0 if it is ignored; and the factors as a matrix of one column."""
     rows, width = x.shape
-    out = plan.empty([rows, width + 8 - width % 8], x.dtype)
-    programs = cdiv(rows, 16) * cdiv(width + 1, 256)
-    plan.launch(weighted_kernel, programs, strided(x), head, factors, strided(out), rows, Size(width))
-    return out.narrow(1, 0, width), out.narrow(1, width, 1)
+    out, column = (plan.empty([rows, round_up(n, 8)], x.dtype).narrow(1, 0, n) for n in (width, 1))
+    programs = cdiv(rows, 16) * cdiv(width or 1, 256)
+    plan.launch(weighted_kernel, programs, strided(x), head, factors, strided(out), strided(column), rows, Size(width))
+    return out, column
 
 
 @triton.jit
 def weighted_kernel(
-    x: Strided, head: Head, factors: tl.tensor | None, out: Strided, m: tl.tensor, n: tl.tensor
+    x: Strided, head: Head, factors: tl.tensor | None, out: Strided, column: Strided, m: tl.tensor, n: tl.tensor
 ) -> None:
-    across = tl.cdiv(n + 1, 256)
-    rows = tl.program_id(0) // across * 16 + tl.arange(0, 16)[:, None]
+    DTYPE: tl.constexpr = out.pointer.dtype.element_ty
+    across = tl.maximum(tl.cdiv(n, 256), 1)
+    rows = tl.program_id(0) // across * 16 + tl.arange(0, 16)
     columns = tl.program_id(0) % across * 256 + tl.arange(0, 256)[None, :]
     _, live = targets(head, rows, rows < m)
-    values = widened(tl.load(at(x, rows, columns), live & (columns < n), other=1.0))
-    if given(factors):
-        values *= tl.load(factors + rows, live, other=0.0)
-    stored = (rows < m) & (columns < n + 8 - n % 8)
-    tl.store(at(out, rows, columns), tl.where(live, values, 0.0).to(out.pointer.dtype.element_ty), stored)
+    factor = tl.load(factors + rows, live, other=0.0) if given(factors) else live.to(tl.float32)
+    values = tl.load(at(x, rows[:, None], columns), live[:, None] & (columns < n), other=0.0) * factor[:, None]
+    tl.store(at(out, rows[:, None], columns), values.to(DTYPE), (rows < m)[:, None] & (columns < n))
+    tl.store(column.pointer + rows * column.strides[0], factor.to(DTYPE), (rows < m) & (tl.program_id(0) % across == 0))
 
 
 def scaled(plan: Plan, t: Scaled, options: Scale) -> Tensor:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tilewright.core.checks import sum_type
-from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Place, absolute, chunk_place
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Place, absolute, chunk_place, row_vector
 from tilewright.ops.gemm.kernels.product import Config, Product
 from tilewright.ops.loss.kernels.logits import Head, exp, logits, relative, targets, through_softcap
 from tilewright.ops.loss.problem import Options, Statistics
@@ -78,30 +78,41 @@ def finish(
 
 @triton.jit
 def reduce(state: State, chunks: tl.tuple, within: Place, CONFIG: tl.constexpr) -> tl.tuple:
-    first, columns = absolute(within), within.columns
-    inside = first.rows < first.tile.row_end
-    target, _ = targets(state.head, first.rows, inside)
-    zero, values = first.rows.to(chunks[0].dtype) * 0, ()
-    top = zero + NOTHING
+    """The tensor cores wait for this, so what few tiles need is behind branches."""
+    first, columns, values = absolute(within), within.columns, ()
+    rows = row_vector(first)
+    inside, zero = rows < first.tile.row_end, rows.to(chunks[0].dtype) * 0
+    target, _ = targets(state.head, rows, inside)
     for i in tl.static_range(len(chunks)):
         values += (logits(state.head, chunks[i], within, i),)
-        top = tl.maximum(top, tl.max(values[i], 1)[:, None])
+    if first.column + CONFIG.width > state.head.size:
+        values = masked(values, within, state.head.size)
+    top = zero + NOTHING
+    for i in tl.static_range(len(chunks)):
+        top = tl.maximum(top, tl.max(values[i], 1))
     shift = top - tl.minimum(tl.maximum(top, state.lowest), state.highest)
 
-    total, picked, weighted, plain, best, exponentials = zero, zero, zero, zero, first.rows * 0 + NO_COLUMN, ()
+    has_target = inside & (target >= first.column) & (target < first.column + CONFIG.width)
+    if tl.max(has_target.to(tl.int32), 0) > 0:
+        picked = zero
+        for i in tl.static_range(len(chunks)):
+            picked += tl.sum(tl.where(columns == relative(target, within, i)[:, None], values[i], 0.0), 1)
+        tl.store(state.partials.picked + rows, picked, has_target)
+
+    total, weighted, plain, best, exponentials = zero, zero, zero, rows * 0 + NO_COLUMN, ()
     for i in tl.static_range(len(chunks)):
-        powers = exp(values[i] - shift)
-        total += tl.sum(powers, 1)[:, None]
-        picked += tl.sum(tl.where(columns == relative(target, within, i), values[i], 0.0), 1)[:, None]
+        exponents = values[i] - shift[:, None]
+        powers = exp(exponents)
+        total += tl.sum(powers, 1)
         if given(state.partials.weighted):
-            weighted += tl.sum(powers * tl.maximum(values[i] - shift, NOTHING), 1)[:, None]
-            earliest = tl.min(tl.where(values[i] == top, columns, NO_COLUMN), 1)[:, None]
+            weighted += tl.sum(powers * tl.maximum(exponents, NOTHING), 1)
+            earliest = tl.min(tl.where(values[i] == top[:, None], columns, NO_COLUMN), 1)
             best = tl.minimum(best, earliest + chunk_place(first, i).column)
         if given(state.partials.plain):
-            plain += tl.sum(tl.where(columns < relative(state.head.size, within, i), values[i], 0.0), 1)[:, None]
+            plain += tl.sum(tl.where(columns < relative(state.head.size, within, i), values[i], 0.0), 1)
         exponentials += (through_softcap(state.head, powers, values[i]),)
 
-    here = first.column // CONFIG.width * state.partials.rows + first.rows
+    here = first.column // CONFIG.width * state.partials.rows + rows
     tl.store(state.partials.shift + here, shift, inside)
     tl.store(state.partials.total + here, total, inside)
     if given(state.partials.weighted):
@@ -109,9 +120,15 @@ def reduce(state: State, chunks: tl.tuple, within: Place, CONFIG: tl.constexpr) 
         tl.store(state.partials.best + here, best, inside)
     if given(state.partials.plain):
         tl.store(state.partials.plain + here, plain, inside)
-    has_target = (target >= first.column) & (target < first.column + CONFIG.width)
-    tl.store(state.partials.picked + first.rows, picked, inside & has_target)
     return exponentials
+
+
+@triton.jit
+def masked(values: tl.tuple, within: Place, end: tl.tensor) -> tl.tuple:
+    kept = ()
+    for i in tl.static_range(len(values)):
+        kept += (tl.where(within.columns < relative(end, within, i), values[i], -float("inf")),)
+    return kept
 
 
 class Merged(NamedTuple):
@@ -128,10 +145,10 @@ class Merged(NamedTuple):
 
 
 def merge(plan: Plan, state: State, found: Statistics, with_uneven: bool = False) -> Merged:
-    rows, block = found.lse.shape[0], 128 if plan.target.interpreted else 16
+    rows, block = found.lse.shape[0], 128 if plan.target.interpreted else 8
     uneven = plan.empty([rows], torch.int8) if with_uneven else None
     merged = Merged(*found[:-1], found.normalizer[0], found.normalizer[1], uneven)
-    plan.launch(merge_kernel, cdiv(rows, block), state.head, state.partials, merged, Constant(block), Constant(64))
+    plan.launch(merge_kernel, cdiv(rows, block), state.head, state.partials, merged, Constant(block), Constant(128))
     return merged
 
 

@@ -137,6 +137,12 @@ def chunk_place(first: Place, CHUNK: tl.constexpr) -> Place:
 
 
 @triton.jit
+def row_vector(place: Place) -> tl.tensor:
+    """`place.rows` with one axis. An access through those is repeated for each column that a thread holds."""
+    return tl.max(place.rows, 1)
+
+
+@triton.jit
 def store_late(
     late: tl.tuple, values: tl.tensor, first: Place, context: tl.tuple, INDEX: tl.constexpr, CONFIG: tl.constexpr
 ) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from tilewright.core.checks import sum_type
 from tilewright.ops.gemm.kernels import activations
 from tilewright.ops.gemm.kernels.activations import Activation
-from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Output, Place, absolute, chunk_place
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Output, Place, absolute, chunk_place, row_vector
 from tilewright.ops.gemm.kernels.product import Config, Product
 from tilewright.runtime.integers import cdiv
 from tilewright.runtime.plan import Plan
@@ -70,22 +70,22 @@ def through_activation(
 ) -> None:
     DTYPE: tl.constexpr = chunks[0].dtype
     HALVES: tl.constexpr = count_of(state.pre_grad)
-    inside = first.rows < first.tile.row_end
-    weights = 1.0
+    rows, weights = row_vector(first), 1.0
+    inside = rows < first.tile.row_end
     if given(state.row_weights):
-        weights = tl.load(state.row_weights + first.rows, inside, other=0.0).to(DTYPE)
-    dots = first.rows.to(DTYPE) * 0
+        weights = tl.load(state.row_weights + rows, inside, other=0.0).to(DTYPE)[:, None]
+    dots = rows.to(DTYPE) * 0
     for i in tl.static_range(len(chunks)):
         place = chunk_place(first, i)
         kept = pre.recall(pre, place, context, i, CONFIG)
         widened = (kept[0].to(DTYPE), kept[HALVES - 1].to(DTYPE))
         value, grads = activations.differentiate(widened, chunks[i] * weights, state.activation)
         if given(state.row_dots):
-            dots += tl.sum(chunks[i] * value, 1)[:, None]
+            dots += tl.sum(chunks[i] * value, 1)
         for half in tl.static_range(HALVES):
             state.pre_grad[half].store(
                 state.pre_grad[half], place, grads[half], context, i * (HALVES + 1) + half, CONFIG
             )
         out.store(out, place, value * weights, context, i * (HALVES + 1) + HALVES, CONFIG)
     if given(state.row_dots):
-        tl.store(state.row_dots + (first.column // CONFIG.width).to(tl.int64) * state.rows + first.rows, dots, inside)
+        tl.store(state.row_dots + (first.column // CONFIG.width).to(tl.int64) * state.rows + rows, dots, inside)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tilewright.ops.gemm.kernels.epilogues import Place
+from tilewright.ops.gemm.kernels.epilogues import Place, row_vector
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Step
 from tilewright.ops.gemm.kernels.product import Product
 
@@ -16,4 +16,5 @@ def step(factors: Tensor, product: Product) -> Step:
 
 @triton.jit
 def apply(factors: tl.tensor, values: tl.tuple, place: Place) -> tl.tuple:
-    return (values[0] * tl.load(factors + place.rows, place.rows < place.tile.row_end, other=0.0),)
+    rows = row_vector(place)
+    return (values[0] * tl.load(factors + rows, rows < place.tile.row_end, other=0.0)[:, None],)
