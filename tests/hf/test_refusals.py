@@ -17,8 +17,9 @@ pytestmark = pytest.mark.oldest
     [
         ("bloom", {}, "BloomForCausalLM would not use tilewright's attention"),
         ("llama4_text", {}, "Llama4ForCausalLM would not use tilewright's experts: Llama4TextExperts"),
-        ("llama", {"attention": False}, "LlamaForCausalLM has no experts"),
-        ("mixtral", {"attention": False, "experts": False}, "nothing to enable"),
+        ("llama", {"attention": False, "layers": False}, "LlamaForCausalLM has no experts"),
+        ("mixtral", {"attention": False, "experts": False, "layers": False}, "nothing to enable"),
+        ("bert", {"logits": False}, "BertForMaskedLM cannot take logits=False"),
     ],
 )
 def test_a_model_that_would_not_use_the_kernels_is_left_as_it_was(family, options, message):

@@ -19,7 +19,9 @@ LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope
 ROUTED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "moe_intermediate_size": 24}
 FAMILIES = {
     "llama": GROUPS,
-    "gemma2": GROUPS | {"sliding_window": 6, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
+    "gemma2": GROUPS
+    | {"sliding_window": 6, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9}
+    | {"final_logit_softcapping": 2.5},
     "gpt_oss": GROUPS | TOP_2 | {"sliding_window": 6, "num_local_experts": 4},
     "deepseek_v3": LLAMA | TOP_2 | LATENT | ROUTED | {"num_key_value_heads": 4},
     "mixtral": GROUPS | TOP_2 | {"num_local_experts": 4, "sliding_window": 7},
@@ -32,6 +34,12 @@ FAMILIES = {
 # Families whose windows or chunks exist only in the mask, and one that never calls a backend.
 OTHERS = {
     "phimoe": GROUPS | TOP_2 | {"num_local_experts": 4, "sliding_window": 5, "router_jitter_noise": 0.0},
+    "qwen3": GROUPS | {"tie_word_embeddings": True},
+    "phi3": LLAMA | {"num_key_value_heads": 2},
+    "granite": GROUPS | {"logits_scaling": 3.0},
+    "cohere": LLAMA | {"num_key_value_heads": 2, "logit_scale": 0.4},
+    "glm": GROUPS,
+    "olmo2": GROUPS,
     "llama4_text": GROUPS | {"num_local_experts": 2, "intermediate_size_mlp": 48, "attention_chunk_size": 6},
     "bloom": {"hidden_size": 64, "n_layer": 1, "n_head": 4},
 }
@@ -53,6 +61,8 @@ def build(family, attention="eager", experts="eager", **changes):
             if "norm" not in name.lower() and "ln_" not in name:
                 size = 1.0 if name.endswith(("sinks", "relative_attention_bias.weight")) else 0.15
                 parameter.copy_(size * torch.randn(parameter.shape, generator=generator))
+            else:
+                parameter.add_(0.2 * torch.randn(parameter.shape, generator=generator))
     return model.to(DEVICE)
 
 

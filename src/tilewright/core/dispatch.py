@@ -140,6 +140,7 @@ class Entry(Generic[T, O, R]):
             if not may_fail:
                 raise BuildError(f"the {name} backend cannot serve this call: {reason}") from error
             self._failures[name] = f"{reason}: {type(error).__name__}"
+            _failed.add(name)
             warn_once(f"{failed_build(name)}. `tilewright check` shows the error")
 
 
@@ -156,9 +157,16 @@ def failed_build(name: str) -> str:
 
 
 _entries: list[Entry[Any, Any, Any]] = []
+_failed: set[str] = set()
+
+
+def failed_backends() -> set[str]:
+    """Those with a kernel that did not build."""
+    return _failed
 
 
 def forget_plans() -> None:
+    _failed.clear()
     for entry in _entries:
         for cache in (entry._calls, entry._plans, entry._failures):
             cache.clear()

@@ -1,13 +1,14 @@
 """`register`, `enable` and `disable`."""
 
 import copy
-import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from torch.nn import Module
 
 from tilewright.core.checks import FLOATS
+from tilewright.hf import layers as switching
+from tilewright.hf.source import a_method_mentions, asks_for_attention
 
 NAME = "tilewright"
 WITHOUT_PACKING = "tilewright_without_packing"
@@ -55,27 +56,45 @@ def register() -> None:
     ExpertsInterface.register(NAME, run_experts)
 
 
-def enable(model: Model, *, attention: bool = True, experts: bool = True, packing: bool = True) -> Model:
-    """Put a Transformers model's attention and experts on tilewright's kernels, and return it.
+def enable(
+    model: Model,
+    *,
+    attention: bool = True,
+    experts: bool = True,
+    layers: bool = True,
+    logits: bool = True,
+    packing: bool = True,
+) -> Model:
+    """Put a Transformers model on tilewright's kernels, and return it. `explain` shows what was switched.
 
     Args:
         model: A Transformers model, or a module that wraps one. Its parameters and state dict do not change. It gets
             its own copy of its configuration, so no other model is touched.
         attention: Whether to switch the attention layers.
         experts: Whether to switch the experts, if it has any.
+        layers: Whether to switch the norms, rotary embeddings, MLPs, linear layers and loss, where that keeps their
+            meaning and is faster. The others run as before.
+        logits: False fuses the output layer with the loss, which saves the most memory. In training mode with
+            `labels`, the result's `logits` is then `None`.
         packing: Whether `position_ids` that start again keep documents apart even where Transformers' own backends
             would not. `cu_seq_lens_q` always does.
 
     Raises:
-        ValueError: The model would not use the kernels. It is then left as it was.
+        ValueError: The model would not use the kernels, or with `logits=False` its loss cannot be kept. It is then
+            left as it was.
     """
-    modules, parts = _modules_of(model)
-    if not attention and not experts:
-        raise ValueError("attention and experts are both False, so there is nothing to enable")
+    modules, parts = modules_of(model)
+    others = layers or not logits
+    if not attention and not experts and not others:
+        raise ValueError("attention, experts and layers are all False, so there is nothing to enable")
     if attention:
         _check_attention(parts)
     if experts:
-        _check_experts(parts[0], modules, required=not attention)
+        _check_experts(parts[0], modules, required=not attention and not others)
+    losses = switching.recognise_losses(modules)
+    if not logits:
+        switching.check_losses(parts[0], losses)
+    switching.enable(modules, losses, layers, logits)
     register()
     configured = _with_own_configs(modules)
     for module in configured:
@@ -92,14 +111,15 @@ def enable(model: Model, *, attention: bool = True, experts: bool = True, packin
 
 
 def disable(model: Model) -> Model:
-    """Give a model back the backends that it had before `enable`, and return it."""
-    for module in _with_own_configs(_modules_of(model)[0]):
+    """Give a model back what it had before `enable`, and return it."""
+    switching.disable(modules := modules_of(model)[0])
+    for module in _with_own_configs(modules):
         if before := vars(module).pop(RECORD, None):
             module.config._attn_implementation, module.config._experts_implementation = before
     return model
 
 
-def _modules_of(model: Module) -> tuple[list[Module], list[Module]]:
+def modules_of(model: Module) -> tuple[list[Module], list[Module]]:
     """All of them, and those that are Transformers models."""
     transformers = _import_transformers()
     modules = list(model.modules()) if isinstance(model, Module) else []
@@ -132,25 +152,15 @@ def _with_own_configs(modules: list[Module]) -> list[Any]:
 
 def _taking_offsets(modules: list[Any]) -> Iterator[Any]:
     """The configurations whose attention layers all get `cu_seqlens`, and would make one call for each window."""
-    layers = [module for module in modules if _asks_for_attention(type(module))]
+    layers = [module for module in modules if asks_for_attention(type(module))]
     for config in {id(layer.config): layer.config for layer in layers}.values():
         kinds = {type(layer) for layer in layers if layer.config is config}
-        if all(_mentions(kind, "is_flash_attention_requested", "cu_seqlens") for kind in kinds):
+        if all(a_method_mentions(kind, "is_flash_attention_requested", "cu_seqlens") for kind in kinds):
             yield config
 
 
-def _mentions(kind: type, *names: str) -> bool:
-    """Whether one method of this class uses all of these names."""
-    methods = (inspect.unwrap(x) for base in kind.__mro__ for x in vars(base).values() if inspect.isfunction(x))
-    return any(set(names) <= {*method.__code__.co_names, *method.__code__.co_varnames} for method in methods)
-
-
-def _asks_for_attention(kind: type) -> bool:
-    return _mentions(kind, "ALL_ATTENTION_FUNCTIONS", "get_interface")
-
-
 def _uses_attention_backend(model: Module) -> bool:
-    return any(map(_asks_for_attention, {type(module) for module in model.modules()}))
+    return any(map(asks_for_attention, {type(module) for module in model.modules()}))
 
 
 def _check_attention(parts: list[Any]) -> None:
@@ -158,7 +168,7 @@ def _check_attention(parts: list[Any]) -> None:
     if not any(map(_uses_attention_backend, parts)):
         raise ValueError(
             f"{type(parts[0]).__name__} would not use tilewright's attention: none of its layers calls "
-            "Transformers' attention interface. attention=False switches only its experts"
+            "Transformers' attention interface. attention=False switches the rest"
         )
     if refusing:
         raise ValueError(
@@ -167,20 +177,24 @@ def _check_attention(parts: list[Any]) -> None:
         )
 
 
+def has_experts_backend(module: Module) -> bool:
+    return hasattr(module, "_apply_gate") and hasattr(module, "has_gate")
+
+
 def _check_experts(model: Module, modules: list[Module], required: bool) -> None:
     name = type(model).__name__
-    switchable = [module for module in modules if hasattr(module, "_apply_gate") and hasattr(module, "has_gate")]
+    switchable = [module for module in modules if has_experts_backend(module)]
     fixed = [module for module in modules if type(module).__name__.endswith(("Experts", "MoE", "Moe", "MoeBlock"))]
     if not switchable and fixed:
         raise ValueError(
             f"{name} would not use tilewright's experts: {type(fixed[-1]).__name__} does not call Transformers' "
-            "experts interface. experts=False switches only its attention"
+            "experts interface. experts=False switches the rest"
         )
     if not switchable and required:
-        raise ValueError(f"{name} has no experts, so with attention=False there is nothing to enable")
+        raise ValueError(f"{name} has no experts, so without attention and layers there is nothing to enable")
     for module in switchable:
         if (dtype := getattr(module.down_proj, "dtype", None)) not in FLOATS:
             raise ValueError(
                 f"{name} would not use tilewright's experts: the weights of {type(module).__name__} are quantized "
-                f"({dtype}). experts=False switches only its attention"
+                f"({dtype}). experts=False switches the rest"
             )

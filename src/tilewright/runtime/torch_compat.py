@@ -87,6 +87,21 @@ def unaliased_view(x: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.ops.aten._unsafe_view.default(x, shape)
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module does more than its class's `forward`."""
+    every = torch.nn.modules.module
+    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    shared = every._global_forward_hooks, every._global_forward_pre_hooks, every._global_backward_hooks
+    return "forward" in module.__dict__ or any([len(x) > 0 for x in (*own, *shared)])  # noqa: C419
+
+
+def bare_copy(module: torch.nn.Module) -> torch.nn.Module:
+    """It shares the module's attributes, but parameters and children can be replaced in it alone."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _parameters=dict(module._parameters), _modules=dict(module._modules))
+    return twin
+
+
 def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable`, without importing the compiler before it is used."""
     return torch._compile._disable_dynamo(function)  # type: ignore[return-value]

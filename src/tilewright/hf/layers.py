@@ -1,0 +1,49 @@
+"""Switches all of a model's parts, and back."""
+
+from collections.abc import Iterator
+
+from torch.nn import Module
+
+from tilewright.hf.parts import Kind, Part, linear, loss, mlp, norm, part_of, probe, rotary, switch, switch_back
+
+KINDS: tuple[Kind, ...] = (rotary, linear, norm, mlp)
+
+
+def candidates(modules: list[Module]) -> Iterator[tuple[Module, Kind]]:
+    for module in modules:
+        if kind := next((kind for kind in KINDS if kind.is_candidate(module)), None):
+            yield module, kind
+
+
+def recognise(modules: list[Module]) -> dict[Module, Part | str]:
+    with probe.probing():
+        return {module: kind.recognise(module) for module, kind in candidates(modules)}
+
+
+def recognise_losses(modules: list[Module]) -> dict[Module, loss.Loss | str]:
+    with probe.probing():
+        return {module: loss.recognise(module) for module in modules if loss.is_candidate(module)}
+
+
+def check_losses(model: Module, losses: dict[Module, loss.Loss | str]) -> None:
+    """For `logits=False`."""
+    reasons = [x for x in losses.values() if isinstance(x, str)] if losses else ["it has no output layer"]
+    if len(reasons) >= len(losses):
+        raise ValueError(f"{type(model).__name__} cannot take logits=False: {reasons[0]}")
+
+
+def enable(modules: list[Module], losses: dict[Module, loss.Loss | str], layers: bool, logits: bool) -> None:
+    for module, part in recognise(modules).items() if layers else ():
+        if not isinstance(part, str):
+            switch(module, part)
+    for model, found in losses.items():
+        if isinstance(part_of(model), loss.WithoutLogits):
+            switch_back(model)
+        if not isinstance(found, str) and (layers or not logits):
+            loss.install(model, found, logits)
+
+
+def disable(modules: list[Module]) -> None:
+    for module in modules:
+        switch_back(module)
+        loss.remove(module)

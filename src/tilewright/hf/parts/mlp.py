@@ -1,0 +1,94 @@
+"""Gated MLPs, with separate projections for the gate and the linear half, or one for both."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from tilewright.hf.parts import Stock, is_ordinary, linear, only_input, probe, stock_forward
+from tilewright.ops.gemm.problem import GATES
+from tilewright.ops.gemm.reference import FUNCTIONS
+from tilewright.ops.mlp.api import gated, gated_mlp
+from tilewright.runtime.torch_compat import bare_copy, has_hooks
+
+NAME = "MLP"
+ONLY_THE_GATE = "only its gate is fused: "
+
+
+@dataclass(frozen=True)
+class MLP:
+    projections: tuple[str, ...]  # the children's names, with the last projection last
+    activation: str
+    others: tuple[tuple[str, type], ...]  # the other children, which a fused form does not call
+
+    def run(self, module: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        x = only_input(args, kwargs)
+        if x is None or self._why_stock(module):
+            return stock(*args, **kwargs)
+        layers = [getattr(module, name) for name in self.projections]
+        if self._why_only_the_gate(module) or not all([linear.pays(layer, x) for layer in layers]):  # noqa: C419
+            return self.around_the_gate(module, x)
+        weights = layers[0].weight.chunk(2) if len(layers) == 2 else (layers[0].weight, layers[1].weight)
+        return gated_mlp(x, weights[0], weights[1], layers[-1].weight, activation=self.activation)
+
+    def around_the_gate(self, module: Any, x: Tensor) -> Any:
+        *first, down = [getattr(module, name) for name in self.projections]
+        gate, up = first[0](x).chunk(2, -1) if len(first) == 1 else (first[0](x), first[1](x))
+        if is_ordinary(gate) and is_ordinary(up) and gate.dtype == up.dtype:
+            return down(gated(gate, up, activation=self.activation))
+        return down(FUNCTIONS[GATES[self.activation]](gate) * up)
+
+    def why_not(self, module: Any, /) -> str | None:
+        if reason := self._why_stock(module):
+            return reason
+        reason = self._why_only_the_gate(module) or linear.Linear().why_not(getattr(module, self.projections[-1]))
+        return reason and f"{ONLY_THE_GATE}{reason}"
+
+    def _why_stock(self, module: Any) -> str | None:
+        for name, kind in self.others:
+            if type(getattr(module, name)) is not kind or has_hooks(getattr(module, name)):
+                return f"its {name} has hooks, or was replaced"
+        return None
+
+    def _why_only_the_gate(self, module: Any) -> str | None:
+        for name in self.projections:
+            layer = getattr(module, name)
+            if reason := linear.why_not_bare(layer) or (layer.bias is not None and "has a bias"):
+                return f"its {name} {reason}"
+        return None
+
+
+def _projections(module: Module) -> list[str]:
+    return [name for name, child in module.named_children() if hasattr(child, "in_features")]
+
+
+def is_candidate(module: Module) -> bool:
+    """Two or three projections, and beside them nothing that learns."""
+    names = _projections(module)
+    learning = [name for name, child in module.named_children() if list(child.parameters())]
+    is_layer = hasattr(module, "in_features") or stock_forward(module) is Module.forward
+    return len(names) in (2, 3) and learning == names and not list(module.parameters(False)) and not is_layer
+
+
+def recognise(module: Any) -> MLP | str:
+    names, twin = _projections(module), bare_copy(module)
+    others = {name: child for name, child in module.named_children() if name not in names}
+    if len(others) > 1 or any(list(x.children()) or isinstance(x, torch.nn.Dropout) for x in others.values()):
+        return "it has more than its projections and an activation"
+    for name, child in others.items():  # without its hooks
+        vars(twin)[name] = functools.partial(type(child).forward, child)
+    twin.training, x = True, probe.random(2, 3, 8) * torch.tensor([[1.0], [20.0], [1000.0]], dtype=torch.float32)
+    for order in itertools.permutations(names):
+        for name in order:
+            width = 16 if len(order) == 2 and name == order[0] else 8
+            twin._modules[name] = torch.nn.Linear(8, width, bias=False, dtype=torch.float32)
+        theirs = probe.outcome(functools.partial(stock_forward(module), twin), x)
+        for activation in GATES if theirs else ():
+            part = MLP(order, activation, tuple((name, type(child)) for name, child in others.items()))
+            if probe.agree(theirs, probe.outcome(functools.partial(part.around_the_gate, twin), x)):
+                return part
+    return "it is not a SwiGLU or GeGLU between projections"

@@ -1,0 +1,51 @@
+"""Compares a part of a model with our form of it, on small tensors on the CPU."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.core.backends import backend
+
+TOLERANCE = 2e-5  # of a row's size. GELU and its tanh form differ by ten times as much
+
+
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """Whatever the caller's device, autocast and gradient mode, and leaving its random numbers as they were."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.device("cpu"))
+        stack.enter_context(torch.random.fork_rng([]))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(backend("reference"))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def random(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.float32)
+
+
+def outcome(function: Callable[..., Any], *inputs: Tensor) -> list[Tensor] | None:
+    """Its results and its inputs' gradients, or `None` if it does not take such inputs."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    try:
+        returned = function(*leaves)
+        results = list(returned) if isinstance(returned, tuple) else [returned]
+        incoming = [torch.arange(1, x.numel() + 1).view(x.shape).cos().to(x.dtype) for x in results]
+        return [*results, *torch.autograd.grad(results, leaves, incoming)]
+    except Exception:  # a module that is something else may fail in any way
+        return None
+
+
+def agree(theirs: Sequence[Tensor] | None, ours: Sequence[Tensor] | None) -> bool:
+    if theirs is None or ours is None or [x.shape for x in theirs] != [x.shape for x in ours]:
+        return False
+    pairs = zip(torch.atleast_1d(theirs), torch.atleast_1d(ours), strict=True)
+    return all(((x - y).norm(dim=-1) <= TOLERANCE * y.norm(dim=-1)).all() for x, y in pairs)

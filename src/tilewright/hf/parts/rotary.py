@@ -1,0 +1,119 @@
+"""Rotary embeddings. They are functions in a model's source module, and rebinding one would reach every model.
+
+So an attention layer gets a `forward` that is its own code with other globals.
+"""
+
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+from torch.nn import Module
+
+from tilewright.hf.parts import Stock, is_ordinary, probe, stock_class, stock_forward
+from tilewright.ops.rowwise.api import rotate
+
+NAME = "rotary embedding"
+Table = Literal["channels", "pairs", "first half"]  # what has a column; or the first half has one for each pair
+
+
+@dataclass(frozen=True)
+class Form:
+    """Of a function of `(*tensors, cos, sin, unsqueeze_dim=1)`."""
+
+    tensors: int
+    interleaved: bool
+    table: Table
+    partial: bool = False  # whether the channels past the table's pass through
+    axes: tuple[int, ...] = ()  # the values of `unsqueeze_dim` that may be given
+
+    def call(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        axis = kwargs.get("unsqueeze_dim", 1)
+        known = len(args) == self.tensors + 2 and len(kwargs) == (axis in self.axes and "unsqueeze_dim" in kwargs)
+        if not known or not all([is_ordinary(x) for x in args]) or not self._fits(args, axis):  # noqa: C419
+            return stock(*args, **kwargs)
+        pairs = self._pairs(args[-1])
+        cos, sin = [(x[..., :pairs] if self.table == "first half" else x).unsqueeze(axis) for x in args[-2:]]
+        rotated = [rotate(x, cos, sin, pairs, self.interleaved) for x in args[:-2]]
+        return rotated[0] if self.tensors == 1 else tuple(rotated)
+
+    def _pairs(self, table: Tensor) -> int:
+        return table.shape[-1] if self.table == "pairs" else table.shape[-1] // 2
+
+    def _fits(self, args: tuple[Tensor, ...], axis: int) -> bool:
+        cos, sin = args[-2:]
+        if cos.ndim != 3 or cos.shape != sin.shape or cos.requires_grad or sin.requires_grad:
+            return False
+        width = 2 * self._pairs(cos)
+        for x in args[:-2]:
+            if x.ndim != 4 or x.device != cos.device or x.shape[3 - axis] != cos.shape[1]:
+                return False
+            if (cos.shape[0] != 1 and cos.shape[0] != x.shape[0]) or not 0 < width <= x.shape[3]:
+                return False
+            if width < x.shape[3] and not self.partial:
+                return False
+        return self.table == "pairs" or width == cos.shape[2]
+
+
+class Rotary:
+    def __init__(self, kind: type[Module], forms: tuple[tuple[str, Form], ...]) -> None:
+        self.kind, self.forms, own = kind, forms, kind.forward
+        ours = {name: functools.partial(form.call, own.__globals__[name]) for name, form in forms}
+        self.forward = types.FunctionType(own.__code__, own.__globals__ | ours, None, own.__defaults__, own.__closure__)
+        self.forward.__kwdefaults__ = own.__kwdefaults__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shared, (self.kind, self.forms)
+
+    def run(self, module: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(module, *args, **kwargs)
+
+    def why_not(self, module: Any, /) -> str | None:
+        return None
+
+
+@functools.cache
+def _shared(kind: type[Module], forms: tuple[tuple[str, Form], ...]) -> Rotary:
+    """One for all the layers, which `torch.compile` then compiles once."""
+    return Rotary(kind, forms)
+
+
+def _functions(forward: Any) -> dict[str, Callable[..., Any]]:
+    """The global functions that it names, and that take `cos` and `sin`."""
+    forward = inspect.unwrap(forward)
+    named = {name: forward.__globals__.get(name) for name in forward.__code__.co_names}
+    functions = {name: x for name, x in named.items() if inspect.isfunction(x)}
+    return {name: x for name, x in functions.items() if {"cos", "sin"} <= inspect.signature(x).parameters.keys()}
+
+
+def is_candidate(module: Module) -> bool:
+    return inspect.isfunction(stock_forward(module)) and bool(_functions(stock_forward(module)))
+
+
+def recognise(module: Any) -> Rotary | str:
+    if hasattr(stock_forward(module), "__wrapped__"):
+        return "its layer's forward is wrapped"
+    forms = tuple((name, form) for name, x in _functions(stock_forward(module)).items() if (form := _form_of(x)))
+    return _shared(stock_class(module), forms) if forms else "it is not a rotation of pairs of channels in place"
+
+
+@functools.cache
+def _form_of(function: Callable[..., Any]) -> Form | None:
+    tensors = list(inspect.signature(function).parameters).index("cos")
+
+    def agrees(form: Form, width: int, **options: int) -> bool:
+        inputs = [probe.random(2, 3, 3, width) for _ in range(tensors)]
+        tables = probe.random(2, 2, 3, 4 if form.table == "pairs" else 8)
+        theirs = probe.outcome(lambda *x: function(*x, *tables, **options), *inputs)
+        return probe.agree(theirs, probe.outcome(lambda *x: form.call(NotImplemented, *x, *tables, **options), *inputs))
+
+    tables: tuple[Table, ...] = ("channels", "pairs", "first half")
+    for interleaved, table in itertools.product((False, True), tables):
+        if agrees(form := Form(tensors, interleaved, table, True, (1, 2)), 8):
+            axes = tuple(axis for axis in form.axes if agrees(form, 8, unsqueeze_dim=axis))
+            return Form(tensors, interleaved, table, agrees(form, 12), axes)
+    return None
