@@ -57,9 +57,16 @@ def load(name: str) -> tuple[transformers.PreTrainedModel, transformers.PreTrain
         raise SystemExit(f"error: cannot use {name}: there is no such folder")
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        return tw.hf.enable(model), transformers.AutoTokenizer.from_pretrained(name)
+        return enabled(model), transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: cannot use {name}: {str(error).splitlines()[0]}") from None
+
+
+def enabled(model: transformers.PreTrainedModel) -> transformers.PreTrainedModel:
+    try:
+        return tw.hf.enable(model, logits=False)
+    except ValueError:  # some models work out their loss themselves
+        return tw.hf.enable(model)
 
 
 def pack(documents: list[list[int]], length: int) -> list[dict[str, list[int]]]:
@@ -110,6 +117,8 @@ def main() -> None:
             seed=arguments.seed,
         )
         trainer = transformers.Trainer(model, settings, transformers.default_data_collator, rows)
+        if trainer.is_world_process_zero():
+            print(tw.hf.explain(model))
         trainer.train()
         if arguments.output:
             trainer.save_model(str(arguments.output))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import tilewright as tw
 
-VOCABULARY = 256
+VOCABULARY, EPS = 256, 1e-5
 
 Group = Any  # a process group, or None
 
@@ -48,6 +48,11 @@ class TorchMLP(nn.Module):
         return self.down(swiglu(self.up(x)))
 
 
+class FusedMLP(TorchMLP):
+    def forward(self, x: Tensor) -> Tensor:
+        return tw.gated_mlp(x, *self.up.weight.chunk(2), self.down.weight)
+
+
 class TorchMoE(tw.nn.MoE):
     """The same router, with the experts on `grouped_mm`."""
 
@@ -76,25 +81,25 @@ def sparse_mask(size: Size, length: int, device: torch.device) -> Tensor:
     return sparse_layout(size, length, device).keep[0, blocks[:, None], blocks].tril()
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, -1)
-    return x * cos.to(x.dtype) + torch.cat([-second, first], -1) * sin.to(x.dtype)
+def torch_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    cos, sin, halves = cos.to(q.dtype), sin.to(q.dtype), (q.chunk(2, -1), k.chunk(2, -1))
+    return [torch.cat([first * cos - second * sin, second * cos + first * sin], -1) for first, second in halves]
 
 
 class Block(nn.Module):
     def __init__(self, size: Size, stock: bool, expert_group: Group = None) -> None:
         super().__init__()
         self.size, self.stock = size, stock
-        linear, head = nn.Linear if stock else tw.nn.Linear, size.width // size.heads
-        self.attention_norm, self.mlp_norm = nn.RMSNorm(size.width, 1e-5), nn.RMSNorm(size.width, 1e-5)
-        self.qkv = linear(size.width, (size.heads + 2 * size.key_heads) * head, bias=False)
-        self.project = linear(size.width, size.width, bias=False)
+        layers, head = nn if stock else tw.nn, size.width // size.heads
+        self.attention_norm, self.mlp_norm = layers.RMSNorm(size.width, EPS), layers.RMSNorm(size.width, EPS)
+        self.qkv = layers.Linear(size.width, (size.heads + 2 * size.key_heads) * head, bias=False)
+        self.project = layers.Linear(size.width, size.width, bias=False)
         if size.experts:  # a token meets as many weights as in the dense model
             self.mlp = (TorchMoE if stock else tw.nn.MoE)(
                 size.width, size.inner // size.top_k // 8 * 8, size.experts, size.top_k, group=expert_group
             )
         else:
-            self.mlp = (TorchMLP if stock else tw.nn.GatedMLP)(size.width, size.inner)
+            self.mlp = (TorchMLP if stock else FusedMLP)(size.width, size.inner)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, context_group: Group = None) -> Tensor:
         if context_group is not None:
@@ -107,10 +112,15 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, context_group: Group) -> tuple[Tensor, Tensor | float]:
         heads = (self.size.heads, self.size.key_heads, self.size.key_heads)
-        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (sum(heads), -1)).split(heads, 2)
-        mixed = self.attend(*(y.transpose(1, 2) for y in (rotate(q, cos, sin), rotate(k, cos, sin), v)), context_group)
-        x = x + self.project(mixed.transpose(1, 2).flatten(2))
-        update, balance_loss = self.mlp(self.mlp_norm(x)) if self.size.experts else (self.mlp(self.mlp_norm(x)), 0.0)
+        projected = self.qkv(self.attention_norm(x)).unflatten(-1, (sum(heads), -1))
+        q, k, v = (y.transpose(1, 2) for y in projected.split(heads, 2))
+        mixed = self.attend(*(torch_rope if self.stock else tw.rope)(q, k, cos, sin), v, context_group)
+        update = self.project(mixed.transpose(1, 2).flatten(2))
+        if self.stock:
+            normed = self.mlp_norm(x := x + update)
+        else:
+            normed, x = tw.rms_norm(update, self.mlp_norm.weight, eps=EPS, residual=x)
+        update, balance_loss = self.mlp(normed) if self.size.experts else (self.mlp(normed), 0.0)
         return x + update, balance_loss
 
 
@@ -120,15 +130,25 @@ class Model(nn.Module):
         self.size = size
         self.embed = nn.Embedding(VOCABULARY, size.width)
         self.blocks = nn.ModuleList(Block(size, stock, expert_group) for _ in range(size.layers))
-        self.norm = nn.RMSNorm(size.width, 1e-5)
-        self.head = (nn.Linear if stock else tw.nn.Linear)(size.width, VOCABULARY, bias=False)
+        self.stock, self.norm = stock, (nn if stock else tw.nn).RMSNorm(size.width, EPS)
+        self.head = (nn if stock else tw.nn).Linear(size.width, VOCABULARY, bias=False)
 
-    def forward(self, tokens: Tensor, positions: Tensor, context_group: Group = None) -> tuple[Tensor, Tensor | float]:
-        """The next byte's logits, and the routers' mean balance loss. With a group, for this rank's positions."""
+    def forward(
+        self, tokens: Tensor, positions: Tensor, following: Tensor | None = None, context_group: Group = None
+    ) -> tuple[Tensor, Tensor | float]:
+        """The loss on the `following` bytes, or without them the logits; and the routers' mean balance loss.
+
+        With a group, these are of this rank's positions.
+        """
         half = self.size.width // self.size.heads // 2
-        angles = positions[:, None, None] * 10000.0 ** -(torch.arange(2 * half, device=tokens.device) % half / half)
+        angles = positions[:, None] * 10000.0 ** -(torch.arange(half, device=tokens.device) / half)
         x, cos, sin, balance_loss = self.embed(tokens), angles.cos(), angles.sin(), 0.0
         for block in self.blocks:
             x, own_loss = block(x, cos, sin, context_group)
             balance_loss = balance_loss + own_loss / len(self.blocks)
-        return self.head(self.norm(x)).float(), balance_loss
+        x = self.norm(x)
+        if following is None:
+            return self.head(x).float(), balance_loss
+        if self.stock:
+            return F.cross_entropy(self.head(x).float().flatten(0, 1), following.flatten()), balance_loss
+        return tw.linear_cross_entropy(x, self.head.weight, following), balance_loss

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import checkpoint
 import parallel
 import torch
-import torch.nn.functional as F
 from model import Model, Size
 from options import at_least
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -124,6 +123,8 @@ def describe_kernels(model: Model, run: Run, device: torch.device) -> str:
             "attention": tw.explain(block.attend, q, q[:, : size.key_heads], q[:, : size.key_heads]),
             "linear layers": tw.explain(block.qkv, x),
             "experts" if size.experts else "MLP": tw.explain(block.mlp, x),
+            "norms": tw.explain(block.attention_norm, x),
+            "loss": tw.explain(tw.linear_cross_entropy, x, model.head.weight, x[..., 0].long()),
         }
     return ", ".join(f"{name} on {explanation.backend}" for name, explanation in found.items())
 
@@ -164,8 +165,8 @@ def train(
                 group["lr"] = run.learning_rate * min((step + 1) / WARM_UP, 1, (DECAY_FROM / (step + 1)) ** 0.5)
             places, last = ranks.own_rows(starts[step]) + positions, step == run.steps - 1
             with mixed_precision(device):
-                logits, balance_loss = model(tokens[places].long(), positions, ranks.context_group)
-            loss = F.cross_entropy(logits.flatten(0, 1), tokens[places + 1].long().flatten())
+                given, following = tokens[places].long(), tokens[places + 1].long()
+                loss, balance_loss = model(given, positions, following, ranks.context_group)
             (loss + 0.01 * balance_loss).backward()
             ranks.clip_gradients(model, 1.0)
             optimizer.step()

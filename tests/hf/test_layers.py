@@ -1,4 +1,4 @@
-"""Norms, rotations, MLPs, linear layers and the loss: switched where they agree, and never past a hook or an adapter."""
+"""Norms, rotations, MLPs, linear layers and the loss switch where they agree, and never past a hook or an adapter."""
 
 import copy
 import functools
@@ -7,19 +7,19 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.hf.tiny import assert_same, build, tokens, transformers
+from tests.hf.tiny import assert_same, build, tokens
 from tests.support import DEVICE, relative_error
 from tests.support.calls import Recorder
 from tests.support.process import run_python
 
 pytestmark = pytest.mark.oldest
-EVERYTHING = {"rms_norm", "rope", "gated_mlp", "matmul", "summed_loss"}
+PARTS, OTHERS = {"rms_norm", "rope", "gated_mlp"}, {"gated", "matmul", "token_statistics", "summed_loss"}
 SWITCHED = {
-    **dict.fromkeys(("llama", "qwen3", "phi3", "granite", "gemma2", "glm", "olmo2"), EVERYTHING),
-    "cohere": EVERYTHING - {"rms_norm"},
-    "gpt_oss": EVERYTHING - {"gated_mlp"},
-    "qwen3_moe": EVERYTHING - {"gated_mlp"},
-    "gpt2": {"summed_loss"},
+    **dict.fromkeys(("llama", "qwen3", "phi3", "granite", "gemma2", "glm", "olmo2"), PARTS),
+    "cohere": PARTS - {"rms_norm"},
+    "gpt_oss": PARTS - {"gated_mlp"},
+    "qwen3_moe": PARTS - {"gated_mlp"},
+    "gpt2": set(),
 }
 
 
@@ -45,11 +45,7 @@ def step(model, wrap=lambda model: model, **more):
 def operations(model):
     with Recorder() as recorder:
         model.train()(tokens(), labels=labels())
-    return {operation.__name__.partition(".")[0] for operation, _ in recorder.calls} - {
-        "attention",
-        "moe",
-        "clamped_gate",
-    }
+    return {operation.__name__.partition(".")[0] for operation, _ in recorder.calls} & (PARTS | OTHERS)
 
 
 def pair(family="llama", logits=False, **changes):
@@ -66,10 +62,7 @@ def reasons(model):
 def test_each_part_is_switched_and_nothing_changes(family, logits):
     ours, stock = pair(family, logits)
     assert_same(step(ours), step(stock))
-    assert operations(ours) - {"matmul", "token_statistics", "summed_loss"} == SWITCHED[family] - {
-        "matmul",
-        "summed_loss",
-    }
+    assert operations(ours) & PARTS == SWITCHED[family]
     assert ("token_statistics" if logits else "summed_loss") in operations(ours)
     assert not operations(stock) and list(ours.state_dict()) == list(stock.state_dict())
 
@@ -114,7 +107,7 @@ def test_logits_are_left_out_only_while_training_with_labels():
 
 
 def test_a_loss_of_the_users_own_is_refused_before_and_honoured_after():
-    def own(logits, labels, **_):
+    def own(logits, labels, *_, **__):
         return (torch.sin(logits)[:, 1:] + 2 - logits[:, :-1] * labels[:, 1:, None].clamp(0, 1)).mean()
 
     ours, stock = pair("gemma2")
@@ -239,8 +232,7 @@ def test_a_vocabulary_resized_afterwards():
 
 
 def test_enabling_draws_no_random_number_and_works_in_any_mode():
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(build("qwen3").config)
+    model = build("qwen3").to("meta")
     state = torch.get_rng_state()
     with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu"):
         tw.hf.enable(model, logits=False)

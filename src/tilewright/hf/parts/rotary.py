@@ -61,10 +61,8 @@ class Form:
 
 class Rotary:
     def __init__(self, kind: type[Module], forms: tuple[tuple[str, Form], ...]) -> None:
-        self.kind, self.forms, own = kind, forms, kind.forward
-        ours = {name: functools.partial(form.call, own.__globals__[name]) for name, form in forms}
-        self.forward = types.FunctionType(own.__code__, own.__globals__ | ours, None, own.__defaults__, own.__closure__)
-        self.forward.__kwdefaults__ = own.__kwdefaults__
+        self.kind, self.forms, stock = kind, forms, _functions(kind.forward)
+        self.forward = _rebound(kind.forward, {name: functools.partial(form.call, stock[name]) for name, form in forms})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _shared, (self.kind, self.forms)
@@ -82,12 +80,32 @@ def _shared(kind: type[Module], forms: tuple[tuple[str, Form], ...]) -> Rotary:
     return Rotary(kind, forms)
 
 
+def _rebound(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
+    """A copy that sees other values for these globals. A decorator's wrapper gets a copy of what it wraps."""
+    scope, cells = function.__globals__ | names, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        stock, ours = types.CellType(inner), types.CellType(_rebound(inner, names))
+        scope, cells = function.__globals__, tuple(ours if cell == stock else cell for cell in cells or ())
+    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _parameters(function: Any) -> list[str]:
+    """With the `kernels` package installed, Transformers makes modules of these functions."""
+    function = function.forward if isinstance(function, Module) else function
+    return (
+        list(inspect.signature(function).parameters)
+        if inspect.isfunction(function) or inspect.ismethod(function)
+        else []
+    )
+
+
 def _functions(forward: Any) -> dict[str, Callable[..., Any]]:
     """The global functions that it names, and that take `cos` and `sin`."""
     forward = inspect.unwrap(forward)
     named = {name: forward.__globals__.get(name) for name in forward.__code__.co_names}
-    functions = {name: x for name, x in named.items() if inspect.isfunction(x)}
-    return {name: x for name, x in functions.items() if {"cos", "sin"} <= inspect.signature(x).parameters.keys()}
+    return {name: x for name, x in named.items() if {"cos", "sin"} <= set(_parameters(x))}
 
 
 def is_candidate(module: Module) -> bool:
@@ -95,15 +113,13 @@ def is_candidate(module: Module) -> bool:
 
 
 def recognise(module: Any) -> Rotary | str:
-    if hasattr(stock_forward(module), "__wrapped__"):
-        return "its layer's forward is wrapped"
     forms = tuple((name, form) for name, x in _functions(stock_forward(module)).items() if (form := _form_of(x)))
     return _shared(stock_class(module), forms) if forms else "it is not a rotation of pairs of channels in place"
 
 
 @functools.cache
 def _form_of(function: Callable[..., Any]) -> Form | None:
-    tensors = list(inspect.signature(function).parameters).index("cos")
+    tensors = _parameters(function).index("cos")
 
     def agrees(form: Form, width: int, **options: int) -> bool:
         inputs = [probe.random(2, 3, 3, width) for _ in range(tensors)]
