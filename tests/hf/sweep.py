@@ -20,8 +20,8 @@ SIZES = {
     64: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size word_embed_proj_dim lru_width d_embed "
     "max_position_embeddings n_positions mamba_d_ssm attention_hidden_size embedding_dim input_embedding_size "
     "output_embedding_size moe_latent_size",
-    48: "intermediate_size ffn_dim n_inner d_ff dff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim intermediate_size_mlp "
-    "dense_intermediate_size shared_intermediate_size",
+    48: "intermediate_size ffn_dim n_inner d_ff dff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim "
+    "intermediate_size_mlp dense_intermediate_size shared_intermediate_size",
     24: "moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size "
     "expert_ffn_hidden_size",
     16: "head_dim global_head_dim v_head_dim q_lora_rank kv_lora_rank o_lora_rank index_head_dim swa_head_dim "
@@ -47,11 +47,38 @@ class Outcome(NamedTuple):
     parts: str = ""
 
 
+HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+HEADS_OF_16 = {"head_dim": 16}
+SPECIAL = {  # what the rules above cannot know
+    "bailing_hybrid": {"head_dim": 16, "num_experts": 4},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 48},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": HYBRID,
+    "hunyuan_v1_dense": HEADS_OF_16,
+    "hunyuan_v1_moe": HEADS_OF_16,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "ministral": HEADS_OF_16,
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attention_hidden_size": 128},
+    "zamba2": {"attention_hidden_size": 128},
+    "zaya": {"num_experts_per_tok": 1},
+}
+
+
 def shrunk(config):
     """The arguments of a tiny configuration of its class."""
     settings = {}
     for name, x in config.to_dict().items():
-        if isinstance(inner := getattr(config, name, None), transformers.PreTrainedConfig):
+        if isinstance(inner := vars(config).get(name), transformers.PreTrainedConfig):
             settings[name] = shrunk(inner) | ({"model_type": inner.model_type} if inner.model_type else {})
         elif name in TINY and (type(x) is int or (x is None and name.endswith(("experts", "per_tok", "heads")))):
             settings[name] = TINY[name]
@@ -63,22 +90,26 @@ def shrunk(config):
         settings["head_dim"] = TINY["qk_rope_head_dim"]
     if "mamba_n_heads" in vars(config):
         settings["mamba_n_heads"] = 4 if "mamba_d_ssm" in settings else 8
-    return settings | {name: True for name in ("is_decoder",) if name in vars(config)}
+    if config.model_type.startswith("gemma4") and "head_dim" in settings:
+        settings["global_head_dim"] = settings["head_dim"]
+    return settings | ({"is_decoder": True} if "is_decoder" in vars(config) else {})
 
 
-def build(family):
-    settings = shrunk(transformers.AutoConfig.for_model(family))
-    config = transformers.AutoConfig.for_model(family, **settings)
-    options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+def build(family, attention="eager"):
+    settings = shrunk(transformers.AutoConfig.for_model(family)) | SPECIAL.get(family, {})
+    options = {"attn_implementation": attention, "experts_implementation": "eager", "dtype": torch.float32}
+
+    def model():
+        config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
+        return transformers.AutoModelForCausalLM.from_config(config, **options)
+
     with torch.device("meta"):
-        size = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **options).num_parameters()
-    assert size < MOST_PARAMETERS, "it stays large"
+        assert model().num_parameters() < MOST_PARAMETERS, "it stays large"
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, **options)
-    with torch.no_grad():  # large enough that a wrong score shows
-        for parameter in model.parameters():
-            parameter.add_(0.08 * torch.randn_like(parameter))
-    return model
+    built = model()
+    for parameter in built.parameters():  # large enough that a wrong score shows
+        parameter.detach().add_(0.08 * torch.randn_like(parameter))
+    return built
 
 
 def batches():
@@ -105,11 +136,8 @@ def step(model, inputs):
 def generate(model, inputs):
     prompts = {name: inputs[name][:, :-5] for name in ("input_ids", "attention_mask")}
     options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
-    return (
-        torch.stack(
-            model.eval().generate(**prompts, **options, output_logits=True, return_dict_in_generate=True).logits
-        ),
-    )
+    generated = model.eval().generate(**prompts, **options, output_logits=True, return_dict_in_generate=True)
+    return (torch.stack(generated.logits),)
 
 
 def attempt(function, *arguments):
@@ -125,44 +153,52 @@ def same(found, expected):
     return all((x - y).norm() <= 2e-4 * y.norm() for x, y in zip(found, expected, strict=True))
 
 
-def enabled(stock):
-    """With as much as it takes, and what it does not take."""
-    for options in ({"logits": False}, {}, {"experts": False, "logits": False}, {"experts": False}):
+def enabled(family):
+    """With as much as it takes; the options for that; and the refusal of its attention, if any."""
+    model, options, refusal = build(family), {"logits": False}, ""
+    while True:
         try:
-            return tw.hf.enable(copy.deepcopy(stock), **options), options
+            return tw.hf.enable(model, **options), options, refusal
         except ValueError as error:
-            refusal = error
-    raise refusal
+            subject, _, cause = str(error).partition(": ")
+            if "logits=False" in subject:
+                del options["logits"]
+            else:
+                name = subject.split()[-1]
+                assert options.get(name, True) and name in ("attention", "experts")
+                options[name], refusal = False, cause.partition(". ")[0] if name == "attention" else refusal
 
 
 def outcome(family):
-    """Raises if the model is accepted, and then fails or departs without a warning."""
+    """Raises if what `enable` accepts then fails, or departs without a warning."""
     inputs = batches()
     try:
-        assert step(stock := build(family), inputs["plain"])[1].isfinite().all()
+        stock = build(family)
+        step(stock, inputs["plain"])
     except Exception as error:
         return Outcome("not built", repr(error))
-    try:
-        ours, options = enabled(stock)
-    except ValueError as refusal:
-        return Outcome("refused", str(refusal).partition(": ")[2].partition(". ")[0])
-    notes = ["needs `experts=False`"] * ("experts" in options) + ["keeps its logits"] * ("logits" not in options)
-    departs = False
-    for name, function, given in [
-        *((name, step, x) for name, x in inputs.items()),
-        ("generation", generate, inputs["padded"]),
-    ]:
-        if (expected := attempt(function, stock, given)) is not None:
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                found = function(ours, given)
-            if not same(found, expected):
-                assert any("packing=False" in str(x.message) for x in caught), f"{name} differs"
-                assert same(function(tw.hf.enable(copy.deepcopy(ours), **options, packing=False), given), expected)
-                departs = True
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        (ours, options, refusal), notes = enabled(family), {}
+        trials = [(step, given) for given in inputs.values()] + [(generate, inputs["padded"])]
+        for function, given in trials:
+            expected = attempt(function, stock, given)
+            if expected is None or same(found := function(ours, given), expected):
+                continue
+            if "position_ids" in given:
+                assert any("packing=False" in str(x.message) for x in caught), "a packed batch differs"
+                assert same(function(tw.hf.enable(build(family), **options, packing=False), given), expected)
+                notes["packing"] = True
+            else:
+                assert any("pad on the right" in str(x.message) for x in caught), f"{function.__name__} differs"
+                assert "attention_mask" in given and same(found, function(build(family, "sdpa"), given))
+                notes["left padding"] = True
+    if refusal:
+        return Outcome("refused", refusal)
     with tw.backend("reference"):
-        parts = dict.fromkeys(row.part for row in tw.hf.explain(ours) if row.runs_on != "PyTorch")
-    shown = [part for part in parts if part not in ("attention", "linear layer", "output layer with loss")]
-    return Outcome("departs" if departs else "matches", "; ".join(notes), ", ".join(sorted(shown, key=str.lower)))
+        parts = {row.part for row in tw.hf.explain(ours) if row.runs_on != "PyTorch"}
+    shown = sorted(parts - {"attention", "linear layer", "output layer with loss"}, key=str.lower)
+    remarks = ["needs `experts=False`"] * ("experts" in options) + ["keeps its logits"] * ("logits" not in options)
+    return Outcome("departs" if notes else "matches", "; ".join([*notes, *remarks]), ", ".join(shown))
 
 
 def page(outcomes):
@@ -173,29 +209,29 @@ def page(outcomes):
         return ", ".join(f"`{family}`" for family in families)
 
     accepted, refused = having("matches", "departs"), having("refused")
-    rows = [
-        f"| `{family}` | {x.parts} | {'; '.join(filter(None, ['packing' * (x.status == 'departs'), x.note]))} |"
-        for family, x in accepted.items()
-    ]
+    rows = [f"| `{family}` | {x.parts} | {x.note} |" for family, x in accepted.items()]
     causes = dict.fromkeys(x.note for x in refused.values())
     refusals = [f"- {names(y for y, x in refused.items() if x.note == cause)}: {cause}." for cause in causes]
     lines = [
         "# Transformers models",
         "",
-        f"Every causal language model of Transformers {transformers.__version__} is built tiny, and compared with `eager`",
-        "in float32: the loss and the gradients of plain, padded and packed batches, and generation.",
+        f"Every causal language model of Transformers {transformers.__version__} is built tiny, and compared with",
+        "`eager` in float32: the loss and the gradients of plain, padded and packed batches, and generation.",
         "`python -m tests.hf.sweep` writes this page, and `make test-all` checks it.",
         "",
         f"## Accepted ({len(accepted)})",
         "",
         'All match. Those marked "packing" keep packed documents apart where `eager` lets them mix, and warn once;',
-        "`packing=False` turns that off. The second column leaves out attention and linear layers.",
+        '`packing=False` turns that off. Those marked "left padding" let it reach the real tokens, and then match',
+        "`sdpa` and not `eager`; `enable` warns. The second column leaves out attention and linear layers.",
         "",
         "| Model type | Also switched | Notes |",
         "|---|---|---|",
         *rows,
         "",
         f"## Refused by `enable` ({len(refused)})",
+        "",
+        "With `attention=False` each is accepted, and matches.",
         "",
         *refusals,
         "",

@@ -70,7 +70,7 @@ def test_a_keyword_that_cannot_be_honoured_is_named(keyword):
 @pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [
-        ({"sinks": torch.zeros(2, 4, 20, 1)}, ValueError, r"LlamaAttention passes sinks of shape \[2, 4, 20, 1\]"),
+        ({"sinks": torch.zeros(2, 4, 20, 2)}, ValueError, r"LlamaAttention passes sinks of shape \[2, 4, 20, 2\]"),
         ({"cu_seq_lens_q": torch.tensor([0, 41])}, ValueError, "cu_seq_lens_q ends at 41, past the 40"),
         ({"cu_seq_lens_k": torch.tensor([0, 40])}, ValueError, "cu_seq_lens_k was given without"),
         ({"attention_mask": torch.ones(2, 1, 20, 20, dtype=torch.long)}, TypeError, "boolean or additive"),

@@ -59,14 +59,19 @@ def attend(
     marks = Marks(positions, keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k"))
     found = settle(mask, marks, query.device, bias is None, getattr(module, "config", None))
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "dropout": dropout}
-    options["sinks"] = _sinks(module, query, s_aux, sinks)
+    options["sinks"], own_sinks = _sinks(module, query, s_aux, sinks)
     if isinstance(found, Packed):
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-        offsets = found.offsets.to(q.device)
-        out = attention_varlen(q, k, v, offsets, window=found.window, **options)
-        return out.unflatten(0, (shape[0], shape[2])).contiguous(), None
-    out = attention(query, key, value, bias=bias, **_on(query.device, found), **options)
-    return out.transpose(1, 2).contiguous(), None
+        out, lse = attention_varlen(
+            q, k, v, found.offsets.to(q.device), window=found.window, return_lse=True, **options
+        )
+        out, lse = out.unflatten(0, (shape[0], shape[2])), lse.unflatten(1, (shape[0], shape[2])).transpose(0, 1)
+    else:
+        out, lse = attention(query, key, value, bias=bias, return_lse=True, **_on(query.device, found), **options)
+        out = out.transpose(1, 2)
+    if own_sinks is not None:
+        out = (out * torch.sigmoid(lse[..., None] - own_sinks).transpose(1, 2)).to(out.dtype)
+    return out.contiguous(), None
 
 
 def attend_without_packing(
@@ -85,14 +90,19 @@ def _as_4d(x: Tensor) -> Tensor:
     return x[(None,) * (4 - x.ndim)]
 
 
-def _sinks(module: Module, query: Tensor, *named: Tensor | None) -> Tensor | None:
+def _sinks(module: Module, query: Tensor, *named: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """One for each head, or else one for each query."""
     given = [x for x in named if x is not None]
-    if len(given) > 1 or any(x.numel() != query.shape[1] for x in given):
-        raise ValueError(
-            f"{type(module).__name__} passes sinks of shape {' and '.join(str(list(x.shape)) for x in given)}, but "
-            f"tilewright's attention takes one for each of its {query.shape[1]} heads"
-        )
-    return given[0].flatten() if given else None
+    if not given:
+        return None, None
+    if len(given) == 1 and given[0].shape == (*query.shape[:3], 1):
+        return None, given[0]
+    if len(given) == 1 and given[0].numel() == query.shape[1]:
+        return given[0].flatten(), None
+    raise ValueError(
+        f"{type(module).__name__} passes sinks of shape {' and '.join(str(list(x.shape)) for x in given)}, but "
+        f"tilewright's attention takes one for each of its {query.shape[1]} heads, or [B, H, Sq, 1]"
+    )
 
 
 def _on(device: torch.device, keys: Keys) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`register`, `enable` and `disable`."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,12 +9,13 @@ from torch.nn import Module
 
 from tilewright.core.checks import FLOATS
 from tilewright.hf import layers as switching
-from tilewright.hf.source import a_method_mentions, asks_for_attention
+from tilewright.hf.source import a_method_mentions, asks_for_attention, passes_keyword, takes_its_mask_for_a_tensor
 
 NAME = "tilewright"
 WITHOUT_PACKING = "tilewright_without_packing"
 FOR_OFFSETS = "tilewright_as_flash"  # vision towers pass their windows as offsets only to a name with "flash" in it
 RECORD = "_before_tilewright"
+PADDING_LEAKS = ("recurrent_gemma",)  # through layers that never look at the mask
 OLDEST = (5, 17)
 
 Model = TypeVar("Model", bound=Module)
@@ -94,6 +96,12 @@ def enable(
     losses = switching.recognise_losses(modules)
     if not logits:
         switching.check_losses(parts[0], losses)
+    if attention and parts[0].config.model_type in PADDING_LEAKS:
+        warnings.warn(
+            f"{type(parts[0]).__name__} lets padding on the left reach the real tokens. tilewright's attention gives "
+            "such rows 0, as sdpa does, so a batch padded on the left differs from eager's: pad on the right",
+            stacklevel=2,
+        )
     switching.enable(modules, losses, layers, logits)
     register()
     configured = _with_own_configs(modules)
@@ -175,6 +183,17 @@ def _check_attention(parts: list[Any]) -> None:
             f"{type(refusing[0]).__name__}, a part of {type(parts[0]).__name__}, would not use tilewright's "
             "attention: it does not call Transformers' attention interface. Enable the other parts one by one"
         )
+    layers = [module for part in parts for module in part.modules() if asks_for_attention(type(module))]
+    for kind in {type(layer) for layer in layers}:
+        cause = takes_its_mask_for_a_tensor(kind) and "works on its mask as a tensor, which is never built"
+        indexed = any(type(x) is kind and getattr(x, "indexer", None) is not None for x in layers)
+        if indexed and passes_keyword(kind, "indices", "block_indices"):
+            cause = "chooses keys for each query"
+        if cause:
+            raise ValueError(
+                f"{type(parts[0]).__name__} cannot use tilewright's attention: an attention layer {cause}. "
+                "attention=False switches the rest"
+            )
 
 
 def has_experts_backend(module: Module) -> bool:

@@ -15,6 +15,7 @@ import tilewright as tw
 from tilewright.cli import timing
 
 OURS = "tilewright"
+WITH_LOGITS = "tilewright with logits"  # timed like a peer, but none
 LARGEST_ERROR = 2e-2  # relative to the reference, in norm; bfloat16 alone costs a few 1e-3 for each rounding
 
 Prepare = Callable[[], Callable[[], Any]]  # does what is not timed, and returns what is
@@ -53,7 +54,7 @@ class Result:
 
     @property
     def fastest_peer(self) -> str | None:
-        return min(self.milliseconds.keys() - {OURS}, key=self.milliseconds.__getitem__, default=None)
+        return min(self.milliseconds.keys() - {OURS, WITH_LOGITS}, key=self.milliseconds.__getitem__, default=None)
 
     @property
     def ratio(self) -> float | None:

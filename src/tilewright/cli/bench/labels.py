@@ -43,6 +43,7 @@ _WORDS = {
     "sdd": "Sampled product",
     "qwen3-30b-a3b": "Qwen3-30B-A3B",
     "qwen3-0.6b": "Qwen3-0.6B",
+    "qwen3-0.6b-lora": "Qwen3-0.6B with LoRA, packed documents",
     "llama-3-8b": "Llama-3-8B",
     "llama-3-8b-packed": "Llama-3-8B, packed documents",
 }

@@ -1,5 +1,5 @@
-"""Benchmark rows for a whole training step of a Transformers model, after `tilewright.hf.enable` and beside
-the stock model, `torch.compile` on each layer and the loss, and Liger.
+"""Benchmark rows for a whole training step of a Transformers model, after `tilewright.hf.enable(logits=False)` and
+beside the stock model, `torch.compile` on each layer and the loss, and Liger. Plain `enable` is timed as well.
 
 The model is randomly initialised in bfloat16, and cut to as many layers as fit the GPU when stock. A step is the
 forward pass, the loss, the backward pass and fused AdamW on 16,384 tokens.
@@ -19,7 +19,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.cli.bench.attention import DOCUMENTS
-from tilewright.cli.bench.contest import OURS, Contest, peak_bytes
+from tilewright.cli.bench.contest import OURS, WITH_LOGITS, Contest, peak_bytes
 from tilewright.cli.bench.peers import imported
 from tilewright.cli.console import device
 
@@ -40,6 +40,7 @@ class Shape(NamedTuple):
 
 
 LLAMA_3_8B = Shape("llama", 32, 4096, 32, 8, 128, 128256, {"intermediate_size": 14336})
+QWEN3_SMALL = Shape("qwen3", 28, 1024, 16, 8, 128, 151936, {"intermediate_size": 3072, "tie_word_embeddings": True})
 QWEN3_30B = Shape(
     "qwen3_moe", 48, 2048, 32, 4, 128, 151936,
     {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
@@ -53,7 +54,7 @@ GPT_OSS_20B = Shape(
 class Training:
     """One set of parameters and one optimizer, which each contender uses through its own copy of the modules."""
 
-    def __init__(self, shape: Shape, layers: int, rows: int, documents: tuple[int, ...], stock: str) -> None:
+    def __init__(self, shape: Shape, layers: int, rows: int, documents: tuple[int, ...], stock: str, rank: int) -> None:
         try:
             import transformers
         except ImportError:
@@ -68,7 +69,9 @@ class Training:
             if len(documents) > 1:
                 self.inputs["position_ids"] = torch.cat([torch.arange(n) for n in documents]).expand(rows, -1)
         self.model.config._experts_implementation = "grouped_mm"
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-6, fused=True)
+        if rank:
+            self.model = _with_lora(self.model, rank)
+        self.optimizer = torch.optim.AdamW([x for x in self.model.parameters() if x.requires_grad], 1e-6, fused=True)
 
     def twin(self) -> Any:
         return copy.deepcopy(self.model, {id(x): x for x in self.model.parameters()})
@@ -83,8 +86,8 @@ class Training:
     def stock(self) -> Step:
         return partial(self.step, self.model)
 
-    def ours(self) -> Step:
-        return partial(self.step, tw.hf.enable(self.twin()))
+    def ours(self, logits: bool = False) -> Step:
+        return partial(self.step, tw.hf.enable(self.twin(), logits=logits))
 
     def compiled(self) -> Step:
         model = self.twin()
@@ -121,6 +124,14 @@ class Training:
         return tuple(found)
 
 
+def _with_lora(model: Any, rank: int) -> Any:
+    try:
+        settings = imported("peft", "LoraConfig")(r=rank, target_modules="all-linear")
+    except ImportError:
+        raise ValueError("it needs PEFT") from None
+    return imported("peft", "get_peft_model")(model, settings).get_base_model()
+
+
 def peak(prepare: Callable[[], Step]) -> int:
     """With the weights and the optimizer's state."""
     step = prepare()
@@ -139,11 +150,12 @@ def layers_that_fit(build: Callable[[int], Training], most: int) -> int:
     return max(1, min(most, 1 + int(room // (peaks[1] - peaks[0]))))
 
 
-def training_step(shape: Shape, rows: int, documents: tuple[int, ...], stock: str = "sdpa") -> Contest:
-    build = partial(Training, shape, rows=rows, documents=documents, stock=stock)
+def training_step(shape: Shape, rows: int, documents: tuple[int, ...], stock: str = "sdpa", rank: int = 0) -> Contest:
+    build = partial(Training, shape, rows=rows, documents=documents, stock=stock, rank=rank)
     layers = layers_that_fit(build, shape.layers)
     training = build(layers)
     contenders = {OURS: training.ours, stock: training.stock, "compiled": training.compiled, "Liger": training.liger}
+    contenders[WITH_LOGITS] = partial(training.ours, logits=True)
     steps: dict[str, Any] = {who: functools.cache(prepare) for who, prepare in contenders.items()}
     memory: dict[str, Any] = {who: partial(peak, prepare) for who, prepare in steps.items()}
     return Contest(
@@ -162,5 +174,7 @@ ROWS: dict[str, Callable[[], Contest]] = {
     "model/qwen3-30b-a3b": partial(training_step, QWEN3_30B, 4, (4096,)),
     "model/llama-3-8b-packed": partial(training_step, LLAMA_3_8B, 1, DOCUMENTS),
     "model/llama-3-8b": partial(training_step, LLAMA_3_8B, 2, (8192,)),
+    "model/qwen3-0.6b": partial(training_step, QWEN3_SMALL, 8, (2048,)),
+    "model/qwen3-0.6b-lora": partial(training_step, QWEN3_SMALL, 8, (700, 700, 648), rank=16),
     "model/gpt-oss-20b": partial(training_step, GPT_OSS_20B, 8, (2048,), "eager"),
 }

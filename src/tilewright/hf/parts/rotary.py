@@ -94,11 +94,8 @@ def _rebound(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
 def _parameters(function: Any) -> list[str]:
     """With the `kernels` package installed, Transformers makes modules of these functions."""
     function = function.forward if isinstance(function, Module) else function
-    return (
-        list(inspect.signature(function).parameters)
-        if inspect.isfunction(function) or inspect.ismethod(function)
-        else []
-    )
+    is_python = inspect.isfunction(function) or inspect.ismethod(function)
+    return list(inspect.signature(function).parameters) if is_python else []
 
 
 def _functions(forward: Any) -> dict[str, Callable[..., Any]]:
