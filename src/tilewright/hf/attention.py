@@ -8,7 +8,9 @@ from torch.nn import Module
 
 from tilewright.hf.documents import Marks, Packed, settle
 from tilewright.hf.masks import Keys, Mask
+from tilewright.hf.parts.deferred import real
 from tilewright.ops.attention.api import attention, attention_varlen
+from tilewright.runtime.arguments import as_4d
 
 REFUSED = {
     "output_attentions": "it never stores the probabilities",
@@ -40,19 +42,20 @@ def attend(
                 f"{type(module).__name__} passes {name}, which tilewright's attention cannot honour, because "
                 f'{reason}: use attn_implementation="eager" for this call'
             )
+    query, key, value = real(query), real(key), real(value)
     shape = (query.shape[0], 1, query.shape[2], key.shape[2])
     positions = keywords.get("position_ids")
-    bias = None if position_bias is None else _as_4d(position_bias)
+    bias = None if position_bias is None else as_4d(position_bias)
     if isinstance(attention_mask, Mask):
         mask = attention_mask
         _check_lengths(module, mask, shape)
     elif attention_mask is None:
         mask = Mask("", shape, _declared(module, shape, keywords), None, None)
     elif attention_mask.dtype == torch.bool:
-        mask, positions = Mask("", shape, Keys(mask=_as_4d(attention_mask)), None, None), None
+        mask, positions = Mask("", shape, Keys(mask=as_4d(attention_mask)), None, None), None
     elif attention_mask.is_floating_point():
         mask, positions = Mask("", shape, Keys(), None, None), None
-        bias = _as_4d(attention_mask) if bias is None else bias + attention_mask
+        bias = as_4d(attention_mask) if bias is None else bias + attention_mask
     else:
         raise TypeError(f"a 4-D attention_mask must be boolean or additive floats, got {attention_mask.dtype}")
     positions = positions if isinstance(positions, Tensor) and _attends_to_itself(module, mask) else None
@@ -84,10 +87,6 @@ def attend_without_packing(
 ) -> tuple[Tensor, None]:
     keywords.pop("position_ids", None)
     return attend(module, query, key, value, attention_mask, **keywords)
-
-
-def _as_4d(x: Tensor) -> Tensor:
-    return x[(None,) * (4 - x.ndim)]
 
 
 def _sinks(module: Module, query: Tensor, *named: Tensor | None) -> tuple[Tensor | None, Tensor | None]:

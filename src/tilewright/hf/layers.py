@@ -4,7 +4,20 @@ from collections.abc import Iterator
 
 from torch.nn import Module
 
-from tilewright.hf.parts import Kind, Part, linear, loss, mlp, norm, part_of, probe, rotary, switch, switch_back
+from tilewright.hf.parts import (
+    Kind,
+    Part,
+    deferred,
+    linear,
+    loss,
+    mlp,
+    norm,
+    part_of,
+    probe,
+    rotary,
+    switch,
+    switch_back,
+)
 
 KINDS: tuple[Kind, ...] = (rotary, linear, norm, mlp)
 
@@ -47,3 +60,4 @@ def disable(modules: list[Module]) -> None:
     for module in modules:
         switch_back(module)
         loss.remove(module)
+        deferred.forget(module)

@@ -115,3 +115,7 @@ def without_broadcast(tensor: torch.Tensor, axes: int | None = None) -> torch.Te
 def scalar(value: float, dtype: torch.dtype) -> float:
     """As wide as the sums of `dtype`."""
     return Double(value) if dtype == torch.float64 else float(value)
+
+
+def as_4d(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[(None,) * (4 - tensor.ndim)]

@@ -1,6 +1,7 @@
 """Mends Triton's CPU interpreter, which computes on bfloat16's raw bits and truncates where a GPU rounds."""
 
 import functools
+import warnings
 from typing import Any
 
 import numpy as np
@@ -67,3 +68,4 @@ def mend() -> None:
     builder.create_dot, builder.get_bf16 = mended_dot, lambda self, value: rounded(np.array([value]))
     interpreter._patch_lang_tensor, interpreter._implicit_cvt = mended_patch_tensor, mended_argument
     interpreter.GridExecutor.__call__ = np.errstate(all="ignore")(run)  # the kernels count on infinities
+    warnings.filterwarnings("ignore", "All-NaN slice", RuntimeWarning, interpreter.__name__)

@@ -12,7 +12,7 @@ from tilewright.core import backends
 from tilewright.core.checks import HALVES, autocast_type, is_dtensor
 from tilewright.core.dispatch import failed_backends
 from tilewright.hf.parts import Stock, is_ordinary, only_input, stock_forward
-from tilewright.hf.parts.logits import DEFERRING, Logits
+from tilewright.hf.parts.deferred import Logits, is_asked
 from tilewright.ops.gemm.api import linear
 from tilewright.runtime.torch_compat import constant_when_compiled, has_hooks
 
@@ -24,8 +24,8 @@ FEWEST_ROWS, NARROWEST = 1024, 256  # below these, cuBLAS has better tiles and i
 class Linear:
     def run(self, module: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         x = only_input(args, kwargs)
-        if x is not None and module.__dict__.get(DEFERRING) and takes(module, x):
-            return Logits(x, module.weight, module.bias, stock)
+        if x is not None and is_asked(module) and takes(module, x):
+            return Logits(lambda: stock(x), x, module.weight, module.bias)
         return linear(x, module.weight, module.bias) if x is not None and pays(module, x) else stock(*args, **kwargs)
 
     def why_not(self, module: Any, /) -> str | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf.parts import Stock, is_ordinary, linear, part_of, probe, stock_forward, switch
-from tilewright.hf.parts.logits import DEFERRING, Logits
+from tilewright.hf.parts.deferred import Logits, ask, real
 from tilewright.hf.source import mentions
 from tilewright.ops.loss.api import Reduction, cross_entropy, linear_cross_entropy
 
@@ -36,7 +36,7 @@ class Loss:
         shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        if isinstance(logits, Logits) and (logits.real is not None or len(logits.weight) != vocab_size):
+        if isinstance(logits, Logits) and (logits.value is not None or len(logits.weight) != vocab_size):
             logits = logits.computed()
         if not isinstance(logits, Logits) and (not is_ordinary(logits) or logits.shape[-1] != vocab_size):
             return self.stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
@@ -70,14 +70,14 @@ class WithoutLogits:
         head, fused = model.get_output_embeddings(), self._why_apart(model) is None
         if fused and part_of(head) is None:  # resizing the vocabulary makes a new layer
             switch(head, linear.Linear())
-        setattr(head, DEFERRING, fused)
+        ask(head, fused)
         try:
             returned = stock(*args, **kwargs)
         finally:
-            setattr(head, DEFERRING, False)
+            ask(head, False)
         if isinstance(returned, tuple):
             return tuple([None if isinstance(x, Logits) else x for x in returned])
-        kept = {name: x.computed() if isinstance(x, Logits) else x for name, x in returned.items() if name != "logits"}
+        kept = {name: real(x) for name, x in returned.items() if name != "logits"}
         return type(returned)(**kept)
 
     def why_not(self, model: Any, /) -> str | None:
@@ -128,4 +128,3 @@ def remove(model: Any) -> None:
         del model._loss_function
         if loss.was_its_own:
             model.loss_function = loss.stock
-    vars(model).pop(DEFERRING, None)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.core.checks import HALVES, is_dtensor
+from tilewright.core.checks import HALVES, autocast_type, is_dtensor
 from tilewright.hf.parts import Stock, is_ordinary, only_input, probe, stock_forward
+from tilewright.hf.parts.deferred import Normed, is_asked
 from tilewright.ops.rowwise.api import rms_norm
 from tilewright.runtime.torch_compat import bare_copy
 
@@ -30,7 +31,12 @@ class Norm:
             return stock(*args, **kwargs)
         as_weight = self.widens if x.dtype in HALVES else self.narrows and weight.dtype in HALVES
         dtype = weight.dtype if as_weight else x.dtype
-        return rms_norm(x, weight, eps=getattr(module, self.eps), offset=self.offset, out_dtype=dtype)
+        eps = getattr(module, self.eps)
+        compute = functools.partial(rms_norm, x, weight, eps=eps, offset=self.offset, out_dtype=dtype)
+        # Under autocast, attention would round a wider result anyway.
+        if is_asked(module) and x.ndim == 4 and (dtype == x.dtype or autocast_type(x) == x.dtype):
+            return Normed(compute, x, (weight, eps, self.offset))
+        return compute()
 
     def why_not(self, module: Any, /) -> str | None:
         return None if is_ordinary(module.weight) or is_dtensor(module.weight) else "its weight is quantized"

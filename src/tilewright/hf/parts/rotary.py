@@ -15,7 +15,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf.parts import Stock, is_ordinary, probe, stock_class, stock_forward
+from tilewright.hf.parts.deferred import Normed, ask, real
+from tilewright.hf.parts.norm import is_candidate as is_norm
+from tilewright.hf.source import asks_for_attention
 from tilewright.ops.rowwise.api import rotate
+from tilewright.runtime.torch_compat import has_hooks
 
 NAME = "rotary embedding"
 Table = Literal["channels", "pairs", "first half"]  # what has a column; or the first half has one for each pair
@@ -34,17 +38,19 @@ class Form:
     def call(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         axis = kwargs.get("unsqueeze_dim", 1)
         known = len(args) == self.tensors + 2 and len(kwargs) == (axis in self.axes and "unsqueeze_dim" in kwargs)
-        if not known or not all([is_ordinary(x) for x in args]) or not self._fits(args, axis):  # noqa: C419
-            return stock(*args, **kwargs)
+        norms = [x.norm if isinstance(x, Normed) and x.value is None else () for x in args]
+        inputs = [x.x if norm else real(x) for x, norm in zip(args, norms, strict=True)]
+        if not known or not all([is_ordinary(x) for x in inputs]) or not self._fits(inputs, axis):  # noqa: C419
+            return stock(*[real(x) for x in args], **kwargs)
         pairs = self._pairs(args[-1])
         cos, sin = [(x[..., :pairs] if self.table == "first half" else x).unsqueeze(axis) for x in args[-2:]]
-        rotated = [rotate(x, cos, sin, pairs, self.interleaved) for x in args[:-2]]
+        rotated = [rotate(inputs[i], cos, sin, pairs, self.interleaved, *norms[i]) for i in range(self.tensors)]
         return rotated[0] if self.tensors == 1 else tuple(rotated)
 
     def _pairs(self, table: Tensor) -> int:
         return table.shape[-1] if self.table == "pairs" else table.shape[-1] // 2
 
-    def _fits(self, args: tuple[Tensor, ...], axis: int) -> bool:
+    def _fits(self, args: list[Tensor], axis: int) -> bool:
         cos, sin = args[-2:]
         if cos.ndim != 3 or cos.shape != sin.shape or cos.requires_grad or sin.requires_grad:
             return False
@@ -60,24 +66,33 @@ class Form:
 
 
 class Rotary:
-    def __init__(self, kind: type[Module], forms: tuple[tuple[str, Form], ...]) -> None:
-        self.kind, self.forms, stock = kind, forms, _functions(kind.forward)
+    def __init__(self, kind: type[Module], forms: tuple[tuple[str, Form], ...], norms: tuple[str, ...]) -> None:
+        self.kind, self.forms, self.norms, stock = kind, forms, norms, _functions(kind.forward)
         self.forward = _rebound(kind.forward, {name: functools.partial(form.call, stock[name]) for name, form in forms})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shared, (self.kind, self.forms)
+        return _shared, (self.kind, self.forms, self.norms)
 
     def run(self, module: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(module, *args, **kwargs)
+        """The norms of the heads wait for the rotation. Our attention function would finish one that meets none."""
+        fuses = module.training and self.norms and str(module.config._attn_implementation).startswith("tilewright")
+        norms = [getattr(module, name) for name in self.norms] if fuses else []
+        for norm in norms:
+            ask(norm, not has_hooks(norm))
+        try:
+            return self.forward(module, *args, **kwargs)
+        finally:
+            for norm in norms:
+                ask(norm, False)
 
     def why_not(self, module: Any, /) -> str | None:
         return None
 
 
 @functools.cache
-def _shared(kind: type[Module], forms: tuple[tuple[str, Form], ...]) -> Rotary:
+def _shared(kind: type[Module], forms: tuple[tuple[str, Form], ...], norms: tuple[str, ...]) -> Rotary:
     """One for all the layers, which `torch.compile` then compiles once."""
-    return Rotary(kind, forms)
+    return Rotary(kind, forms, norms)
 
 
 def _rebound(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
@@ -111,7 +126,10 @@ def is_candidate(module: Module) -> bool:
 
 def recognise(module: Any) -> Rotary | str:
     forms = tuple((name, form) for name, x in _functions(stock_forward(module)).items() if (form := _form_of(x)))
-    return _shared(stock_class(module), forms) if forms else "it is not a rotation of pairs of channels in place"
+    if not forms:
+        return "it is not a rotation of pairs of channels in place"
+    children = module.named_children() if hasattr(module, "config") and asks_for_attention(type(module)) else ()
+    return _shared(stock_class(module), forms, tuple(name for name, child in children if is_norm(child)))
 
 
 @functools.cache

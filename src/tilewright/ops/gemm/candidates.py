@@ -10,10 +10,11 @@ from tilewright.ops.gemm.kernels import choice
 from tilewright.ops.gemm.kernels.choice import Tiling
 from tilewright.ops.gemm.kernels.entries import Gemm, MainLoop
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
-from tilewright.ops.gemm.kernels.product import Operand, Product, as_4d
+from tilewright.ops.gemm.kernels.product import Operand, Product
 from tilewright.ops.gemm.kernels.schedulers.dense import Dense
 from tilewright.ops.gemm.operation import family
 from tilewright.runtime import target as targets
+from tilewright.runtime.arguments import as_4d
 from tilewright.runtime.plan import Plan, sizes_of
 
 

@@ -44,7 +44,7 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 def as_rows(x: Tensor) -> Tensor:
     """A matrix whose rows are the last axis."""
-    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1] if x.ndim else 1)
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def with_axes(rows: Tensor, leading: tuple[int, ...]) -> Tensor:

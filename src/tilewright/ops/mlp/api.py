@@ -8,7 +8,6 @@ from tilewright.ops.gemm import checks
 from tilewright.ops.gemm.problem import GATES
 from tilewright.ops.mlp import operation
 from tilewright.ops.mlp.problem import Halves, Options, Tensors
-from tilewright.runtime.torch_compat import unaliased_view
 
 
 def gated(gate: Tensor, up: Tensor, *, activation: str = "swiglu") -> Tensor:
@@ -23,7 +22,9 @@ def gated(gate: Tensor, up: Tensor, *, activation: str = "swiglu") -> Tensor:
     check_tensor("up", up, (gate.dtype,), gate)
     check_shape("up", up, "gate.shape", tuple(gate.shape))
     options = Options(forced_backend(), _gate_name(activation))
-    return unaliased_view(operation.gated(Halves(checks.as_rows(gate), checks.as_rows(up)), options), gate.shape)
+    if gate.ndim == 0:
+        return gated(gate[None], up[None], activation=activation)[0]
+    return operation.gated(Halves(gate, up), options)
 
 
 def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *, activation: str = "swiglu") -> Tensor:
@@ -45,7 +46,7 @@ def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *, activation: 
     check_shape("up", up, "[I, H]", tuple(gate.shape))
     check_shape("down", down, "[H, I]", (x.shape[-1], gate.shape[0]))
     options = Options(forced_backend(), _gate_name(activation), keep_pre=checks.needs_gradient(x, gate, up, down))
-    return unaliased_view(operation.gated_mlp(Tensors(checks.as_rows(x.to(dtype)), gate, up, down), options), x.shape)
+    return operation.gated_mlp(Tensors(x if x.dtype == dtype else x.to(dtype), gate, up, down), options)
 
 
 def _gate_name(activation: str) -> str:

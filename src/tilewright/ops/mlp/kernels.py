@@ -14,10 +14,12 @@ from tilewright.ops.gemm.kernels import rowwise
 from tilewright.ops.gemm.kernels.entries import MainLoop, Multiplier, cast
 from tilewright.ops.gemm.kernels.epilogues.activation_backward import ActivationBackward
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
-from tilewright.ops.gemm.kernels.product import SEAM, as_4d
+from tilewright.ops.gemm.kernels.product import SEAM
 from tilewright.ops.mlp.problem import Halves, Options, Tensors
+from tilewright.runtime.arguments import as_4d
 from tilewright.runtime.integers import round_up
 from tilewright.runtime.plan import Plan
+from tilewright.runtime.stand_in import can_flatten
 
 
 @dataclass(frozen=True)
@@ -29,47 +31,53 @@ class Layer:
 
     def forward(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
         multiply, dtype = Multiplier(self.loop, plan, options.tf32), t.x.dtype
-        tokens, inner = t.x.shape[0], t.gate.shape[0]
+        x = _rows(plan, t.x)
+        tokens, inner = x.shape[0], t.gate.shape[0]
         pre = plan.empty([tokens, 2 * inner], dtype) if options.keep_pre else None
         gate, up, activated = cast(plan, t.gate, dtype), cast(plan, t.up, dtype), plan.empty([tokens, inner], dtype)
         finish = Elementwise({"activation": options.activation}, None if pre is None else as_4d(pre))
-        multiply(t.x, gate.mT, activated, finish, second=up.mT)
+        multiply(x, gate.mT, activated, finish, second=up.mT)
         out = plan.empty(t.x.shape, dtype)
-        multiply(activated, cast(plan, t.down, dtype).mT, out)
+        multiply(activated, cast(plan, t.down, dtype).mT, _rows(plan, out))
         return out, pre
 
     def backward(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
         assert t.pre is not None and t.grad is not None
         multiply, dtype = Multiplier(self.loop, plan, options.tf32), t.x.dtype
-        tokens, inner = t.x.shape[0], t.gate.shape[0]
+        x, grad = _rows(plan, t.x), _rows(plan, t.grad)
+        tokens, inner = x.shape[0], t.gate.shape[0]
         pre_grad = (plan.zeros if inner % SEAM else plan.empty)([tokens, 2 * round_up(inner, SEAM)], dtype)
         gate_grad, up_grad = (half.narrow(1, 0, inner) for half in pre_grad.chunk(2, 1))
         activated = plan.empty([tokens, inner], dtype)
         finish = ActivationBackward(options.activation, as_4d(t.pre), (as_4d(gate_grad), as_4d(up_grad)))
-        multiply(t.grad, cast(plan, t.down, dtype), activated, finish)
+        multiply(grad, cast(plan, t.down, dtype), activated, finish)
 
         def gradient(of: Tensor, a: Tensor, b: Tensor, second: Tensor | None = None) -> Tensor:
-            out = plan.empty(of.shape, of.dtype)
-            multiply(
-                a, cast(plan, b, dtype), out, second=None if second is None else cast(plan, second, dtype), split_k=0
-            )
+            out, second = plan.empty(of.shape, of.dtype), None if second is None else cast(plan, second, dtype)
+            multiply(a, cast(plan, b, dtype), _rows(plan, out), second=second, split_k=0)
             return out
 
         want_x, want_gate, want_up, want_down = options.wanted
-        down = gradient(t.down, t.grad.mT, activated) if want_down else None  # first, which frees `activated`
+        down = gradient(t.down, grad.mT, activated) if want_down else None  # first, which frees `activated`
         return (
             gradient(t.x, pre_grad, t.gate, t.up) if want_x else None,
-            gradient(t.gate, gate_grad.mT, t.x) if want_gate else None,
-            gradient(t.up, up_grad.mT, t.x) if want_up else None,
+            gradient(t.gate, gate_grad.mT, x) if want_gate else None,
+            gradient(t.up, up_grad.mT, x) if want_up else None,
             down,
         )
 
     def gated(self, plan: Plan, t: Halves, options: Options) -> Tensor:
         out = plan.empty(t.gate.shape, t.gate.dtype)
-        rowwise.activate(plan, (t.gate, t.up), (out,), options.activation)
+        rowwise.activate(plan, [_rows(plan, x) for x in t[:2]], [_rows(plan, out)], options.activation)
         return out
 
     def gated_backward(self, plan: Plan, t: Halves, options: Options) -> tuple[Tensor, Tensor]:
         grads = plan.empty(t.gate.shape, t.gate.dtype), plan.empty(t.up.shape, t.up.dtype)
-        rowwise.activate(plan, (t.gate, t.up), grads, options.activation, t.grad)
+        gate, up, grad, *out = (_rows(plan, x) for x in (*t, *grads))
+        rowwise.activate(plan, (gate, up), out, options.activation, grad)
         return grads
+
+
+def _rows(plan: Plan, x: Tensor) -> Tensor:
+    x = x[None] if x.ndim == 1 else x
+    return (x if can_flatten(x, 0, x.ndim - 2) else plan.copy(x)).flatten(0, x.ndim - 2)

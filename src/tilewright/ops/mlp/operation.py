@@ -1,6 +1,7 @@
 """The registered MLP, its gate, and their gradients."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -35,8 +36,12 @@ def _portable() -> Backend:
     return Layer(launch)
 
 
+def _rows(t: Tensors | Halves) -> int:
+    return math.prod(t[0].shape[:-1])
+
+
 def _check_lengths(t: Tensors | Halves, options: Options) -> None:
-    check_length("the number of tokens, or a width", max(*t[0].shape, *t.up.shape))
+    check_length("the number of tokens, or a width", max(_rows(t), *t.up.shape))
 
 
 family = dispatch.Family("mlp", hopper=_hopper, portable=_portable)
@@ -51,7 +56,7 @@ def _forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
 
 
 def _forward_fake(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    return t.x.new_empty(t.x.shape), t.x.new_empty(t.x.shape[0], 2 * t.up.shape[0]) if options.keep_pre else None
+    return t.x.new_empty(t.x.shape), t.x.new_empty(_rows(t), 2 * t.up.shape[0]) if options.keep_pre else None
 
 
 def _backward(t: Tensors, options: Options) -> list[Tensor]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Tensors(NamedTuple):
-    x: Tensor  # [T, H]
+    x: Tensor  # [..., H] of T rows
     gate: Tensor  # [I, H]
     up: Tensor  # [I, H]
     down: Tensor  # [H, I]
@@ -17,7 +17,7 @@ class Tensors(NamedTuple):
 class Halves(NamedTuple):
     """For the gate on its own."""
 
-    gate: Tensor  # [T, I]
+    gate: Tensor  # [..., I]
     up: Tensor
     grad: Tensor | None = None
 

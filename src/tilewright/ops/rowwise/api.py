@@ -10,7 +10,6 @@ from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS, check_shape, check_tensor, real
 from tilewright.ops.rowwise import operation
 from tilewright.ops.rowwise.problem import Options, Tensors
-from tilewright.runtime.torch_compat import unaliased_view
 
 
 @overload
@@ -61,11 +60,11 @@ def rms_norm(
     if residual is not None:
         check_tensor("residual", residual, FLOATS, x)
         check_shape("residual", residual, "x.shape", tuple(x.shape))
-        residual = _as_4d(residual)
+        residual = _with_four_axes_at_most(residual)
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"out_dtype must be a float type of 16 to 64 bits, got {out_dtype}")
     options = Options(forced_backend(), out_dtype or x.dtype, True, *_numbers(eps, offset, weight is not None, x))
-    out, total = operation.rms_norm(Tensors(_as_4d(x), weight, residual), options)
+    out, total = operation.rms_norm(Tensors(_with_four_axes_at_most(x), weight, residual), options)
     return _shaped_like(x, out) if residual is None else (_shaped_like(x, out), _shaped_like(x, total))
 
 
@@ -111,7 +110,7 @@ def rope(
     _check_weight("q_norm", q_norm, q)
     _check_weight("k_norm", k_norm, q)
     numbers = _numbers(eps, offset, q_norm is not None or k_norm is not None, q)
-    tables = [(x[:, None] if leading else x[None, None]) for x in (cos, sin)]
+    tables = [x[:, None] if leading else x[None, None] for x in (cos.detach(), sin.detach())]
     return (
         rotate(q, tables[0], tables[1], cos.shape[-1], interleaved, q_norm, *numbers),
         rotate(k, tables[0], tables[1], cos.shape[-1], interleaved, k_norm, *numbers),
@@ -130,7 +129,7 @@ def rotate(
 ) -> Tensor:
     """`rope` for one tensor, unchecked. `Tensors` says what the tables may be."""
     options = Options(forced_backend(), x.dtype, weight is not None, eps, offset, pairs, bool(interleaved))
-    return operation.rope(Tensors(x, weight, None, cos.detach(), sin.detach()), options)[0]
+    return operation.rope(Tensors(x, weight, None, cos, sin), options)[0]
 
 
 def _check_weight(name: str, weight: Tensor | None, x: Tensor) -> None:
@@ -148,11 +147,9 @@ def _numbers(eps: float, offset: float, has_weight: bool, x: Tensor) -> tuple[fl
     return eps, offset
 
 
-def _as_4d(x: Tensor) -> Tensor:
-    if x.ndim > 4:
-        return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
-    return x if x.ndim == 4 else x.view(*x.shape[:-1], *[1] * (4 - x.ndim), x.shape[-1])
+def _with_four_axes_at_most(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]) if x.ndim > 4 else x
 
 
 def _shaped_like(x: Tensor, result: Tensor) -> Tensor:
-    return result if x.ndim == 4 else unaliased_view(result, x.shape)
+    return result.reshape(x.shape) if x.ndim > 4 else result

@@ -28,7 +28,7 @@ def _kernels() -> Backend:
 
 
 def _check_lengths(t: Tensors, options: Options) -> None:
-    check_length("the number of rows", math.prod(t.x.shape[:3]))
+    check_length("the number of rows", math.prod(t.x.shape[:-1]))
 
 
 family = dispatch.Family("rowwise", hopper=_kernels, portable=_kernels)
@@ -66,7 +66,7 @@ def _register(name: str) -> Operation[Tensors, Options]:
     def gradients(t: Tensors, options: Options, grads: Sequence[Any], wanted: tuple[bool, ...]) -> list[Tensor | None]:
         grad, sum_grad = grads
         weight_grad = None
-        if sum_grad is not None and sum_grad.ndim == 1:  # of the empty tensor that stands for no sum
+        if sum_grad is not None and sum_grad.shape != (t.x if options.normalise else grad).shape:  # there was no sum
             sum_grad = None
         if grad is not None:
             t = t._replace(x=t.x if options.normalise else grad, residual=sum_grad, grad=grad)

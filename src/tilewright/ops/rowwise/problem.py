@@ -7,10 +7,10 @@ from torch import Tensor
 
 
 class Tensors(NamedTuple):
-    x: Tensor  # [A, B, C, N]. In the backward pass: the norm's input, or without a norm `grad`
+    x: Tensor  # [..., N] with at most four axes. In the backward pass: the norm's input, or without a norm `grad`
     weight: Tensor | None = None  # [N]
     residual: Tensor | None = None  # in the backward pass: the gradient of the sum
-    cos: Tensor | None = None  # broadcasts to [A, B, C, width], with a column for each pair or for each rotated channel
+    cos: Tensor | None = None  # broadcasts to a 4-D x, with a column for each pair or for each rotated channel
     sin: Tensor | None = None
     grad: Tensor | None = None
 
@@ -28,7 +28,7 @@ class Options(NamedTuple):
 
 def is_transposed(x: Tensor) -> bool:
     """As the heads of a projection's result are: `[B, H, S, D]`, stored as `[B, S, H, D]`."""
-    return x.shape[1] > 1 and x.shape[2] > 1 and x.stride(1) < x.stride(2)
+    return x.ndim == 4 and x.shape[1] > 1 and x.shape[2] > 1 and x.stride(1) < x.stride(2)
 
 
 def empty_like(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,5 @@
 """Norms and rotations in plain PyTorch. They compute in a wider type, and round once."""
 
-import torch
 from torch import Tensor
 
 from tilewright.core.checks import reference_type
@@ -52,7 +51,7 @@ def backward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
         inverse = _inverse_rms(x, options)
         unit = x * inverse
         if t.weight is not None and options.weight_grad:
-            weight_grad = torch.sum(grad * unit, (0, 1, 2)).to(t.weight.dtype)
+            weight_grad = (grad * unit)[None].flatten(0, -2).sum(0).to(t.weight.dtype)
         grad = _weighted(grad, t, options)
         grad = (grad - unit * (grad * unit).mean(-1, keepdim=True)) * inverse
     return empty_like(t.x, t.x.dtype).copy_(grad if t.residual is None else grad + t.residual), weight_grad

@@ -13,7 +13,7 @@ from tilewright.ops.gemm.kernels import rowwise
 from tilewright.ops.gemm.kernels.choice import Tiling
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Finish
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
-from tilewright.ops.gemm.kernels.product import Operand, Product, as_4d
+from tilewright.ops.gemm.kernels.product import Operand, Product
 from tilewright.ops.gemm.kernels.schedulers.dense import Dense
 from tilewright.ops.gemm.kernels.schedulers.ragged_k import RaggedK
 from tilewright.ops.gemm.kernels.schedulers.ragged_rows import RaggedRows
@@ -28,7 +28,7 @@ from tilewright.ops.gemm.problem import (
     right_factor,
     width_after,
 )
-from tilewright.runtime.arguments import without_broadcast
+from tilewright.runtime.arguments import as_4d, without_broadcast
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.stand_in import can_flatten
 

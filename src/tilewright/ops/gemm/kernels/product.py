@@ -68,7 +68,3 @@ class Config:
     b_transposed: bool
     ragged: str  # the schedule's
     paired_steps: bool
-
-
-def as_4d(tensor: Tensor) -> Tensor:
-    return tensor[(None,) * (4 - tensor.ndim)]

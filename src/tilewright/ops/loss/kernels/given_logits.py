@@ -6,10 +6,10 @@ from torch import Tensor
 
 from tilewright.ops.common.elements import widened
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Finish, Memory, Place, finish_now
-from tilewright.ops.gemm.kernels.product import Config, Operand, Product, as_4d
+from tilewright.ops.gemm.kernels.product import Config, Operand, Product
 from tilewright.ops.gemm.kernels.schedulers import WorkTile
 from tilewright.ops.gemm.kernels.schedulers.dense import Dense
-from tilewright.runtime.arguments import Size, Strided, strided
+from tilewright.runtime.arguments import Size, Strided, as_4d, strided
 from tilewright.runtime.integers import cdiv, next_power_of_two
 from tilewright.runtime.plan import Plan
 

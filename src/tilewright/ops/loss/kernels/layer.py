@@ -15,12 +15,12 @@ from tilewright.core.checks import sum_type
 from tilewright.ops.gemm.kernels.entries import MainLoop, Multiplier, cast
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Finish
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
-from tilewright.ops.gemm.kernels.product import as_4d
 from tilewright.ops.loss.kernels import given_logits, rows
 from tilewright.ops.loss.kernels.gradient import Differentiate, Incoming
 from tilewright.ops.loss.kernels.logits import Head, head_of
 from tilewright.ops.loss.kernels.statistics import Reduce, merge
 from tilewright.ops.loss.problem import Options, Scale, Scaled, Statistics, Tensors, vocabulary
+from tilewright.runtime.arguments import as_4d
 from tilewright.runtime.integers import cdiv, round_up
 from tilewright.runtime.plan import Plan
 

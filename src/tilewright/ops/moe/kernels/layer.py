@@ -15,13 +15,14 @@ from tilewright.ops.gemm.kernels.entries import MainLoop, expert_finish, expert_
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Finish
 from tilewright.ops.gemm.kernels.epilogues.activation_backward import ActivationBackward
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
-from tilewright.ops.gemm.kernels.product import Operand, Product, as_4d
+from tilewright.ops.gemm.kernels.product import Operand, Product
 from tilewright.ops.gemm.kernels.schedulers.ragged_k import RaggedK
 from tilewright.ops.gemm.kernels.schedulers.ragged_rows import RaggedRows
 from tilewright.ops.gemm.problem import GATES, column_major
 from tilewright.ops.moe.kernels import combine as combining
 from tilewright.ops.moe.kernels import gate as gating
 from tilewright.ops.moe.problem import Combined, Gate, Gated, Options, Tensors
+from tilewright.runtime.arguments import as_4d
 from tilewright.runtime.plan import Plan
 
 

@@ -9,7 +9,7 @@ from tilewright.core.checks import sum_type
 from tilewright.ops.rowwise.kernels.passes import Arguments, add_shares_kernel, backward_kernel, forward_kernel
 from tilewright.ops.rowwise.kernels.rows import Config
 from tilewright.ops.rowwise.problem import Options, Tensors, is_transposed, sum_dtype
-from tilewright.runtime.arguments import Constant, Strided, scalar, strided
+from tilewright.runtime.arguments import Constant, Strided, as_4d, scalar, strided
 from tilewright.runtime.integers import cdiv, next_power_of_two
 from tilewright.runtime.lengths import smaller
 from tilewright.runtime.plan import Plan
@@ -22,7 +22,7 @@ STAGES = 3
 
 
 def why_not(t: Tensors, options: Options) -> str | None:
-    return f"its rows have at most {WIDEST} elements, not {t.x.shape[3]}" if t.x.shape[3] > WIDEST else None
+    return f"its rows have at most {WIDEST} elements, not {t.x.shape[-1]}" if t.x.shape[-1] > WIDEST else None
 
 
 def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
@@ -35,7 +35,7 @@ def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | 
 
 
 def backward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    out, width = _like(plan, t.x, t.x.dtype), t.x.shape[3]
+    out, width = _like(plan, t.x, t.x.dtype), t.x.shape[-1]
     weight = t.weight if options.weight_grad else None
     if not out.numel():
         return out, None if weight is None else plan.zeros([width], weight.dtype)
@@ -53,7 +53,7 @@ def backward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor |
 
 def _tiling(plan: Plan, t: Tensors, options: Options) -> tuple[Config, int, int]:
     """Also returns the number of blocks of rows, and a program's warps."""
-    width, pairs = int(t.x.shape[3]), int(options.pairs)
+    width, pairs = int(t.x.shape[-1]), int(options.pairs)
     pairs_block, rest_block = (n and next_power_of_two(n) for n in (pairs, width - 2 * pairs))
     held = next_power_of_two(2 * pairs_block + rest_block)
     rows = max(BLOCK // held, 1)
@@ -62,14 +62,14 @@ def _tiling(plan: Plan, t: Tensors, options: Options) -> tuple[Config, int, int]
     config = Config(
         rows, width, pairs, pairs_block, rest_block, options.interleaved, table_for_each, options.normalise, stages
     )
-    return config, cdiv(math.prod(t.x.shape[:3]), rows), min(rows * held // (32 * PER_THREAD), 32)
+    return config, cdiv(math.prod(t.x.shape[:-1]), rows), min(rows * held // (32 * PER_THREAD), 32)
 
 
 def _arguments(t: Tensors, options: Options) -> Arguments:
-    weight = None if t.weight is None else strided(t.weight[None, None, None])
+    weight = None if t.weight is None else strided(as_4d(t.weight))
     tables = (_ordered(t.cos, t), _ordered(t.sin, t)) if options.pairs else None
     numbers = (scalar(x, _sum_type(t, options)) for x in (options.eps, options.offset))
-    shape = (_swapped(t.x) if is_transposed(t.x) else t.x).shape[:3]
+    shape = (_swapped(t.x) if is_transposed(t.x) else as_4d(t.x)).shape[:3]
     return Arguments(_ordered(t.x, t), weight, _ordered(t.residual, t), tables, shape, *numbers)  # type: ignore[arg-type]
 
 
@@ -87,4 +87,4 @@ def _like(plan: Plan, x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _ordered(tensor: Tensor | None, t: Tensors) -> Strided | None:
     """With its axes in the order in which `x` lies in memory."""
-    return None if tensor is None else strided(_swapped(tensor) if is_transposed(t.x) else tensor)
+    return None if tensor is None else strided(_swapped(tensor) if is_transposed(t.x) else as_4d(tensor))
