@@ -1,24 +1,35 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= test,lint,recipes,docs
 PINS ?=
 ARGS ?=
 
 # The install leaves modules to be compiled on first use, which must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test lint sanitize install
+.PHONY: train test test-all test-slow lint docs sanitize install
 
 train: install
 	$(VENV)/bin/python examples/train.py $(ARGS)
 
+PYTEST = $(VENV)/bin/python -m pytest -n auto --maxprocesses 12
+
 test: install
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 12 $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test test-slow
+
+test-slow: install
+	$(PYTEST) -m slow $(ARGS)
 
 lint: install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+docs: install
+	$(VENV)/bin/mkdocs build --strict
 
 # With the caching allocator off, each tensor is an allocation of its own, whose bounds the sanitizer knows.
 # API errors are left out: Triton 3.8 makes one on purpose, to probe the driver, whenever it loads a large kernel.
@@ -32,5 +43,5 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --no-compile --editable ".[test,lint]" $(PINS)
+	$(VENV)/bin/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS)]" $(PINS)
 	touch $@

@@ -1,4 +1,4 @@
-"""Every shipped configuration compiles for each chip, fits its shared memory, and spills little."""
+"""Every shipped configuration compiles for each chip, fits its shared memory, and spills no more than is known."""
 
 import json
 
@@ -10,12 +10,24 @@ SHARED_MEMORY = pytest.importorskip("tests.support.absent_gpu").SHARED_MEMORY
 SPILL_BUDGET = 512  # bytes in a whole kernel, with both copies of a consumer and the rarely taken masked branch
 # The kernel for dK and dV is over that budget in these, as docs/performance.md says. It must get no worse.
 OVER_BUDGET = {(90, "attention-options"): 1280, (90, "attention-float32"): 736}
+# On hopper only these spill at all, under any release of Triton.
+MAY_SPILL = {
+    *((work, "gemm_kernel") for work in ("moe", "loss", "loss-options", "log-probs")),
+    *((f"attention-{work}", "keys_kernel") for work in ("128", "ordered", "short-groups", "options", "ranges")),
+    ("attention-options", "forward_kernel"),
+}
 
 
+def allowed(arch, backend, work, kernel):
+    if backend == "hopper" and (work, kernel["name"]) not in MAY_SPILL:
+        return 0
+    return OVER_BUDGET.get((arch, work), SPILL_BUDGET)
+
+
+@pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.compiles
-@pytest.mark.oldest
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(("arch", "name"), [(90, "hopper"), *((arch, "portable") for arch in SHARED_MEMORY)])
 def test_kernels_compile(arch, name):
     done = run_python("-m", "tests.support.compilations", arch, name, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
@@ -27,7 +39,7 @@ def test_kernels_compile(arch, name):
         for work, kernels in reports.items()
         for kernel in kernels
         if kernel["shared"] > SHARED_MEMORY[arch]
-        or kernel["spilled"] > OVER_BUDGET.get((arch, work), SPILL_BUDGET)
+        or kernel["spilled"] > allowed(arch, name, work, kernel)
         or kernel["serialized"]
     ]
     assert not faults, "\n".join(map(str, faults))

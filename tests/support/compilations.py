@@ -109,7 +109,7 @@ ONLY = {
         "attention-short-groups": lambda _: attention(heads=(4, 1), length=512, causal=True),
         "attention-generation": lambda _: attention(heads=(4, 1), queries=1, deterministic=True),
         "attention-ranges": lambda _: attention(key_range=(BOUNDS, BOUNDS), sinks=empty(2), window=(900, 0)),
-        "attention-in-turns": lambda _: attention(causal=True, deterministic=True),
+        "attention-ordered": lambda _: attention(causal=True, deterministic=True),
         "attention-self-bias": lambda _: attention(self_bias=1.0, causal=True),
         "loss-options": lambda _: loss(tw.linear_cross_entropy, bias=empty(50257), softcap=30.0, scale=0.5),
         "sparse-64": lambda _: sparse(64),

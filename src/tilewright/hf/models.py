@@ -127,7 +127,7 @@ def disable(model: Model) -> Model:
     return model
 
 
-def modules_of(model: Module) -> tuple[list[Module], list[Module]]:
+def modules_of(model: Module) -> tuple[list[Module], list[Any]]:
     """All of them, and those that are Transformers models."""
     transformers = _import_transformers()
     modules = list(model.modules()) if isinstance(model, Module) else []

@@ -1,7 +1,6 @@
 """What a model's code refers to."""
 
 import dis
-import functools
 import inspect
 import itertools
 from collections.abc import Callable
@@ -17,7 +16,6 @@ def mentions(function: Callable[..., Any], *names: str) -> bool:
     return set(names) <= {*code.co_names, *code.co_varnames}
 
 
-@functools.cache
 def a_method_mentions(kind: type, *names: str) -> bool:
     return any(mentions(x, *names) for x in methods(kind))
 

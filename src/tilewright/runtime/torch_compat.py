@@ -89,10 +89,11 @@ def unaliased_view(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module does more than its class's `forward`."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
     every = torch.nn.modules.module
-    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    shared = every._global_forward_hooks, every._global_forward_pre_hooks, every._global_backward_hooks
-    return "forward" in module.__dict__ or any([len(x) > 0 for x in (*own, *shared)])  # noqa: C419
+    shared = every._global_forward_hooks or every._global_forward_pre_hooks or every._global_backward_hooks
+    return bool(shared) or "forward" in module.__dict__
 
 
 def bare_copy(module: torch.nn.Module) -> torch.nn.Module:

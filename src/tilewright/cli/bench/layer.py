@@ -10,7 +10,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.cli.bench.contest import OURS, Contest, backward, both_passes, forward, peak_bytes, random
-from tilewright.cli.bench.peers import imported
+from tilewright.cli.bench.peers import Peer, imported
 
 TOKENS = 16384
 
@@ -25,7 +25,8 @@ def output_layer(hidden: int, vocabulary: int) -> Contest:
     def liger(x: Tensor, weight: Tensor) -> Tensor:
         return imported("liger_kernel.transformers", "LigerFusedLinearCrossEntropyLoss")()(weight, x, target)
 
-    layers = {OURS: partial(tw.linear_cross_entropy, target=target), "compiled": torch.compile(eager), "Liger": liger}
+    layers: dict[str, Peer] = {OURS: partial(tw.linear_cross_entropy, target=target)}
+    layers |= {"compiled": torch.compile(eager), "Liger": liger}
     passes = {name: both_passes(layer, inputs, grad) for name, layer in layers.items()}
     memory = {name: partial(peak_bytes, prepare()) for name, prepare in passes.items()}
     return Contest(6 * TOKENS * hidden * vocabulary, passes.pop(OURS), passes, memory=dict(memory), rounds=4)
@@ -78,8 +79,13 @@ def cross_entropy(which: str) -> Contest:
     return beside_a_copy(partial(tw.cross_entropy, target=target), [random(TOKENS, 128256)], which)
 
 
-STREAMS = {"rms-norm": rms_norm, "rope": rope, "rope-normed": partial(rope, normed=True), "gated": gated}
-STREAMS |= {"cross-entropy": cross_entropy}
+STREAMS: dict[str, Callable[[str], Contest]] = {
+    "rms-norm": rms_norm,
+    "rope": rope,
+    "rope-normed": partial(rope, normed=True),
+    "gated": gated,
+    "cross-entropy": cross_entropy,
+}
 
 ROWS: dict[str, Callable[[], Contest]] = {
     **{f"loss/{h}x{v}": partial(output_layer, h, v) for h, v in ((4096, 128256), (1024, 151936))},

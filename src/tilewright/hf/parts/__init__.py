@@ -39,7 +39,7 @@ class Kind(Protocol):
 
 
 def part_of(module: Module) -> Any:
-    return getattr(module, PART, None) if PART in module.__dict__ else None
+    return module.__dict__.get(PART)
 
 
 def stock_class(module: Module) -> Any:
@@ -52,7 +52,7 @@ def stock_forward(module: Module) -> Any:
 
 def switch(module: Module, part: Part) -> None:
     if not hasattr(type(module), "stock_forward"):
-        module.__class__ = _switched(type(module))
+        module.__class__ = _switched(stock_class(module))
     vars(module)[PART] = part
 
 
@@ -63,7 +63,7 @@ def switch_back(module: Module) -> None:
 
 
 @functools.cache
-def _switched(stock: type[Module]) -> type[Module]:
+def _switched(stock: Any) -> type[Module]:
     @functools.wraps(stock.forward)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         part, own = part_of(self), functools.partial(stock.forward, self)
@@ -76,11 +76,11 @@ def _switched(stock: type[Module]) -> type[Module]:
 
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     methods = {"forward": forward, "stock_forward": stock.forward, "__reduce_ex__": reduce}
-    kind: type[Module] = type(stock)(stock.__name__, (stock,), names | methods)  # type: ignore[misc]
+    kind: type[Module] = type(stock)(stock.__name__, (stock,), names | methods)
     return kind
 
 
-def _unpickled(stock: type[Module]) -> Module:
+def _unpickled(stock: Any) -> Module:
     return object.__new__(_switched(stock))
 
 

@@ -13,7 +13,7 @@ _ASKED = "_tilewright_defers"
 
 def ask(module: Module, to_defer: bool) -> None:
     """Its parent does so for the length of one call."""
-    setattr(module, _ASKED, to_defer)
+    object.__setattr__(module, _ASKED, to_defer)
 
 
 def is_asked(module: Module) -> bool:

@@ -1,6 +1,6 @@
 """Linear layers, and where tilewright's products are faster than PyTorch's."""
 
-import math
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +23,12 @@ FEWEST_ROWS, NARROWEST = 1024, 256  # below these, cuBLAS has better tiles and i
 @dataclass(frozen=True)
 class Linear:
     def run(self, module: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        x = only_input(args, kwargs)
-        if x is not None and is_asked(module) and takes(module, x):
-            return Logits(lambda: stock(x), x, module.weight, module.bias)
-        return linear(x, module.weight, module.bias) if x is not None and pays(module, x) else stock(*args, **kwargs)
+        x, weight, bias = only_input(args, kwargs), module.weight, module.bias
+        if x is None or not takes(x, weight, bias):
+            return stock(*args, **kwargs)
+        if is_asked(module):
+            return Logits(lambda: stock(x), x, weight, bias)
+        return linear(x, weight, bias) if pays(x, weight) else stock(x)
 
     def why_not(self, module: Any, /) -> str | None:
         weight = module.weight
@@ -53,18 +55,16 @@ def why_not_weight(weight: Tensor) -> str | None:
     return None if is_ordinary(weight) or is_dtensor(weight) else "its weight is quantized"
 
 
-def takes(module: Any, x: Tensor) -> bool:
-    """Whether `linear` would do just what the module does, which includes refusing mixed types."""
-    weight, bias = module.weight, module.bias
+def takes(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """Whether `linear` would do just what PyTorch's does, which includes refusing mixed types."""
     if not is_ordinary(weight) or not (bias is None or is_ordinary(bias)) or weight.device != x.device:
         return False
     return weight.dtype == x.dtype or (autocast_type(x) is not None and weight.dtype != torch.float64)
 
 
-def pays(module: Any, x: Tensor) -> bool:
-    if not takes(module, x) or why_slower(module.weight, autocast_type(x)) is not None:
-        return False
-    return bool(backends.forced_backend()) or math.prod(x.shape[:-1]) >= FEWEST_ROWS
+def pays(x: Tensor, weight: Tensor) -> bool:
+    many = x.numel() >= FEWEST_ROWS * x.shape[-1]
+    return (many or bool(backends.forced_backend())) and why_slower(weight, autocast_type(x)) is None
 
 
 def why_slower(weight: Tensor, dtype: torch.dtype | None) -> str | None:
@@ -72,11 +72,17 @@ def why_slower(weight: Tensor, dtype: torch.dtype | None) -> str | None:
         return None
     if not _is_hopper(weight.device) or (dtype or weight.dtype) not in HALVES:
         return "our products are the faster ones only on Hopper GPUs, in half precision"
-    if min(weight.shape[0], weight.shape[1]) < NARROWEST or weight.shape[0] % 8 or weight.shape[1] % 8:
+    rows, columns = weight.shape
+    if min(rows, columns) < NARROWEST or rows % 8 or columns % 8:
         return f"cuBLAS is faster on widths below {NARROWEST}, or that 8 does not divide"
     return None
 
 
 @constant_when_compiled
 def _is_hopper(device: torch.device) -> bool:
-    return backends.why_not_here("hopper", device) is None and "hopper" not in failed_backends()
+    return _has_hopper(device) and "hopper" not in failed_backends()
+
+
+@functools.cache
+def _has_hopper(device: torch.device) -> bool:
+    return backends.why_not_here("hopper", device) is None

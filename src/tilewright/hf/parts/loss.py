@@ -110,8 +110,9 @@ def recognise(model: Any) -> Loss | str:
         return stock
     loss, labels = Loss(stock, "_loss_function" in vars(model)), torch.tensor([[1, 5, -100, 2], [0, 3, 3, 6]])
     variants: list[dict[str, Any]] = [{}, {"num_items_in_batch": 3}, {"shift_labels": labels.flip(1)}]
-    for options in (*variants, {"labels": labels.clamp(min=0), "ignore_index": 3}):
-        logits, options = 5 * probe.random(2, 4, 7), {"labels": labels, "vocab_size": 7} | options
+    variants.append({"labels": labels.clamp(min=0), "ignore_index": 3})
+    for options in variants:
+        logits, options = 5 * probe.random(2, 4, 7), {"labels": labels, "vocab_size": 7, **options}
         if not probe.agree(*(probe.outcome(functools.partial(x, **options), logits) for x in (stock, loss))):
             return "its loss_function is not the cross entropy of the next token"
     return loss

@@ -29,11 +29,13 @@ class MLP:
         x = only_input(args, kwargs)
         if x is None or self._why_stock(module):
             return stock(*args, **kwargs)
-        layers = [getattr(module, name) for name in self.projections]
-        if self._why_only_the_gate(module) or not all([linear.pays(layer, x) for layer in layers]):  # noqa: C419
+        if self._why_only_the_gate(module):
             return self.around_the_gate(module, x)
-        weights = layers[0].weight.chunk(2) if len(layers) == 2 else (layers[0].weight, layers[1].weight)
-        return gated_mlp(x, weights[0], weights[1], layers[-1].weight, activation=self.activation)
+        weights = [getattr(module, name).weight for name in self.projections]
+        if not all([linear.takes(x, weight) for weight in weights]) or not linear.pays(x, weights[-1]):  # noqa: C419
+            return self.around_the_gate(module, x)
+        gate, up = weights[0].chunk(2) if len(weights) == 2 else weights[:2]
+        return gated_mlp(x, gate, up, weights[-1], activation=self.activation)
 
     def around_the_gate(self, module: Any, x: Tensor) -> Any:
         *first, down = [getattr(module, name) for name in self.projections]

@@ -10,7 +10,17 @@ from tilewright.core import dispatch
 from tilewright.core.checks import allows_tf32, check_length, may_read, sum_type
 from tilewright.core.operation import Operation, spread_over
 from tilewright.ops.loss import reference
-from tilewright.ops.loss.problem import Options, Scale, Scaled, Statistics, Tensors, gain, token_losses, vocabulary
+from tilewright.ops.loss.problem import (
+    Options,
+    Scale,
+    Scaled,
+    Statistics,
+    Tensors,
+    as_asked,
+    gain,
+    token_losses,
+    vocabulary,
+)
 from tilewright.runtime.plan import Plan
 
 Maybe = Tensor | None
@@ -58,13 +68,13 @@ def _checked(t: Tensors, options: Options) -> tuple[Tensors, Options]:
 
 
 def _statistics(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Tensor]:
-    return (*_statistics_pass(*_checked(t, options)),)
+    return _statistics_pass(*_checked(t, options))[:]
 
 
-def _statistics_fake(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Tensor]:
+def _statistics_fake(t: Tensors, options: Options) -> tuple[Maybe, ...]:
     log_prob, lse, mean, entropy = (t.x.new_empty(t.target.shape, dtype=sum_type(t.x.dtype)) for _ in range(4))
-    extra = (entropy, t.target.new_empty(t.target.shape, dtype=torch.int64)) if options.with_entropy else (None, None)
-    return log_prob, lse, mean if options.label_smoothing else None, *extra, lse.new_empty(2, lse.shape[0])
+    top1 = t.target.new_empty(t.target.shape, dtype=torch.int64)
+    return as_asked(Statistics(log_prob, lse, mean, entropy, top1, lse.new_empty(2, lse.shape[0])), options)[:]
 
 
 def _backward(t: Tensors, options: Options) -> list[Tensor]:

@@ -64,6 +64,11 @@ def vocabulary(t: Tensors) -> int:
     return t.x.shape[2] if t.weight is None else t.weight.shape[0]
 
 
+def as_asked(found: Statistics, options: Options) -> Statistics:
+    found = found if options.label_smoothing else found._replace(mean=None)
+    return found if options.with_entropy else found._replace(entropy=None, top1=None)
+
+
 def token_losses(log_prob: Tensor, lse: Tensor, mean: Tensor | None, options: Options) -> Tensor:
     losses = -log_prob
     if options.label_smoothing and mean is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewright.core.checks import reference_type, sum_type
 from tilewright.ops.gemm.reference import operand
-from tilewright.ops.loss.problem import Options, Scale, Scaled, Statistics, Tensors, gain, vocabulary
+from tilewright.ops.loss.problem import Options, Scale, Scaled, Statistics, Tensors, as_asked, gain, vocabulary
 
 TOKENS = 512
 
@@ -50,8 +50,7 @@ def statistics(t: Tensors, options: Options) -> Statistics:
         found = picked, logits.logsumexp(1), log_probs.mean(1), _entropy(log_probs)
         log_prob[tokens], lse[tokens], mean[tokens], entropy[tokens] = (x.to(lse.dtype) for x in found)
         top1[tokens] = logits.argmax(1)
-    extra = (entropy, top1) if options.with_entropy else (None, None)
-    return Statistics(log_prob, lse, mean if options.label_smoothing else None, *extra, lse.new_zeros(2, len(lse)))
+    return as_asked(Statistics(log_prob, lse, mean, entropy, top1, lse.new_zeros(2, len(lse))), options)
 
 
 def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:

@@ -73,7 +73,8 @@ class Layer:
 
     def gated_backward(self, plan: Plan, t: Halves, options: Options) -> tuple[Tensor, Tensor]:
         grads = plan.empty(t.gate.shape, t.gate.dtype), plan.empty(t.up.shape, t.up.dtype)
-        gate, up, grad, *out = (_rows(plan, x) for x in (*t, *grads))
+        assert t.grad is not None
+        gate, up, grad, *out = (_rows(plan, x) for x in (t.gate, t.up, t.grad, *grads))
         rowwise.activate(plan, (gate, up), out, options.activation, grad)
         return grads
 

@@ -60,8 +60,9 @@ class Reduce:
         shape, dtype = (cdiv(product.n, config.width), product.m), sum_type(product.out.dtype)
         entropy, smoothing = self.options.with_entropy, bool(self.options.label_smoothing)
         wanted = (dtype, dtype, entropy and dtype, entropy and torch.int32, smoothing and dtype)
-        sums = (plan.empty(shape, kind) if kind else None for kind in wanted)
-        partials = Partials(*sums, plan.empty([product.m], dtype), shape[0], Stride(product.m), config.width)
+        shift, total, weighted, best, plain = (plan.empty(shape, kind) if kind else None for kind in wanted)
+        picked, rows = plan.empty([product.m], dtype), Stride(product.m)
+        partials = Partials(shift, total, weighted, best, plain, picked, shape[0], rows, config.width)
         out = memory.output(product.out)
         if not self.keeps_exponentials:
             return Epilogue(out, State(self.head, partials, 0.0, 0.0), finish)

@@ -9,7 +9,7 @@ store those under the next work tile's products.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import triton
 import triton.language as tl
@@ -36,6 +36,9 @@ class Output(NamedTuple):
     adds: bool = False  # whether `store` adds to what is there
 
 
+Outputs: TypeAlias = Any  # a tuple of them, or None
+
+
 class Prefetched(NamedTuple):
     """Matrices that an epilogue reads. `recall(prefetched, place, context, CHUNK, CONFIG)` gives a chunk of each."""
 
@@ -50,7 +53,7 @@ class Epilogue(NamedTuple):
     finish: Function  # takes `(epilogue, chunks, item, within, context, CONFIG)`; `within` is relative to the tile
     prefetched: Prefetched | None = None
     whole_tiles: bool = False  # it must run even where a tile has no rows
-    late: tuple[Output, ...] | None = None  # `finish` returns a chunk of each in turn, and then stores at most `out`
+    late: Outputs = None  # `finish` returns a chunk of each in turn, and then stores at most `out`
 
 
 class Place(NamedTuple):
