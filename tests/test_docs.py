@@ -1,19 +1,39 @@
 import re
+import runpy
+from unittest import mock
 
 import pytest
+import torch
 
+import tilewright as tw
 from tests.support.process import ROOT
+from tilewright.core.dispatch import Entry
 
 EVERY_PAGE = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-PAGES = [page for page in EVERY_PAGE if "\n```python" in page.read_text()]  # indented code is a kernel's fragment
+RECIPES = dict(part.split("\n", 1) for part in (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:])
+PAGES = [  # indented code is a fragment
+    page for page in EVERY_PAGE if "\n```python" in page.read_text() and page.name != "recipes.md"
+]
+
+
+def run_snippets(text):
+    names = {}
+    with mock.patch.object(Entry, "__call__", autospec=True, side_effect=Entry.__call__) as spy:
+        exec("\n".join(re.findall(r"\n```python\n(.*?)```", text, re.DOTALL)), names)
+    tensors = [value for value in names.values() if isinstance(value, torch.Tensor)]
+    assert spy.called and tensors and not any(tensor.isnan().any() for tensor in tensors)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_snippets_run_and_give_finite_results(page):
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
-    tensors = [value for value in names.values() if isinstance(value, names["torch"].Tensor)]
-    assert tensors and not any(tensor.isnan().any() for tensor in tensors)
+    run_snippets(page.read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_recipe_reaches_the_kernels(name):
+    pytest.importorskip(name.strip("`").lower())
+    run_snippets(RECIPES[name])
 
 
 @pytest.mark.parametrize("page", EVERY_PAGE, ids=lambda page: page.name)
@@ -25,3 +45,17 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings], link
+
+
+def test_the_reference_has_every_public_name():
+    listed = set(re.findall(r"::: tilewright\.(\S+)", (ROOT / "docs/api.md").read_text()))
+    packages = {"nn", "hf", "sparse", "distributed"}
+    public = {f"{package}.{name}" for package in packages for name in getattr(tw, package).__all__}
+    assert public | set(tw.__all__) - packages - {"compat"} <= listed
+
+
+def test_the_tables_are_the_stored_results_and_leave_out_no_row():
+    generate, page = runpy.run_path(str(ROOT / "docs/generate.py")), (ROOT / "docs/performance.md").read_text()
+    results, patterns = generate["load"]()[1], [block[3] for block in generate["BLOCK"].finditer(page)]
+    assert generate["filled"](page, results) == page
+    assert [x.name for x in results if sum(bool(re.match(pattern, x.name)) for pattern in patterns) != 1] == []

@@ -69,9 +69,7 @@ def _wrapped(module: Module) -> str | None:
 
 def _losses(modules: list[Module]) -> Iterator[tuple[str, str | None]]:
     for model, found in layers.recognise_losses(modules).items():
-        yield (
-            loss.NAME,
-            found if isinstance(found, str) else None if vars(model).get("_loss_function") is found else NOT_ENABLED,
-        )
+        installed = vars(model).get("_loss_function") is found
+        yield loss.NAME, found if isinstance(found, str) else None if installed else NOT_ENABLED
         part = part_of(model)
         yield "output layer with loss", part.why_not(model) if part else "logits=False fuses them"

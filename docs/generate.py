@@ -1,0 +1,103 @@
+"""Fills in the tables of performance.md, and draws the charts, from the benchmark's results in h100.json."""
+
+import json
+import re
+import statistics
+from pathlib import Path
+
+from tilewright.cli.bench import chart
+from tilewright.cli.bench.contest import OURS, WITH_LOGITS, Result
+from tilewright.cli.bench.labels import PEERS, label
+
+DOCS = Path(__file__).parent
+BLOCK = re.compile(r"(<!-- (\w+) (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)  # a kind of table, and its rows' pattern
+CHARTED = (
+    r"attention/.*ward/(plain-(2048|8192)-causal|packed|bias|head-64)$|matmul/forward/(8192|16384x3072)|loss/|mlp/1024"
+    r"|grouped/forward/128-experts-131072x1536|moe/128|sparse/(dsd|attention/forward)/block-128"
+)
+STEPS = {OURS: chart.AHEAD, "compiled": "#e0a030", "Liger": "#6aa56e", "stock": "#999999"}
+
+
+def load() -> tuple[dict[str, str], list[Result]]:
+    stored = json.loads((DOCS / "h100.json").read_text())
+    return stored["machine"], [Result(**{k: x for k, x in row.items() if k != "ratio"}) for row in stored["cases"]]
+
+
+def markdown(*rows: list[str]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
+
+
+def speed(row: Result, who: str) -> str:
+    time = row.milliseconds[who]
+    return f"{row.flop / time / 1e9:.0f}" if row.flop else f"{time * 1e3:,.0f} µs" if time < 10 else f"{time:.1f} ms"
+
+
+def table(rows: list[Result]) -> str:
+    lines = [["Work", "Ours", "Ratio", "Peers, fastest first", "Host µs: ours, fastest peer's"]]
+    for row in rows:
+        peers = sorted(row.milliseconds.keys() - {OURS}, key=row.milliseconds.get)
+        hosts = [f"{row.host_milliseconds[who] * 1e3:.0f}" for who in (OURS, *peers[:1])]
+        memory = ", ".join(f"{who} {size / 2**20:,.0f}" for who, size in row.memory_bytes.items())
+        notes = [", ".join(f"{who} {speed(row, who)}" for who in peers), memory and f"MiB: {memory}", row.remark]
+        ratio = f"{row.ratio:.2f}" if row.ratio else ""
+        lines.append([label(row.name), speed(row, OURS), ratio, "; ".join(filter(None, notes)), ", ".join(hosts)])
+    return markdown(*lines)
+
+
+def mean(rows: list[Result]) -> str:
+    """The table, and its geometric means."""
+    peers = [who for who in rows[0].milliseconds if who != OURS and all(who in x.milliseconds for x in rows)]
+    ratios = {"the fastest peer": [x.ratio for x in rows]}
+    ratios |= {who: [x.milliseconds[who] / x.milliseconds[OURS] for x in rows] for who in peers}
+    means = ", ".join(f"{statistics.geometric_mean(found):.2f} of {who}" for who, found in ratios.items())
+    return f"{table(rows)}\nGeometric mean: {means}.\n"
+
+
+def contenders(row: Result) -> dict[str, tuple[float, float]]:
+    """Milliseconds and GiB."""
+    named = {"sdpa": "stock", "eager": "stock"}
+    return {named.get(who, who): (time, row.memory_bytes[who] / 2**30) for who, time in row.milliseconds.items()}
+
+
+def steps(rows: list[Result]) -> str:
+    lines = [["Model", "`logits=False`", "Plain `enable`", "Stock", "Compiled", "Liger", "Ratio"]]
+    for row in rows:
+        found = {who: f"{time:.0f}, {memory:.1f}" for who, (time, memory) in contenders(row).items()}
+        cells = [found.get(who, "refused") for who in (OURS, WITH_LOGITS, "stock", "compiled", "Liger")]
+        lines.append([f"{label(row.name).partition(': ')[2]}, {row.remark}", *cells, f"{row.ratio:.2f}"])
+    return markdown(*lines)
+
+
+def filled(page: str, results: list[Result]) -> str:
+    def fill(block: re.Match[str]) -> str:
+        rows = [x for x in results if re.match(block[3], x.name)]
+        return f"{block[1]}\n{ {'table': table, 'mean': mean, 'steps': steps}[block[2]](rows) }\n{block[4]}"
+
+    return BLOCK.sub(fill, page)
+
+
+def draw_steps(path: Path, rows: list[Result], title: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 1.2 + 0.9 * len(rows)), dpi=110, layout="constrained")
+    panels, names = figure.subplots(1, 2, sharey=True), [label(x.name).partition(": ")[2] for x in rows]
+    for panel, (axes, unit) in enumerate(zip(panels, ("Milliseconds a step", "Peak memory, GiB"), strict=True)):
+        for i, (who, colour) in enumerate(STEPS.items()):
+            found = {n + 0.21 * i: contenders(x)[who][panel] for n, x in enumerate(rows) if who in contenders(x)}
+            name = "stock Transformers" if who == "stock" else PEERS.get(who, who)
+            bars = axes.barh(list(found), list(found.values()), 0.19, color=colour, label=None if panel else name)
+            axes.bar_label(bars, fmt="%.1f" if panel else "%.0f", padding=3, fontsize=9)
+        axes.set(xlabel=f"{unit} (less is better)", ylim=(len(rows) - 0.1, -0.25))
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks([n + 0.32 for n in range(len(rows))], [name.replace(", ", ",\n") for name in names])
+    figure.legend(loc="outside lower center", ncols=len(STEPS), frameon=False)
+    figure.suptitle(title)
+    figure.savefig(path)
+
+
+if __name__ == "__main__":
+    (machine, results), page = load(), DOCS / "performance.md"
+    page.write_text(filled(page.read_text(), results))
+    models = [x for x in results if x.name.startswith("model/")]
+    draw_steps(DOCS / "steps.png", models, f"A training step on 16,384 tokens; {machine['device']}")
+    chart.draw(DOCS / "speed.png", [x for x in results if re.match(CHARTED, x.name)], machine["device"])
