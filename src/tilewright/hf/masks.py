@@ -15,6 +15,7 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from tilewright.ops.attention.api import Window
+from tilewright.runtime.torch_compat import tree_leaves
 
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -91,7 +92,7 @@ class Mask:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        mask = next(x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, Mask))
+        mask = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, Mask))
         raise TypeError(mask._complaint(f"in {function.__name__}"))
 
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,6 +23,7 @@ _thread = threading.local()
 
 any_autocast: Callable[[], bool] = getattr(_C, "_is_any_autocast_enabled", lambda: True)
 keep_gpu_busy = torch.cuda._sleep  # for a number of cycles
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 assert_on_device = torch._assert_async
 current_gpu: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_map_only
+
+from tilewright.runtime.torch_compat import tree_map_only
 
 _ASKED = "_tilewright_defers"
 

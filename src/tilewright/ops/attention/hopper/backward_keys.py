@@ -5,14 +5,14 @@ the same pass adds up dQ; without, `backward_queries` does. The largest heads ta
 
 Warps
     consumers   Two warpgroups with 64 keys each, whose dK and dV stay in registers. 240 registers a thread.
-    producer      One warp that draws the tiles, drives TMA and copies the rows' `statistics`.
+    producer    One warp that draws the tiles, drives TMA and copies the rows' `statistics`.
     assistants  With `ordered_reduction`, one warp for each consumer.
 
 Barriers
-    pipelines       K with V; Q with its statistics, whose `full` also counts the producer's 32 threads; dO; a bias for
+    pipelines   K with V; Q with its statistics, whose `full` also counts the producer's 32 threads; dO; a bias for
                 each consumer.
     dS          With `query_sum`: `full` counts both consumers. Three stages make an `empty` unnecessary.
-    turns       With `ordered_reduction`: two named barriers between each consumer and its assistant.
+    ordering    With `ordered_reduction`: two named barriers between each consumer and its assistant.
 
 A step is S = K Q^T and dP = V dO^T, then dV += P dO, dK += dS Q, and the previous step's dQ = dS^T K. Being one step
 late, dQ keeps neither consumer waiting for the other, and they drift apart to fill each other's gaps. It is added

@@ -3,10 +3,10 @@
 Warps
     consumers   Two warpgroups (one for small tiles) with 64 queries each, whose dQ stays in registers.
                 240 registers a thread.
-    producer      One warp, the forward pass's.
+    producer    One warp, the forward pass's.
 
 Barriers
-    pipelines       Q with dO for each consumer, K, V, a bias for each consumer, and the tiles' announcements.
+    pipelines   Q with dO for each consumer, K, V, a bias for each consumer, and the tiles' announcements.
 
 A step is S = Q K^T and dP = dO V^T, then dQ += dS K. The exponentials run under dP, and the two consumers fill each
 other's gaps on the tensor cores without taking turns.

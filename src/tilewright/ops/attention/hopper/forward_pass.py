@@ -2,12 +2,12 @@
 
 Warps
     consumers   Two warpgroups with 64 queries each and 232 registers a thread, or one for small tiles.
-    producer      One warp that draws the tiles and drives TMA.
+    producer    One warp that draws the tiles and drives TMA.
 
 Barriers
-    pipelines       Q for each consumer, K, V, a bias for each consumer, and the tiles' announcements: `full` from the
+    pipelines   Q for each consumer, K, V, a bias for each consumer, and the tiles' announcements: `full` from the
                 producer's side, `empty` from the readers.
-    turns       A named barrier for each consumer says whose turn it is to issue products.
+    ping-pong   As in FlashAttention-3, a named barrier for each consumer says whose turn it is to issue products.
 
 Timeline, with S = Q K^T and O += P V
     consumer 0    S(i+1), O(i) | softmax(i+1) | S(i+2), O(i+1) | softmax(i+2)

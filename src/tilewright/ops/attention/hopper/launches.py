@@ -83,7 +83,7 @@ def in_even_rounds(t: Tensors, options: Options, work: Work, config: HopperConfi
     """Whether many short causal sequences can do without the counter, whose clearing and latency would show.
 
     With as many heads side by side as a third of the programs, a round covers three places in a sequence, and each
-    program meets every place in nth, unless 3 divides their number.
+    program meets every place in turn, unless 3 divides their number.
     """
     only_causal = not config.by_keys and not planning.is_uneven(t, options._replace(right=None))
     blocks = cdiv(work.q_len, config.queries)

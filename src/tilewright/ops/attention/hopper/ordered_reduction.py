@@ -31,7 +31,7 @@ def is_first(work: Work, tile: WorkTile, block: gl.tensor, CONFIG: gl.constexpr)
 def admit(
     flag: gl.tensor, work: Work, tile: WorkTile, block: gl.tensor, CONFIG: gl.constexpr, WHO: gl.constexpr
 ) -> None:
-    """For the assistant: wait for the tile's nth, let the consumer `add`, and pass the turn on."""
+    """For the assistant: wait for the semaphore, let the consumer `add`, and then advance it."""
     semaphore.acquire(flag, gl.where(is_first(work, tile, block, CONFIG), 0, tile.block))
     roles.sync(MAY_ADD + WHO, WARPS)
     roles.sync(HAS_ADDED + WHO, WARPS)

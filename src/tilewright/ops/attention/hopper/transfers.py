@@ -89,7 +89,7 @@ def coordinates(
     if CONFIG.packed:
         start, length = (sequence.k_start, sequence.k_len) if OF_KEYS else (sequence.q_start, sequence.q_len)
         return descriptors.bounded((gl.minimum(head, tiles.shape[2] - 1),), start + row, start + length, column)
-    elif len(tiles.block_type.shape) == 5:  # stacked heads
+    elif len(tiles.block_type.shape) == 5:  # pack_gqa
         return sequence.index, head // work.group, head % work.group, row, gl.to_tensor(column)
     elif OF_KEYS:  # K and V may be broadcast
         return descriptors.broadcasting(tiles, sequence.index, head, row, gl.to_tensor(column))

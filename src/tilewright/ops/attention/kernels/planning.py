@@ -89,7 +89,7 @@ def side_by_side(t: Tensors, options: Options, config: Config, share: int) -> in
 def work_of(
     plan: Plan, t: Tensors, options: Options, config: AnyConfig, share: int = 1, lists: bool = True
 ) -> tuple[Work, AnyConfig]:
-    """Completes `form`, which needs only its tile shape and orientation."""
+    """Completes `config`, which needs only its tile shape and orientation."""
     (_, heads, q_len, _), (_, key_heads, k_len, _) = t.q.shape, t.k.shape
     sequences, group, packed = sequence_count(t), heads // key_heads, t.cu_q is not None
     config = dataclasses.replace(config, packed=packed, plain=is_plain(t, options), shared=share > 1)

@@ -28,7 +28,7 @@ class Config:
     packed: bool = False
     plain: bool = True
     shared: bool = False  # whether a tile of keys serves several query heads
-    in_order: bool = False  # whether the tiles of keys take turns at each block of dQ, for which they walk backwards
+    in_order: bool = False  # whether dQ is an ordered reduction, for which the tiles of keys walk backwards
     half_precision: bool = False  # allows shortcuts whose error is far below that of half-precision tiles
 
 
