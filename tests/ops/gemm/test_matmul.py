@@ -96,8 +96,8 @@ def test_every_configuration_gives_the_same_bits(kernels, layout):
 
     a = randn(264, 136) if layout[0] == "n" else randn(136, 264).T
     b = randn(136, 280) if layout[1] == "n" else randn(280, 136).T
-    configs = [config for config in candidates.legal(kernels, a.dtype) if config.band == 4]
-    results = [candidates.bind(kernels, config, a, b)() for config in configs]
+    configs = [config for config in candidates.legal(candidates.main_loop(kernels), a.dtype) if config.band == 4]
+    results = [candidates.bind(candidates.main_loop(kernels), config, a, b)() for config in configs]
     assert relative_error(results[0], exact(a, b)) < 2**-8
     assert all(torch.equal(result, results[0]) for result in results)
 
