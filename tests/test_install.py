@@ -39,6 +39,7 @@ def git_url(folder):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_check_and_the_first_snippet_run_when_installed(tmp_path, package):
     home = tmp_path / "environment"

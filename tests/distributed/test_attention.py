@@ -132,6 +132,7 @@ def wrapping_changes_no_bit(group, strategy, wrap):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @both_strategies
 @pytest.mark.parametrize("wrap", [checkpointed, compiled])
 def test_checkpointing_and_a_full_graph_under_autocast(ranks, strategy, wrap):

@@ -26,6 +26,7 @@ def train(monkeypatch):
     return importlib.import_module("train")
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("huge")
 @pytest.mark.parametrize("options", [[], ["--experts", 8, "--sparse", "bigbird"]], ids=["dense", "sparse-experts"])
 def test_the_loss_curve_follows_stock_pytorchs(tmp_path, options):

@@ -45,6 +45,7 @@ def test_disable_gives_back_what_was(family):
     assert (model.config.to_dict(), model.config._attn_implementation, model.config._experts_implementation) == settings
 
 
+@pytest.mark.slow
 def test_an_enabled_model_runs_in_a_new_process(tmp_path):
     model = copy.deepcopy(tw.hf.enable(build("mixtral"))).cpu()
     torch.save((model, tokens().cpu(), model(tokens().cpu()).logits), tmp_path / "model.pt")

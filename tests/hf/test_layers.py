@@ -226,6 +226,7 @@ def test_under_autocast_each_norm_keeps_its_type(family):
     assert types(tw.hf.enable(build(family))) == types(build(family))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_a_full_graph(family):
     torch.compiler.reset()
@@ -257,6 +258,7 @@ def test_disable_gives_back_the_classes_and_attributes():
     assert found == expected
 
 
+@pytest.mark.slow
 def test_saved_models(tmp_path):
     ours = pair("qwen3")[0].cpu().train()
     ours.save_pretrained(tmp_path)

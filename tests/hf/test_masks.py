@@ -72,6 +72,7 @@ def test_queries_past_the_last_key():
     assert torch.equal(seen(make_mask(**call), 90, 7), rules.sdpa_mask(**call))
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 def test_inductor_compiles_the_search_for_every_length():
     def bounds(documents):

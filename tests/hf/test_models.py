@@ -162,6 +162,7 @@ def compiled(model):
     return torch.compile(model, fullgraph=True, backend="aot_eager")
 
 
+@pytest.mark.slow
 @every_family
 def test_a_full_graph(family):
     ours, eager = pair(family)
@@ -169,6 +170,7 @@ def test_a_full_graph(family):
     assert_same(run(ours, inputs | {"use_cache": False}, real, compiled), run(eager, inputs, real))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "told_by"), [("gemma2", "positions"), ("gpt_oss", "positions"), ("llama", "offsets")]
 )

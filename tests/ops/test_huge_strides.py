@@ -30,6 +30,7 @@ def spread_out(x, axis, buffer, number):
     return view.detach().requires_grad_(x.requires_grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [-4, -3, -2, -1])
 @every_operation
 def test_any_axis_may_pass_two_to_the_31(name, axis, kernels, buffer):

@@ -58,6 +58,7 @@ def test_one_full_graph_serves_every_length(name):
             assert identical(both_passes(compiled, inputs), both_passes(function, inputs))
 
 
+@pytest.mark.slow
 def test_inductor_compiles_a_block():
     moe, linear = tw.nn.MoE(64, 32, 8, 2, device=DEVICE), tw.nn.Linear(64, 64, device=DEVICE)
 

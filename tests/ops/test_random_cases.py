@@ -30,6 +30,7 @@ def draws_for(exact):
     return min(math.ceil(ENOUGH_ROWS / fewest), MOST_DRAWS)
 
 
+@pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("family", FAMILIES)

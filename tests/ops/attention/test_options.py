@@ -20,6 +20,7 @@ PAIRS += [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", PAIRS, ids=lambda case: case.name)
 def test_options_in_pairs(case, backend):
     assert failures(case, backend, DEVICE) == []
@@ -59,6 +60,7 @@ def test_walks_across_the_edges_of_tiles(kernels, q_len, k_len, left, right, q_o
     assert_sees_what_the_definition_says(q_len, k_len, window=(left, right), q_offset=q_offset)
 
 
+@pytest.mark.slow
 @settings(max_examples=15, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.sampled_from([65, 129, 257]), st.sampled_from([129, 257, 321]), st.integers(-50, 200), EDGES, EDGES)
 def test_block_lists_across_the_edges_of_tiles(kernels, q_len, k_len, shift, chunk, width):

@@ -104,6 +104,7 @@ def test_the_products_under_reduce_overhead():
         assert max(map(relative_error, found, expected)) < 2**-7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bool", "uint8"])
 def test_a_large_keep_takes_at_most_twice_its_memory(dtype):
     code = f"""
