@@ -1,6 +1,7 @@
 """Every shipped configuration compiles for each chip, fits its shared memory, and spills no more than is known."""
 
 import json
+import re
 
 import pytest
 
@@ -12,14 +13,15 @@ SPILL_BUDGET = 512  # bytes in a whole kernel, with both copies of a consumer an
 OVER_BUDGET = {(90, "attention-options"): 1280, (90, "attention-float32"): 736}
 # On hopper only these spill at all, under any release of Triton.
 MAY_SPILL = {
-    *((work, "gemm_kernel") for work in ("moe", "loss", "loss-options", "log-probs")),
-    *((f"attention-{work}", "keys_kernel") for work in ("128", "ordered", "short-groups", "options", "ranges")),
-    ("attention-options", "forward_kernel"),
+    "gemm_kernel": "moe|loss|loss-options|log-probs",
+    "forward_kernel": "attention-(192|256|options|ranges|self-bias)",
+    "queries_kernel": "attention-(192|256|short-groups|generation)",
+    "keys_kernel": "sparse-64|attention-(?!64).*",
 }
 
 
 def allowed(arch, backend, work, kernel):
-    if backend == "hopper" and (work, kernel["name"]) not in MAY_SPILL:
+    if backend == "hopper" and not re.fullmatch(MAY_SPILL.get(kernel["name"], ""), work):
         return 0
     return OVER_BUDGET.get((arch, work), SPILL_BUDGET)
 

@@ -58,6 +58,8 @@ def mend() -> None:
 
     def mended_argument(argument: Any, *rest: Any, **more: Any) -> Any:
         """The interpreter types a scalar by its value. Compiled, a `Double` and a `Stride` always have 64 bits."""
+        if isinstance(argument, bool):  # which is compiled in
+            return tl.constexpr(argument)
         if isinstance(argument, Double):
             return tl.tensor(handle(np.array([argument], np.float64), tl.float64), tl.float64)
         if isinstance(argument, Stride):
