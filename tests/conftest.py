@@ -63,6 +63,13 @@ def kernels(request):
         yield request.param
 
 
+@pytest.fixture(params=[name for name in AVAILABLE if name != "hopper"])
+def float32_backend(request):
+    """The same, on those that multiply in float32."""
+    with tw.backend(request.param):
+        yield request.param
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from typer.testing import CliRunner
 
 import tilewright as tw
@@ -125,3 +126,24 @@ def test_a_gpu_never_gets_the_reference_silently(monkeypatch):
     with pytest.warns(RuntimeWarning, match="slow reference on the GPU, because Triton is not installed"):
         tw.matmul(randn(8, 8), randn(8, 8))
     dispatch.forget_plans()
+
+
+def test_a_checkpoint_is_recomputed_on_the_forced_backend():
+    x, seen = randn(8, 8, grad=True), []
+
+    def layer(x):
+        seen.append((backends.forced_backend(), torch.autograd.is_multithreading_enabled()))
+        return tw.linear(x, x)
+
+    with tw.backend("reference"):
+        checkpoint(layer, x, use_reentrant=False).sum().backward()
+    assert seen == [("reference", False)] * 2 and torch.autograd.is_multithreading_enabled()
+
+
+def test_a_backend_can_be_forced_inside_a_compiled_function():
+    def layer(x):
+        with tw.backend("reference"):
+            return tw.linear(x, x)
+
+    x = randn(8, 8)
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))

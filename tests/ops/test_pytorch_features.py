@@ -230,7 +230,7 @@ def test_lengths_cause_no_recompilation(name):
         for n in lengths:
             both_passes(*call_of(name, n))
 
-    run((264, 265, 268))  # whether 4 or 8 divides a length decides its rows' alignment
+    run((264, 265, 266, 268))  # whether 2, 4 or 8 divides a length decides its rows' alignment
     compiled = len(binaries)
     run(range(266, 320, 3))
     assert len(binaries) == compiled

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd import set_multithreading_enabled
 
 from tilewright.runtime import target as targets
 
@@ -28,13 +29,15 @@ state = _State()
 def backend(name: str) -> Iterator[None]:
     """Force a backend for the calls made inside, and for their backward passes wherever those run.
 
-    A call that it cannot serve raises a `ValueError` with the reason.
+    A call that it cannot serve raises a `ValueError` with the reason. Activation checkpointing makes its calls again
+    during `backward`, so with it, call `backward` inside too.
     """
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {name!r}")
     outer, state.forced = state.forced, name
-    try:
-        yield
+    try:  # A GPU's backward pass has a thread of its own, where those calls would not find the choice.
+        with contextlib.nullcontext() if torch.compiler.is_compiling() else set_multithreading_enabled(False):
+            yield
     finally:
         state.forced = outer
 

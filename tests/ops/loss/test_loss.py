@@ -90,7 +90,7 @@ def test_a_bad_target_raises_where_it_is_checked_and_gives_nan_elsewhere(form, b
     assert out.isnan().flatten().tolist() == ([i == 5 for i in range(12)] if out.ndim else [True])
 
 
-def test_each_token_has_a_gradient_of_its_own(backend):
+def test_each_token_has_a_gradient_of_its_own(float32_backend):
     x, weight, target = inputs(2, dtype=torch.float32)
     losses = tw.linear_cross_entropy(x, weight, target, reduction="none")
     (found,) = torch.autograd.grad(losses, weight, torch.tensor([0.0, 1.0], device=DEVICE))
@@ -106,7 +106,7 @@ def test_a_backward_pass_may_run_twice(form, backend):
     assert identical(first, second) and (grad == 3).all()
 
 
-def test_masked_classes(backend):
+def test_masked_classes(float32_backend):
     x, weight, target = inputs(size=700, dtype=torch.float32)
     bias = torch.where(torch.arange(700, device=DEVICE) < 600, -torch.inf, 0.0)
     target, kept = 600 + target % 100, weight[600:]
@@ -116,7 +116,7 @@ def test_masked_classes(backend):
         torch.testing.assert_close(found, (loss, x_grad, F.pad(kept_grad, (0, 0, 600, 0))), rtol=1e-5, atol=1e-4)
 
 
-def test_a_z_loss_that_cancels_the_probabilities(backend):
+def test_a_z_loss_that_cancels_the_probabilities(float32_backend):
     """`1 + 2 * z_loss * lse` is 0 for the first token."""
     x, weight, target = inputs(dtype=torch.float32)
     z_loss = -0.5 / (x[0] @ weight.T).logsumexp(0).item()

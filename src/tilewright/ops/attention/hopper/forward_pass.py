@@ -1,7 +1,7 @@
 """The forward pass on Hopper. Persistent programs draw tiles of queries, longest first, and walk over the keys.
 
 Warps
-    consumers   Two warpgroups with 64 queries each and 232 registers a thread, or one for small tiles.
+    consumers   Two warpgroups with 64 queries each and 232 or 240 registers a thread, or one for small tiles.
     producer    One warp that draws the tiles and drives TMA.
 
 Barriers
@@ -41,8 +41,10 @@ def forward_kernel(
 ) -> None:
     pipelines, staging = transfers.pipelines_by_queries(sources, CONFIG), transfers.staging_each(out, CONFIG)
     roles.follow_previous_kernel()
+    # Small heads wait for the softmax. Given more registers, ptxas moves a third of it out from under the products.
+    SPARED: gl.constexpr = 40 if CONFIG.value_size <= 64 else 24  # for the producer
     roles.specialize(
-        consume, load, (work, counter, sources, pipelines, rows, out, staging, CONFIG), CONFIG.consumers, 1, 24
+        consume, load, (work, counter, sources, pipelines, rows, out, staging, CONFIG), CONFIG.consumers, 1, SPARED
     )
 
 
