@@ -12,14 +12,15 @@ from tilewright.cli.bench.labels import PEERS, label
 DOCS = Path(__file__).parent
 BLOCK = re.compile(r"(<!-- (\w+) (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)  # a kind of table, and its rows' pattern
 CHARTED = (
-    r"attention/.*ward/(plain-(2048|8192)-causal|packed|bias|head-64)$|matmul/forward/(8192|16384x3072)|loss/|mlp/1024"
+    r"attention/.*ward/(plain-(2048|8192)-causal|documents|bias|head-64)$|matmul/forward/(8192|16384x3072)|loss/|mlp/1024"
     r"|grouped/forward/128-experts-131072x1536|moe/128|sparse/(dsd|attention/forward)/block-128"
 )
+COMPARED = {"Attention, forward": "attention/forward", "Attention, backward": "attention/back", "Matmul": "matmul"}
 STEPS = {OURS: chart.AHEAD, "compiled": "#e0a030", "Liger": "#6aa56e", "stock": "#999999"}
 
 
-def load() -> tuple[dict[str, str], list[Result]]:
-    stored = json.loads((DOCS / "h100.json").read_text())
+def load(name: str = "h100.json") -> tuple[dict[str, str], list[Result]]:
+    stored = json.loads((DOCS / name).read_text())
     return stored["machine"], [Result(**{k: x for k, x in row.items() if k != "ratio"}) for row in stored["cases"]]
 
 
@@ -47,7 +48,7 @@ def table(rows: list[Result]) -> str:
 def mean(rows: list[Result]) -> str:
     """The table, and its geometric means."""
     peers = [who for who in rows[0].milliseconds if who != OURS and all(who in x.milliseconds for x in rows)]
-    ratios = {"the fastest peer": [x.ratio for x in rows]}
+    ratios = {"the fastest peer": [x.ratio for x in rows]} if len({x.fastest_peer for x in rows}) > 1 else {}
     ratios |= {who: [x.milliseconds[who] / x.milliseconds[OURS] for x in rows] for who in peers}
     means = ", ".join(f"{statistics.geometric_mean(found):.2f} of {who}" for who, found in ratios.items())
     return f"{table(rows)}\nGeometric mean: {means}.\n"
@@ -59,19 +60,38 @@ def contenders(row: Result) -> dict[str, tuple[float, float]]:
     return {named.get(who, who): (time, row.memory_bytes[who] / 2**30) for who, time in row.milliseconds.items()}
 
 
+def model(row: Result) -> str:
+    return f"{label(row.name).partition(': ')[2]}, {row.remark}"
+
+
 def steps(rows: list[Result]) -> str:
     lines = [["Model", "`logits=False`", "Plain `enable`", "Stock", "Compiled", "Liger", "Ratio"]]
     for row in rows:
         found = {who: f"{time:.0f}, {memory:.1f}" for who, (time, memory) in contenders(row).items()}
         cells = [found.get(who, "refused") for who in (OURS, WITH_LOGITS, "stock", "compiled", "Liger")]
-        lines.append([f"{label(row.name).partition(': ')[2]}, {row.remark}", *cells, f"{row.ratio:.2f}"])
+        lines.append([model(row), *cells, f"{row.ratio:.2f}"])
+    return markdown(*lines)
+
+
+TABLES = {"table": table, "mean": mean, "steps": steps}
+
+
+def releases(name: str) -> str:
+    """Beside the results in that file."""
+    runs = load(), load(name)
+    lines = [["Work", "Rows", *(f"Triton {machine['Triton']}" for machine, _ in runs)]]
+    for work, start in COMPARED.items():
+        names = {x.name for x in runs[1][1] if x.name.startswith(start)}
+        means = (statistics.geometric_mean(x.ratio for x in rows if x.name in names) for _, rows in runs)
+        lines.append([work, str(len(names)), *(f"{x:.2f}" for x in means)])
     return markdown(*lines)
 
 
 def filled(page: str, results: list[Result]) -> str:
     def fill(block: re.Match[str]) -> str:
         rows = [x for x in results if re.match(block[3], x.name)]
-        return f"{block[1]}\n{ {'table': table, 'mean': mean, 'steps': steps}[block[2]](rows) }\n{block[4]}"
+        text = releases(block[3]) if block[2] == "releases" else TABLES[block[2]](rows)
+        return f"{block[1]}\n{text}\n{block[4]}"
 
     return BLOCK.sub(fill, page)
 
@@ -80,7 +100,7 @@ def draw_steps(path: Path, rows: list[Result], title: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 1.2 + 0.9 * len(rows)), dpi=110, layout="constrained")
-    panels, names = figure.subplots(1, 2, sharey=True), [label(x.name).partition(": ")[2] for x in rows]
+    panels, names = figure.subplots(1, 2, sharey=True), [model(x).replace(", ", ",\n") for x in rows]
     for panel, (axes, unit) in enumerate(zip(panels, ("Milliseconds a step", "Peak memory, GiB"), strict=True)):
         for i, (who, colour) in enumerate(STEPS.items()):
             found = {n + 0.21 * i: contenders(x)[who][panel] for n, x in enumerate(rows) if who in contenders(x)}
@@ -89,7 +109,7 @@ def draw_steps(path: Path, rows: list[Result], title: str) -> None:
             axes.bar_label(bars, fmt="%.1f" if panel else "%.0f", padding=3, fontsize=9)
         axes.set(xlabel=f"{unit} (less is better)", ylim=(len(rows) - 0.1, -0.25))
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks([n + 0.32 for n in range(len(rows))], [name.replace(", ", ",\n") for name in names])
+    panels[0].set_yticks([n + 0.32 for n in range(len(rows))], names)
     figure.legend(loc="outside lower center", ncols=len(STEPS), frameon=False)
     figure.suptitle(title)
     figure.savefig(path)

@@ -10,6 +10,8 @@ PEERS = {
     "Flex": "compiled FlexAttention",
     "efficient": "PyTorch's memory-efficient kernel",
     "SDPA": "PyTorch's attention",
+    "varlen_attn": "PyTorch's packed attention",
+    "grouped_mm": "PyTorch's grouped matmul",
     "compiled": "torch.compile",
     "sdpa": "stock Transformers",
     "dense": "our dense attention",
