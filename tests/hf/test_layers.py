@@ -129,6 +129,16 @@ def test_a_loss_of_the_users_own_is_refused_before_and_honoured_after():
     assert not operations(stock)
 
 
+@pytest.mark.parametrize("logits", [True, False])
+def test_a_users_loss_gets_the_keywords_that_the_probe_did_not_try(logits):
+    stock = build("llama")
+    usual = stock.loss_function
+    stock.loss_function = lambda *given, importance=1.0, **more: importance * usual(*given, **more)
+    ours = tw.hf.enable(copy.deepcopy(stock), logits=logits)
+    assert_same(step(ours, importance=3.0), step(stock, importance=3.0))
+    assert operations(ours) & {"summed_loss", "token_statistics"}
+
+
 @pytest.mark.parametrize("before", [True, False])
 @pytest.mark.parametrize("hook", ["forward", "forward_pre", "full_backward"])
 @pytest.mark.parametrize("name", ["model.layers.0.mlp.up_proj", "model.layers.1.mlp.act_fn", "lm_head", "model.norm"])

@@ -31,7 +31,7 @@ def test_a_lazily_negated_input_or_gradient_keeps_its_sign(name, kernels):
     assert identical(found, torch.autograd.grad(expected, [x for x in inputs if x.requires_grad], grad))
 
 
-def test_the_imaginary_part_of_a_conjugate(backend):
+def test_the_imaginary_part_of_a_conjugate(float32_backend):
     z, weight = torch.randn(5, 8, dtype=torch.complex64, device=DEVICE), randn(8, 8, dtype=torch.float32)
     torch.testing.assert_close(tw.linear(z.conj().imag, weight), -z.imag @ weight.T)
     tw.matmul(z.real.clone(), weight, out=z.conj().imag)

@@ -24,7 +24,8 @@ class Loss:
     """Takes the place of `model.loss_function`."""
 
     stock: Callable[..., Tensor]
-    was_its_own: bool = False  # whether that was set on the model, and not its class's
+    was_its_own: bool  # whether that was set on the model, and not its class's
+    may_read_keywords: bool  # a user's function may, and the probe cannot know which
 
     def __call__(
         self,
@@ -38,8 +39,10 @@ class Loss:
     ) -> Tensor:
         if isinstance(logits, Logits) and (logits.value is not None or len(logits.weight) != vocab_size):
             logits = logits.computed()
-        if not isinstance(logits, Logits) and (not is_ordinary(logits) or logits.shape[-1] != vocab_size):
-            return self.stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
+        fits = isinstance(logits, Logits) or (is_ordinary(logits) and logits.shape[-1] == vocab_size)
+        if not fits or (kwargs and self.may_read_keywords):
+            known = {"num_items_in_batch": num_items_in_batch, "shift_labels": shift_labels}
+            return self.stock(real(logits), labels, vocab_size=vocab_size, ignore_index=ignore_index, **known, **kwargs)
         rows = logits.x if isinstance(logits, Logits) else logits
         target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
         target = target.reshape(rows.shape[:-1]).to(rows.device)
@@ -108,7 +111,8 @@ def recognise(model: Any) -> Loss | str:
         return "the model works out its loss itself, and not through loss_function"
     if isinstance(stock := model.loss_function, Loss):
         return stock
-    loss, labels = Loss(stock, "_loss_function" in vars(model)), torch.tensor([[1, 5, -100, 2], [0, 3, 3, 6]])
+    is_users = not getattr(stock, "__module__", "").startswith("transformers.")
+    loss, labels = Loss(stock, "_loss_function" in vars(model), is_users), torch.tensor([[1, 5, -100, 2], [0, 3, 3, 6]])
     variants: list[dict[str, Any]] = [{}, {"num_items_in_batch": 3}, {"shift_labels": labels.flip(1)}]
     variants.append({"labels": labels.clamp(min=0), "ignore_index": 3})
     for options in variants:
