@@ -10,63 +10,26 @@ from pathlib import Path
 
 import torch
 from options import at_least
+from pretrained import add_options, check_output, load, transformers
 from text import read_text
 
 import tilewright as tw
-
-try:
-    import transformers
-except ImportError:
-    raise SystemExit("error: this example needs Transformers: pip install '.[hf]'") from None
 
 IGNORED = -100  # as a label
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder (default: %(default)s)"
-    )
+    add_options(parser)
     parser.add_argument(
         "--data", type=Path, metavar="FILE", help="text to train on (default: Python's language reference)"
     )
-    parser.add_argument("--output", type=Path, metavar="FOLDER", help="a new or empty folder to save the model in")
     parser.add_argument("--encoding", metavar="NAME", help="of that text, such as cp1250 (default: detected)")
     parser.add_argument("--steps", type=at_least(1), metavar="N", help="default: one pass over the text; 10 on a CPU")
     parser.add_argument("--length", type=at_least(2), metavar="N", help="tokens in a row (default: 2048; 256 on a CPU)")
     parser.add_argument("--batch", type=at_least(1), default=1, metavar="N", help="rows in a step on each device")
     parser.add_argument("--learning-rate", type=float, default=5e-5, metavar="RATE")
-    parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args()
-
-
-def check_output(folder: Path) -> None:
-    """Before training, so that neither its result nor an earlier one is lost."""
-    try:
-        if folder.is_dir() and any(folder.iterdir()):
-            raise SystemExit(f"error: {folder} is not empty")
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise SystemExit(f"error: cannot write {folder}: {error.strerror}") from None
-
-
-def load(name: str) -> tuple[transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase]:
-    """In float32, so that small updates are not rounded away. Autocast gives the kernels bfloat16."""
-    if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
-        raise SystemExit(f"error: cannot use {name}: there is no such folder")
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        return enabled(model), transformers.AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"error: cannot use {name}: {str(error).splitlines()[0]}") from None
-
-
-def enabled(model: transformers.PreTrainedModel) -> transformers.PreTrainedModel:
-    try:
-        return tw.hf.enable(model, logits=False)
-    except ValueError:  # some models work out their loss themselves
-        return tw.hf.enable(model)
 
 
 def pack(documents: list[list[int]], length: int) -> list[dict[str, list[int]]]:

@@ -1,36 +1,17 @@
-import importlib
 import re
-import sys
 
 import pytest
 import torch
 
-from tests.hf.tiny import VOCABULARY, build, transformers
-from tests.support.process import ROOT
+from tests.hf.tiny import transformers
 
 TEXT = "a b c d e f g\n\n\nh i j\n \nk l m n o p q r s t u v w\n" * 4
 
 
 @pytest.fixture
-def finetune(monkeypatch, tmp_path):
-    """Runs the example on a tiny model that was saved in a folder."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = Tokenizer(models.WordLevel({chr(32 + i): i for i in range(VOCABULARY)}, "?"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="$").save_pretrained(tmp_path / "model")
-    build("qwen3_moe", max_position_embeddings=64).save_pretrained(tmp_path / "model")
+def finetune(example, tmp_path):
     (tmp_path / "text").write_text(TEXT)
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.chdir(tmp_path)
-    example = importlib.import_module("finetune")
-
-    def run(options):
-        monkeypatch.setattr(sys, "argv", ["finetune.py", "--model", "model", "--data", "text", *options.split()])
-        example.main()
-
-    run.pack = example.pack
-    return run
+    return example("finetune", "--data", "text")
 
 
 def test_it_learns_and_saves_a_model_that_loads_without_tilewright(finetune, capsys):
@@ -43,10 +24,10 @@ def test_it_learns_and_saves_a_model_that_loads_without_tilewright(finetune, cap
 
 
 def test_packing_predicts_across_no_boundary(finetune):
-    assert finetune.pack([[1, 2, 3], [4, 5, 6], [7]], 5) == [
+    assert finetune.module.pack([[1, 2, 3], [4, 5, 6], [7]], 5) == [
         {"input_ids": [1, 2, 3, 4, 5], "position_ids": [0, 1, 2, 0, 1], "labels": [-100, 2, 3, -100, 5]},
     ]
-    assert finetune.pack([[1, 2, 3], [4, 5, 6, 7]], 5)[1] == (
+    assert finetune.module.pack([[1, 2, 3], [4, 5, 6, 7]], 5)[1] == (
         {"input_ids": [6, 7, 0, 0, 0], "position_ids": [0, 1, 0, 1, 2], "labels": [-100, 7, -100, -100, -100]}
     )
 

@@ -1,0 +1,51 @@
+"""Loads a Transformers model for the examples that train one, and prepares the folder to save it in."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+
+import tilewright as tw
+
+try:
+    import transformers
+except ImportError:
+    raise SystemExit("error: this example needs Transformers: pip install '.[hf]'") from None
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder (default: %(default)s)"
+    )
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="a new or empty folder to save the model in")
+    parser.add_argument("--seed", type=int, default=0)
+
+
+def check_output(folder: Path) -> None:
+    """Before training, so that neither its result nor an earlier one is lost."""
+    try:
+        if folder.is_dir() and any(folder.iterdir()):
+            raise SystemExit(f"error: {folder} is not empty")
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SystemExit(f"error: cannot write {folder}: {error.strerror}") from None
+
+
+def load(name: str) -> tuple[transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase]:
+    """In float32, so that small updates are not rounded away. Autocast gives the kernels bfloat16."""
+    if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
+        raise SystemExit(f"error: cannot use {name}: there is no such folder")
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return enabled(model), transformers.AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: cannot use {name}: {str(error).splitlines()[0]}") from None
+
+
+def enabled(model: transformers.PreTrainedModel) -> transformers.PreTrainedModel:
+    try:
+        return tw.hf.enable(model, logits=False)
+    except ValueError:  # some models work out their loss themselves
+        return tw.hf.enable(model)
