@@ -41,9 +41,10 @@ def on_shards(
             raise TypeError(f"{name} must be a DTensor on the same mesh as the other tensors")
     sizes = {name: _sizes(x) for name, x in given.items()}
     chosen: list[str | None] = []
+    ranks = [mesh.size(dim) for dim in range(mesh.ndim)]  # PyTorch 2.11 cannot compile a loop over `mesh.shape`
     for dim in range(mesh.ndim):
         wishes = [sizes[name][x.value.placements[dim].dim][0] for name, x in given.items() if _is_shard(x, dim)]
-        chosen.append(next((x for x in wishes if x and _divides(x, [*chosen, x], mesh.shape, even or {})), None))
+        chosen.append(next((x for x in wishes if x and _divides(x, [*chosen, x], ranks, even or {})), None))
     single = {x for x in chosen if all(n == 1 for axes in sizes.values() for label, n in axes if label == x)}
 
     def placements(axes: Sequence[tuple[str | None, int]], otherwise: Any) -> list[Any]:

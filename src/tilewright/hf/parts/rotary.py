@@ -98,6 +98,7 @@ def _shared(kind: type[Module], forms: tuple[tuple[str, Form], ...], norms: tupl
 def _rebound(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
     """A copy that sees other values for these globals. A decorator's wrapper gets a copy of what it wraps."""
     scope, cells = function.__globals__ | names, function.__closure__
+    del scope["__name__"]  # or PyTorch 2.11's compiler would look the names up in the module of that name
     if inner := getattr(function, "__wrapped__", None):
         stock, ours = types.CellType(inner), types.CellType(_rebound(inner, names))
         scope, cells = function.__globals__, tuple(ours if cell == stock else cell for cell in cells or ())
