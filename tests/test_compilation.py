@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib.metadata import version
 
 import pytest
 
@@ -11,7 +12,8 @@ SHARED_MEMORY = pytest.importorskip("tests.support.absent_gpu").SHARED_MEMORY
 SPILL_BUDGET = 512  # bytes in a whole kernel, with both copies of a consumer and the rarely taken masked branch
 # The kernel for dK and dV is over that budget in these, as docs/performance.md says. It must get no worse.
 OVER_BUDGET = {(90, "attention-options"): 1280, (90, "attention-float32"): 832}
-# On hopper only these spill at all, under any release of Triton.
+UNDER_3_7 = {"forward_kernel": 12}  # at head size 128, where the other releases of Triton spill nothing
+# But for that, only these spill at all on hopper.
 MAY_SPILL = {
     "gemm_kernel": "moe|loss|loss-options|log-probs",
     "forward_kernel": "attention-(64|192|256|options|ranges|self-bias)",
@@ -22,7 +24,7 @@ MAY_SPILL = {
 
 def allowed(arch, backend, work, kernel):
     if backend == "hopper" and not re.fullmatch(MAY_SPILL.get(kernel["name"], ""), work):
-        return 0
+        return UNDER_3_7.get(kernel["name"], 0) if version("triton").startswith("3.7.") else 0
     return OVER_BUDGET.get((arch, work), SPILL_BUDGET)
 
 
