@@ -173,7 +173,8 @@ def outcome(family):
     """Raises if what `enable` accepts then fails, or departs without a warning."""
     inputs = batches()
     try:
-        stock = build(family)
+        sees_the_future = family == "moshi" and transformers.__version__.startswith("5.17.")  # in `eager`, unmasked
+        stock = build(family, "sdpa" if sees_the_future else "eager")
         step(stock, inputs["plain"])
     except Exception as error:
         return Outcome("not built", repr(error))
