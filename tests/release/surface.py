@@ -49,8 +49,9 @@ def flags():
 
     commands = typer.main.get_command(app).commands
     found = {name: [flag for option in command.params for flag in option.opts] for name, command in commands.items()}
-    for name in ("train.py", "finetune.py"):
-        source = (Path(tilewright.__file__).parents[2] / "examples" / name).read_text()
+    examples = Path(tilewright.__file__).parents[2] / "examples"
+    for name, *shared in (["train.py"], ["finetune.py", "pretrained.py"], ["reinforce.py", "pretrained.py"]):
+        source = "".join((examples / file).read_text() for file in (name, *shared))
         found[name] = re.findall(r'add_argument\(\s*"(--[\w-]+)"', source)
     return found
 
