@@ -16,7 +16,7 @@ UNDER_3_7 = {"forward_kernel": 12}  # at head size 128, where the other releases
 # But for that, only these spill at all on hopper.
 MAY_SPILL = {
     "gemm_kernel": "moe|loss|loss-options|log-probs",
-    "forward_kernel": "attention-(64|192|256|options|ranges|self-bias)",
+    "forward_kernel": "attention-(64|192|256|options|packed|ranges|self-bias)",
     "queries_kernel": "attention-(192|256|short-groups|generation)",
     "keys_kernel": "sparse-64|attention-(?!64).*",
 }
