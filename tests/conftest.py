@@ -22,14 +22,6 @@ if DEVICE.type == "cpu" and target.has_triton():
 
     prepare()
 
-if os.environ.get("TILEWRIGHT_TEST_WITHOUT_HOPPER") == "1":  # as on an A100 or an RTX card
-    why_not = backends.why_not_here
-
-    def without_hopper(name, device, forced=True):  # `planning_only` pretends that the CPU is an H100
-        return "it is switched off" if (name, device.type) == ("hopper", "cuda") else why_not(name, device, forced)
-
-    backends.why_not_here = without_hopper
-
 AVAILABLE = [name for name in backends.BACKENDS if backends.why_not_here(name, DEVICE) is None]
 
 
@@ -63,7 +55,7 @@ def kernels(request):
         yield request.param
 
 
-@pytest.fixture(params=[name for name in AVAILABLE if name != "hopper"])
+@pytest.fixture(params=[name for name in AVAILABLE if name not in ("hopper", "ampere")])
 def float32_backend(request):
     """The same, on those that multiply in float32."""
     with tw.backend(request.param):

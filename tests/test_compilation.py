@@ -2,7 +2,6 @@
 
 import json
 import re
-from importlib.metadata import version
 
 import pytest
 
@@ -10,40 +9,63 @@ from tests.support.process import run_python
 
 SHARED_MEMORY = pytest.importorskip("tests.support.absent_gpu").SHARED_MEMORY
 SPILL_BUDGET = 512  # bytes in a whole kernel, with both copies of a consumer and the rarely taken masked branch
-# The kernel for dK and dV is over that budget in these, as docs/performance.md says. It must get no worse.
-OVER_BUDGET = {(90, "attention-options"): 1280, (90, "attention-float32"): 832}
-UNDER_3_7 = {"forward_kernel": 12}  # at head size 128, where the other releases of Triton spill nothing
-# But for that, only these spill at all on hopper.
+OVER_BUDGET = {  # as docs/performance.md says. They must get no worse
+    ("keys_kernel", "attention-options"): 1280,
+    ("keys_kernel", "attention-functions"): 896,
+    ("keys_kernel", "attention-float32"): 832,
+    ("indexed_backward_kernel", "indexed-blocks"): 640,
+}
+# Only these spill at all on hopper.
 MAY_SPILL = {
-    "gemm_kernel": "moe|loss|loss-options|log-probs",
-    "forward_kernel": "attention-(64|192|256|options|packed|ranges|self-bias)",
-    "queries_kernel": "attention-(192|256|short-groups|generation)",
-    "keys_kernel": "sparse-64|attention-(?!64).*",
+    "gemm_kernel": "moe|loss|loss-options|log-probs|fp8",
+    "through_activation_kernel": "fp8",
+    "forward_kernel": "attention-(192|256|options|ranges|self-bias|paged)",
+    "queries_kernel": "attention-256",
+    "keys_kernel": "sparse-64|attention-.*",
+    "broadcast_gradient_kernel": "attention-(functions|options)",
+    "gathering_kernel": "indexed-latent",
+    "indexed_backward_kernel": "indexed-latent",
+}
+EVERYTHING, EACH_TILING = "", r"tile-shapes|attention-\d"
+LEFT_TO_PORTABLE = "fp8|tile-shapes-float|sparse-16|attention-(512|float)"
+CHIPS = {  # the work that is compiled for each
+    (90, "hopper"): EVERYTHING,
+    (80, "ampere"): EVERYTHING,
+    (86, "ampere"): EACH_TILING,  # it gets the code of 8.9
+    (89, "ampere"): EVERYTHING,
+    (120, "ampere"): EACH_TILING,  # likewise
+    (80, "portable"): f"{EACH_TILING}|{LEFT_TO_PORTABLE}|attention-(functions|options)",
+    (89, "portable"): LEFT_TO_PORTABLE,
+    (90, "portable"): EVERYTHING,
+    (100, "portable"): EVERYTHING,
+    (120, "portable"): LEFT_TO_PORTABLE,
 }
 
 
-def allowed(arch, backend, work, kernel):
+def allowed(backend, work, kernel):
     if backend == "hopper" and not re.fullmatch(MAY_SPILL.get(kernel["name"], ""), work):
-        return UNDER_3_7.get(kernel["name"], 0) if version("triton").startswith("3.7.") else 0
-    return OVER_BUDGET.get((arch, work), SPILL_BUDGET)
+        return 0
+    return OVER_BUDGET.get((kernel["name"], work), SPILL_BUDGET)
 
 
 @pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.compiles
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("arch", "name"), [(90, "hopper"), *((arch, "portable") for arch in SHARED_MEMORY)])
+@pytest.mark.parametrize(("arch", "name"), CHIPS)
 def test_kernels_compile(arch, name):
-    done = run_python("-m", "tests.support.compilations", arch, name, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
+    arguments = "-m", "tests.support.compilations", arch, name, CHIPS[arch, name]
+    done = run_python(*arguments, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr[-3000:]
     reports = json.loads(done.stdout)
-    assert all(reports.values())
+    assert reports and all(reports.values())
     faults = [
         (work, kernel)
         for work, kernels in reports.items()
         for kernel in kernels
         if kernel["shared"] > SHARED_MEMORY[arch]
-        or kernel["spilled"] > allowed(arch, name, work, kernel)
+        or kernel["spilled"] > allowed(name, work, kernel)
         or kernel["serialized"]
+        or (kernel["for_hopper"] and arch < 90)
     ]
     assert not faults, "\n".join(map(str, faults))

@@ -4,8 +4,10 @@ from tilewright import compat, distributed, hf, nn, sparse
 from tilewright.core.backends import Explanation, backend, explain
 from tilewright.core.layout import BlockLayout
 from tilewright.ops.attention.api import attention, attention_varlen
+from tilewright.ops.attention.paged import attention_paged
 from tilewright.ops.attention.precision import Precision
 from tilewright.ops.gemm.api import grouped_linear, grouped_weight_grad, linear, matmul
+from tilewright.ops.indexed.api import attention_indexed
 from tilewright.ops.loss.api import LogProbs, cross_entropy, linear_cross_entropy, linear_log_probs
 from tilewright.ops.mlp.api import gated, gated_mlp
 from tilewright.ops.moe.api import moe
@@ -19,6 +21,8 @@ __all__ = [
     "LogProbs",
     "Precision",
     "attention",
+    "attention_indexed",
+    "attention_paged",
     "attention_varlen",
     "backend",
     "compat",

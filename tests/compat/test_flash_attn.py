@@ -4,6 +4,7 @@ import torch
 from tests.support import DEVICE, gradients, randn
 from tilewright.compat import flash_attn
 from tilewright.verify.attention import plain_attention
+from tilewright.verify.layer import plain_rotation
 
 SLOPES = torch.tensor([0.1, 0.3], device=DEVICE)
 TAIL = (0.0, 0.2, True, (3, -1), 4.0, SLOPES, True, True)
@@ -48,7 +49,49 @@ def test_padding_goes_out_and_comes_back():
     assert torch.equal(torch.autograd.grad(padded.sum(), x)[0][..., 0], mask.to(x))
 
 
-def test_a_paged_cache_is_refused():
-    x, offsets = randn(4, 1, 8), torch.tensor([0, 4], device=DEVICE)
-    with pytest.raises(NotImplementedError, match="block_table"):
-        flash_attn.flash_attn_varlen_func(x, x, x, offsets, offsets, 4, 4, block_table=offsets)
+def test_packed_queries_on_pages():
+    q, pages = randn(5, 2, 8, dtype=torch.float64), randn(4, 3, 1, 8, dtype=torch.float64)
+    cu_q, cu_k, table = (torch.tensor(x, device=DEVICE) for x in ([0, 4, 5], [0, 6, 8], [[3, 1], [2, -1]]))
+    keys = torch.cat([pages[3], pages[1], pages[2, :2]])
+    found = flash_attn.flash_attn_varlen_func(q, pages, pages, cu_q, cu_k, 4, 6, causal=True, block_table=table)
+    torch.testing.assert_close(found, flash_attn.flash_attn_varlen_func(q, keys, keys, cu_q, cu_k, 4, 6, causal=True))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("form", ["plain", "cache_batch_idx", "cache_leftpad", "block_table"])
+def test_a_cache_is_appended_to_and_attended_to(float32_backend, form, causal):
+    def made(*shape):
+        return randn(*shape, dtype=torch.float32)
+
+    q, k, v, angles = made(2, 3, 2, 8), made(2, 3, 1, 8), made(2, 3, 1, 8), made(12, 2)
+    caches, lengths, more = made(2, 3, 12, 1, 8), [7, 4], {}
+    rows = [2, 0] if form in ("cache_batch_idx", "block_table") else [0, 1]
+    given, pads = caches.clone(), [2, 1] if form == "cache_leftpad" else [0, 0]
+    if form != "plain":
+        values = {"cache_leftpad": pads, "block_table": [[6, 7, 8], [0, 1, 2]]}.get(form, rows)
+        more[form] = torch.tensor(values, dtype=torch.int32, device=DEVICE)
+    out, lse = flash_attn.flash_attn_with_kvcache(
+        *(q, *(given.view(2, 9, 4, 1, 8) if form == "block_table" else given), k, v, angles.cos(), angles.sin()),
+        torch.tensor(lengths, dtype=torch.int32, device=DEVICE),
+        causal=causal,
+        return_softmax_lse=True,
+        **more,
+    )
+    for b, (row, pad, n) in enumerate(zip(rows, pads, lengths, strict=True)):
+        turned = [angles[n : n + (3 if advances else 1)] for advances in (causal, True)]
+        own, new = (
+            plain_rotation(x[b].transpose(0, 1), y.cos(), y.sin(), True) for x, y in zip((q, k), turned, strict=True)
+        )
+        caches[0, row, n : n + 3], caches[1, row, n : n + 3] = new.transpose(0, 1), v[b]
+        expected = plain_attention(
+            own[None], *caches[:, row, None, pad : n + 3].transpose(2, 3), causal=causal, return_lse=True
+        )
+        torch.testing.assert_close((out[b].transpose(0, 1), lse[b]), (expected[0][0], expected[1][0]))
+    torch.testing.assert_close(given, caches)
+
+
+def test_a_full_cache_is_refused_and_left_as_it_was():
+    new, cache = torch.ones(1, 2, 1, 8), torch.zeros(1, 4, 1, 8)
+    with pytest.raises(ValueError, match="room for 4 keys, not 5"):
+        flash_attn.flash_attn_with_kvcache(new, cache, cache, new, new, cache_seqlens=3)
+    assert not cache.any()

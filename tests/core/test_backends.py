@@ -18,7 +18,7 @@ def test_explain_names_the_backend_and_why_the_faster_ones_declined():
     x = torch.ones(4, 8)
     explanation = tw.explain(tw.linear, x, x)
     assert explanation.backend == "reference"
-    assert list(explanation.declined) == ["hopper", "portable"]
+    assert list(explanation.declined) == ["hopper", "ampere", "portable"]
     assert str(explanation).startswith("backend: reference\nhopper declined: ")
 
 
@@ -45,7 +45,7 @@ def test_a_forced_backend_that_cannot_serve_gives_its_reason():
     with tw.backend("hopper"), pytest.raises(ValueError, match=r"hopper backend cannot serve this call: .+"):
         tw.matmul(randn(4, 4, dtype=torch.float32), randn(4, 4, dtype=torch.float32))
     with (
-        pytest.raises(ValueError, match="must be one of hopper, portable, reference, got 'cudnn'"),
+        pytest.raises(ValueError, match="must be one of hopper, ampere, portable, reference, got 'cudnn'"),
         tw.backend("cudnn"),
     ):
         pass
@@ -57,7 +57,7 @@ def test_the_backward_pass_keeps_the_backend_after_the_block(kernels, monkeypatc
     monkeypatch.setattr(dispatch.Entry, "__call__", lambda *call: served.append(call[2].backend) or run(*call))
     with tw.backend("reference"):
         out.sum().backward()
-    assert served == [kernels, kernels]
+    assert served == [kernels]
 
 
 def test_forcing_nests_and_stays_in_its_thread():

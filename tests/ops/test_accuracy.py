@@ -12,13 +12,17 @@ from tilewright.verify import cases
 from tilewright.verify.accuracy import TYPE_OPTIONS, Maker, differentiated, failures
 
 CASES = list(cases.CASES.values())
-RUNS = [
-    pytest.param(
-        case,
-        backend,
-        id=f"{case.name}-{backend}",
-        marks=[pytest.mark.gpu] * case.large + [pytest.mark.oldest] * case.essential,
+
+
+def marks(case, backend):
+    interpreted = backend == "portable" and DEVICE.type == "cpu"
+    return [pytest.mark.gpu] * case.large + (
+        [pytest.mark.oldest] if case.essential else [pytest.mark.slow] * interpreted
     )
+
+
+RUNS = [
+    pytest.param(case, backend, id=f"{case.name}-{backend}", marks=marks(case, backend))
     for case in CASES
     for backend in AVAILABLE
     if case.serves(backend)

@@ -1,7 +1,6 @@
 """What the host decides for an H100, checked without one: descriptors, compilations and limits."""
 
 import random
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,7 +12,6 @@ import tilewright as tw
 from tests.support import DEVICE
 from tests.support.random_cases import EXAMPLES, FAMILIES, seeded
 from tilewright.core import dispatch
-from tilewright.ops.attention.problem import Tensors
 from tilewright.runtime.plan import Plan
 from tilewright.verify.accuracy import Maker, differentiated
 
@@ -57,16 +55,6 @@ def test_tma_stores_only_rows_of_whole_16_byte_units(width, by_tma):
 
 def empty(*shape):
     return torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
-
-
-@pytest.mark.parametrize(
-    ("group", "causal", "parts"), [(8, True, 2), (8, False, 1), (4, True, 1), (7, True, 1), (5, True, 1)]
-)
-def test_a_group_that_fills_the_gpu_gets_no_copy_of_dk_for_each_head(group, causal, parts):
-    q, k = (torch.empty(4, heads, 4096, 128, dtype=torch.bfloat16, device="meta") for heads in (4 * group, 4))
-    plan = SimpleNamespace(target=SimpleNamespace(sms=132))
-    options = SimpleNamespace(left=None, right=0 if causal else None)
-    assert passes.group_parts(plan, Tensors(q, k, k), options) == parts
 
 
 def cuts(total, parts):

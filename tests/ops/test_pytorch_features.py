@@ -13,6 +13,7 @@ from tests.support import DEVICE, identical, offsets_of, randn
 from tests.support.calls import (
     CALLS,
     LOSSES,
+    QUANTIZED,
     WITHOUT_PRODUCTS,
     Recorder,
     assert_fakes_are_true,
@@ -20,6 +21,8 @@ from tests.support.calls import (
     call_of,
     every_operation,
 )
+
+TRACING = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
 
 
 @every_operation
@@ -31,12 +34,13 @@ def test_opcheck(name):
     with Recorder() as backward:
         out.sum().backward()
     assert forward.calls and backward.calls
+    schema = () if name in QUANTIZED else ("test_schema",)  # PyTorch's test of it cannot compare FP8 tensors
     for operation, args in forward.calls:
         leaves = [x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in args]
-        torch.library.opcheck(operation, leaves)
+        torch.library.opcheck(operation, leaves, test_utils=(*schema, *TRACING))
     for operation, args in backward.calls:
         detached = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
-        torch.library.opcheck(operation, detached, test_utils=("test_schema", "test_faketensor"))
+        torch.library.opcheck(operation, detached, test_utils=(*schema, "test_faketensor"))
 
 
 @every_operation
@@ -47,14 +51,15 @@ def test_fake_results_have_the_real_shapes_and_strides(name, backend):
     assert_fakes_are_true(recorder.calls)
 
 
-@every_operation
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "attention-functions"])  # they break a graph
 @pytest.mark.oldest
 def test_one_full_graph_serves_every_length(name):
     torch.compiler.reset()
     compiled = torch.compile(CALLS[name][0], fullgraph=True, dynamic=True, backend="aot_eager")
-    for n in (40, 56, 72):
+    first = 136 if name in QUANTIZED else 40  # PyTorch specializes on a single block of scales
+    for n in (first, first + 16, first + 32):
         function, inputs = call_of(name, n)
-        with torch.compiler.set_stance("default" if n == 40 else "fail_on_recompile"):
+        with torch.compiler.set_stance("default" if n == first else "fail_on_recompile"):
             assert identical(both_passes(compiled, inputs), both_passes(function, inputs))
 
 
@@ -128,6 +133,7 @@ def test_each_gradient_alone_equals_it_among_the_others(name, backend):
 
 
 @every_operation
+@pytest.mark.slow
 def test_the_incoming_gradient_may_have_any_strides(name, backend):
     function, inputs = call_of(name)
     out, leaves = function(*inputs), [x for x in inputs if x.requires_grad]
@@ -154,7 +160,7 @@ def test_a_tensor_on_another_device_is_named(name):
         function(first, second.to("meta"), *rest)
 
 
-@every_operation
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in QUANTIZED])
 def test_gradcheck(name):
     function, inputs = call_of(name, 9, torch.float64)
     if name == "weight-grad":

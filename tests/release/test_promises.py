@@ -73,7 +73,7 @@ def test_operations_run_on_their_released_arguments(release):
 def test_what_explain_returns(release, kernels):
     q = randn(1, 1, 64, 64)
     assert set(tw.explain(tw.matmul, q, q).config) >= {"tile", "stages", "layout", "split_k"}
-    own = {"hopper": {"consumers", "stages"}, "portable": {"num_warps", "num_stages"}}[kernels]
+    own = {"hopper": {"consumers", "stages"}, "ampere": set(), "portable": {"num_warps", "num_stages"}}[kernels]
     assert set(tw.explain(tw.attention, q, q, q).config) >= {"queries", "keys", "stacked_heads", *own}
 
 

@@ -16,7 +16,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from tilewright.core import dispatch
 from tilewright.runtime import launch, target, triton_compat
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 
 class Report(NamedTuple):
@@ -25,6 +25,7 @@ class Report(NamedTuple):
     spilled: int
     shared: int
     serialized: bool  # ptxas gave up on overlapping wgmma
+    for_hopper: bool  # it has an instruction that older chips lack
 
 
 @contextlib.contextmanager
@@ -99,4 +100,5 @@ def planning_only(arch):
 def report(kernel):
     log = kernel.metadata.ptxas_log
     registers, spilled = (int(re.search(text, log)[1]) for text in (r"Used (\d+) reg", r"(\d+) bytes spill stores"))
-    return Report(kernel.name, registers, spilled, kernel.metadata.shared, bool(re.search(r"C751\d", log)))
+    for_hopper = bool(re.search(r"wgmma|cp\.async\.bulk|stmatrix|setmaxnreg|griddepcontrol", kernel.asm["ptx"]))
+    return Report(kernel.name, registers, spilled, kernel.metadata.shared, bool(re.search(r"C751\d", log)), for_hopper)

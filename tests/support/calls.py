@@ -8,6 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 from tests.support import DEVICE, gradients, offsets_of, randn
+from tilewright.core.backends import forced_backend
+from tilewright.runtime.target import target_of
 
 LAYOUT = tw.BlockLayout(torch.ones(2, 2).tril(), 64).to(DEVICE)
 assert LAYOUT.nnz == 3
@@ -28,10 +30,25 @@ CALLS = {
         lambda q, k, v, offsets: tw.attention_varlen(q, k, v, offsets, causal=True),
         lambda n, make: (make(n, 2, 64), make(n, 2, 64), make(n, 2, 64), offsets_of(5, 0, n - 7)),
     ),
+    "attention-functions": (
+        lambda q, k, table: tw.attention(
+            q, k, k, score_mod=lambda s, b, h, i, j: s * table[h, j % 4], mask_mod=lambda b, h, i, j: j <= i
+        ),
+        lambda n, make: (make(2, 2, n, 64), make(2, 2, n, 64), make(2, 4).detach()),
+    ),
+    "indexed": (
+        partial(tw.attention_indexed, deterministic=True),
+        lambda n, make: (
+            make(2, 16, n, 64),
+            make(2, 1, n, 64),
+            make(2, 1, n, 64),
+            torch.rand(2, n, n, device=DEVICE).topk(5).indices,
+        ),
+    ),
     "matmul": (tw.matmul, lambda n, make: (make(3, n, 16), make(1, 16, 24))),
     "linear": (partial(tw.linear, activation="swiglu"), lambda n, make: (make(2, n, 16), make(48, 16), make(48))),
     "grouped": (
-        lambda x, weight, bias, offsets: tw.grouped_linear(x, weight, offsets, bias, activation="gelu"),
+        lambda x, weight, bias, offsets, **more: tw.grouped_linear(x, weight, offsets, bias, activation="gelu", **more),
         lambda n, make: (make(n, 16), make(3, 24, 16), make(3, 24), offsets_of(5, 0, n - 7)),
     ),
     "weight-grad": (
@@ -39,7 +56,7 @@ CALLS = {
         lambda n, make: (make(n, 16), make(n, 24), offsets_of(5, 0, n - 7)),
     ),
     "moe": (
-        lambda x, weights, up, down, ids: tw.moe(x, ids, weights, up, down),
+        lambda x, weights, up, down, ids, **more: tw.moe(x, ids, weights, up, down, **more),
         lambda n, make: (
             make(n, 16),
             make(n, 2),
@@ -93,12 +110,19 @@ CALLS = {
         lambda n, make: (make(1, 2, 128, n), make(1, 2, 128, n), make(1, 2, 128, n)),
     ),
 }
+QUANTIZED = {
+    f"fp8-{name}": (partial(CALLS[name][0], fp8=True), CALLS[name][1])
+    for name in ("linear", "grouped", "moe", "gated-mlp")
+}
+CALLS |= QUANTIZED
 LOSSES = ("cross-entropy", "linear-cross-entropy", "log-probs")  # their results are float32
 WITHOUT_PRODUCTS = ("gated", "rms-norm", "rms-norm-residual", "rope")  # autocast leaves them alone
 every_operation = pytest.mark.parametrize("name", CALLS)
 
 
 def call_of(name, n=24, dtype=torch.bfloat16):
+    if name in QUANTIZED and (forced_backend() == "ampere" or (DEVICE.type == "cuda" and target_of(DEVICE).arch < 89)):
+        pytest.skip("no FP8 here")
     function, inputs = CALLS[name]
     return function, inputs(n, partial(randn, dtype=dtype, grad=True))
 

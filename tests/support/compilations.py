@@ -1,7 +1,11 @@
-"""What is compiled for each chip, on a machine that need not have it: python -m tests.support.compilations 90 hopper"""
+"""What is compiled for each chip, on a machine that need not have it.
+
+python -m tests.support.compilations 90 hopper [PATTERN]
+"""
 
 import gc
 import json
+import re
 import sys
 from functools import partial
 
@@ -10,6 +14,7 @@ import torch
 import tilewright as tw
 from tests.support.absent_gpu import absent_gpu, report
 from tilewright.ops.gemm import candidates
+from tilewright.runtime import target
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -31,10 +36,28 @@ def packed():
     )
 
 
+def paged():
+    pages, table = empty(4, 16, 2, 128), torch.zeros(2, 100, dtype=torch.int32)
+    tw.attention_paged(empty(9, 8, 128), pages, pages, table, torch.tensor([1, 8]), torch.tensor([0, 1, 9]))
+
+
+def functions(_):
+    table = empty(2, 129)
+    attention(
+        score_mod=lambda s, b, h, i, j: s.tanh() + table[h, (i - j).clamp(-64, 64)], mask_mod=lambda b, h, i, j: j <= i
+    )
+
+
+def indexed(heads, d, dv, block):
+    k = empty(1, 1, 512, d)
+    v = k[..., :dv] if dv < d else empty(1, 1, 512, dv)
+    both_passes(tw.attention_indexed(empty(1, heads, 64, d), k, v, torch.arange(8).expand(1, 64, 8), block=block))
+
+
 def every_tile_shape(backend, dtype):
     a = torch.empty(512, 512, dtype=dtype)
     loop = candidates.main_loop(backend)
-    for tiling in candidates.legal(loop, dtype):
+    for tiling in candidates.legal(loop, target.target_of(a.device), dtype):
         candidates.bind(loop, tiling, a, a.T)()
 
 
@@ -61,6 +84,13 @@ def steps(_):
 def mlp(_):
     both_passes(tw.gated_mlp(empty(16384, 1024), empty(3072, 1024), empty(3072, 1024), empty(1024, 3072)))
     both_passes(tw.gated(empty(4096, 3072), empty(4096, 3072)))
+
+
+def fp8(_):
+    both_passes(tw.linear(empty(16384, 1024), empty(4096, 1024, dtype=torch.float32), fp8=True))
+    both_passes(tw.gated_mlp(empty(16384, 1024), empty(3072, 1024), empty(3072, 1024), empty(1024, 3072), fp8=True))
+    routing = torch.randint(8, (8192, 4)), empty(8192, 4)
+    both_passes(tw.moe(empty(8192, 1024), *routing, empty(8, 1536, 1024), empty(8, 1024, 768), fp8=True))
 
 
 def rows(_):
@@ -95,6 +125,8 @@ WORK = {
     "attention-64": lambda _: attention(64, causal=True),
     "attention-128": lambda _: attention(causal=True),
     "attention-256": lambda _: attention(256, causal=True),
+    "attention-functions": functions,
+    "indexed-blocks": lambda _: indexed(16, 128, 128, 64),
     "attention-options": lambda _: attention(
         length=1024,
         softcap=5.0,
@@ -105,17 +137,32 @@ WORK = {
 }
 ONLY = {
     "hopper": {
+        "indexed-latent": lambda _: indexed(64, 576, 512, 1),
+        "fp8": fp8,
         "attention-192": lambda _: attention(192, 128, causal=True),
         "attention-short-groups": lambda _: attention(heads=(4, 1), length=512, causal=True),
         "attention-generation": lambda _: attention(heads=(4, 1), queries=1, deterministic=True),
         "attention-ranges": lambda _: attention(key_range=(BOUNDS, BOUNDS), sinks=empty(2), window=(900, 0)),
         "attention-ordered": lambda _: attention(causal=True, deterministic=True),
+        "attention-64-any-order": lambda _: attention(64, causal=True, deterministic=False),
+        "attention-paged": lambda _: paged(),
         "attention-self-bias": lambda _: attention(self_bias=1.0, causal=True),
         "loss-options": lambda _: loss(tw.linear_cross_entropy, bias=empty(50257), softcap=30.0, scale=0.5),
         "sparse-64": lambda _: sparse(64),
         "attention-packed": lambda _: packed(),
     },
+    "ampere": {
+        "sparse-64": lambda _: sparse(64),
+        "attention-any-order": lambda _: attention(causal=True, deterministic=False),
+        "attention-groups": lambda _: attention(heads=(64, 16), causal=True),
+        "attention-generation": lambda _: attention(heads=(4, 1), queries=1),
+        "attention-bias": lambda _: attention(bias=empty(1, 2, 2048, 2048), deterministic=False),
+        "attention-packed": lambda _: packed(),
+        "attention-paged": lambda _: paged(),
+        "attention-layout": lambda _: attention(layout=tw.sparse.patterns.bigbird(2048, 16, random=0)),
+    },
     "portable": {
+        "fp8": fp8,
         "tile-shapes-float32": partial(every_tile_shape, dtype=torch.float32),
         "tile-shapes-float64": partial(every_tile_shape, dtype=torch.float64),
         "sparse-16": lambda _: sparse(16),
@@ -126,10 +173,12 @@ ONLY = {
 }
 
 if __name__ == "__main__":
-    arch, backend = int(sys.argv[1]), sys.argv[2]
+    arch, backend, pattern = int(sys.argv[1]), sys.argv[2], "".join(sys.argv[3:])
     reports = {}
     gc.freeze()
     for name, work in (WORK | ONLY[backend]).items():
+        if not re.match(pattern, name) or (name == "fp8" and arch < 89):
+            continue
         with absent_gpu(arch) as kernels, tw.backend(backend):
             work(backend)
         reports[name] = [report(kernel)._asdict() for kernel in kernels]

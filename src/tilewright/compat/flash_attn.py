@@ -1,4 +1,4 @@
-"""FlashAttention-2's training functions, with its signatures and its `[B, S, H, D]` layout.
+"""FlashAttention-2's functions, with its signatures and its `[B, S, H, D]` layout.
 
 `return_attn_probs` gives `(out, lse, None)`. The maximum lengths are accepted but not needed.
 """
@@ -9,15 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.core.checks import FLOATS, check_shape, check_tensor, integer
+from tilewright.compat.flash_kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
+from tilewright.compat.flash_kvcache import window_of
+from tilewright.core.checks import FLOATS, check_shape, check_tensor
 from tilewright.ops.attention.api import attention, attention_varlen
+from tilewright.ops.attention.paged import attention_paged
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Tensor, Tensor] | None, tail: tuple[Any, ...]) -> Any:
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: tuple[Tensor, Tensor] | None,
+    tail: tuple[Any, ...],
+    pages: Tensor | None = None,
+) -> Any:
     dropout, scale, causal, window, softcap, slopes, deterministic, return_attn_probs = tail
     options = {
         "causal": causal,
-        "window": tuple(None if side < 0 else side for side in [integer("window_size", x) for x in window]),
+        "window": window_of(window),
         "scale": scale,
         "softcap": softcap if softcap > 0 else None,
         "alibi_slopes": None if slopes is None else slopes.detach(),
@@ -31,6 +41,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Tensor, Tensor] | No
             check_shape(name, x, "[B, S, H, D]", (None,) * 4)
         out, lse = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
         out = out.transpose(1, 2)
+    elif pages is not None:
+        if options.pop("dropout"):
+            raise ValueError("dropout_p cannot be used with block_table")
+        del options["deterministic"]
+        out, lse = attention_paged(q, k, v, pages, offsets[1].diff(), offsets[0], **options)
     else:
         out, lse = attention_varlen(q, k, v, *offsets, **options)
     out = out.contiguous()  # callers view it
@@ -114,11 +129,9 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """`q [Tq, H, D]`, and `k` and `v [Tk, Hk, D]`."""
+    """`q [Tq, H, D]`, and `k` and `v [Tk, Hk, D]`, or with `block_table` pages `[P, page, Hk, D]`."""
     tail = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
-    if block_table is not None:
-        raise NotImplementedError("block_table is not supported: tilewright has no paged key-value cache")
-    return _attend(q, k, v, (cu_seqlens_q, cu_seqlens_k), tail)
+    return _attend(q, k, v, (cu_seqlens_q, cu_seqlens_k), tail, block_table)
 
 
 def flash_attn_varlen_qkvpacked_func(

@@ -13,7 +13,8 @@ from torch.autograd import set_multithreading_enabled
 
 from tilewright.runtime import target as targets
 
-BACKENDS = ("hopper", "portable", "reference")
+BACKENDS = ("hopper", "ampere", "portable", "reference")
+AMPERE_LIKE = (8, 12)  # the major compute capabilities whose fastest products are `mma.sync`
 
 
 class _State(threading.local):
@@ -94,10 +95,14 @@ def why_not_here(name: str, device: torch.device, forced: bool = True) -> str | 
     if target is None:
         hint = ", and TRITON_INTERPRET=1 is not set" if name == "portable" and device.type == "cpu" else ""
         return f"the tensors are on {device.type}{hint}"
-    if name == "hopper" and target.interpreted:
+    if name != "portable" and target.interpreted:
         return "Triton's interpreter cannot run Gluon"
     if name == "hopper" and (target.arch != 90 or torch.version.hip):
         return f"{target.name} is not a Hopper GPU"
+    if name == "ampere" and torch.version.hip:
+        return f"{target.name} is not an NVIDIA GPU"
+    if name == "ampere" and target.arch >= 80 and target.arch // 10 not in AMPERE_LIKE and not forced:
+        return f"on {target.name} it runs only when forced"
     if target.interpreted and device.type == "cpu" and not forced:
         return "on the CPU it runs only when forced"
     if target.arch < 80:

@@ -6,8 +6,10 @@ plans. A call whose sizes have been seen as well finds its launches worked out.
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Protocol, TypeVar
+from unittest import mock
 
 import torch
 
@@ -39,8 +41,10 @@ B = TypeVar("B", bound=Backend[Any, Any])
 class Family(Generic[B]):
     """A family's kernel backends, each as a function that imports it, since that imports Triton."""
 
-    def __init__(self, name: str, *, hopper: Callable[[], B], portable: Callable[[], B]) -> None:
-        self.name, self.backends = name, {"hopper": hopper, "portable": portable}
+    def __init__(
+        self, name: str, *, hopper: Callable[[], B], ampere: Callable[[], B], portable: Callable[[], B]
+    ) -> None:
+        self.name, self.backends = name, {"hopper": hopper, "ampere": ampere, "portable": portable}
 
     def entry(
         self,
@@ -151,7 +155,7 @@ class BuildError(RuntimeError):
 def failed_build(name: str) -> str:
     return (
         f"tilewright's {name} kernels do not build under Triton {targets.triton_version()}, so the portable ones "
-        "serve, which on an H100 run attention at about half the speed. Upgrade tilewright, or install a PyTorch "
+        "serve, which run attention at as little as half the speed. Upgrade tilewright, or install a PyTorch "
         f"whose Triton is from {targets.TRITONS[0]} to {targets.TRITONS[-1]}"
     )
 
@@ -170,6 +174,19 @@ def forget_plans() -> None:
     for entry in _entries:
         for cache in (entry._calls, entry._plans, entry._failures):
             cache.clear()
+
+
+@contextlib.contextmanager
+def as_chip(capability: str) -> Iterator[None]:
+    """Inside, and in processes started there, GPUs run the code of a chip with this compute capability."""
+    with mock.patch.dict(os.environ, {targets.AS_CHIP: capability}):
+        try:
+            targets.target_of.cache_clear()
+            forget_plans()
+            yield
+        finally:
+            targets.target_of.cache_clear()
+            forget_plans()
 
 
 def _standing_in(tensors: Any, options: Any) -> tuple[Plan, Any, Any]:

@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 
 from tilewright.core.checks import integer
-from tilewright.runtime.torch_compat import constant_when_compiled, is_traced, version_of
+from tilewright.core.functions.evaluation import Evaluation
+from tilewright.core.functions.scalar import Captured
+from tilewright.core.functions.tracing import traced_mask
+from tilewright.runtime.torch_compat import constant_when_compiled, is_traced, never_compiled, version_of
 
 T = TypeVar("T")
 BLOCKS = (16, 32, 64, 128)
+MOST_ELEMENTS = 2**22  # of a mask that are worked out at once
 SHADES = "·░▒▓█"
 DRAWN_SIDE, DRAWN_HEADS = 64, 4
 
@@ -42,6 +46,58 @@ class BlockLayout:
         on_host = keep.is_cpu and not torch.compiler.is_compiling()
         if on_host and self.nnz and keep.dtype != torch.bool and _count(keep == 1) != self.nnz:
             raise ValueError(f"keep must hold only 0 and 1, got {keep[(keep != 1) & self._keep][0].item()}")
+
+    @staticmethod
+    @never_compiled
+    def from_mask_mod(
+        mask_mod: Callable[..., Tensor],
+        queries: int,
+        keys: int,
+        block: int = 128,
+        *,
+        batch: int = 1,
+        heads: int = 1,
+        device: torch.device | str | int | None = None,
+    ) -> "BlockLayout":
+        """The `[batch, heads, R, C]` blocks in which `mask_mod(b, h, i, j)` is ever true. Pass attention both.
+
+        It is made on `device`, where the function's tensors must be, and a few rows at a time.
+        """
+        sizes = [
+            integer(name, x)
+            for name, x in zip(("batch", "heads", "queries", "keys"), (batch, heads, queries, keys), strict=True)
+        ]
+        if min(sizes) < 0:
+            raise ValueError(f"batch, heads, queries and keys cannot be negative, got {sizes}")
+        block = BlockLayout(torch.empty(0, 0), block).block
+        keep = torch.zeros(*sizes[:2], -(-queries // block), -(-keys // block), dtype=torch.bool, device=device)
+        program = traced_mask(mask_mod, captured := Captured(keep.device))
+        b, h, i, j = (torch.arange(size, device=device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(sizes))
+        used = program.operations_in(program.value)
+        lanes = (batch if "batch" in used else 1) * (heads if "head" in used else 1)
+        step = max(MOST_ELEMENTS // max(lanes * keys * block, 1), 1)
+        for first in range(0, keep.shape[2] if keep.numel() else 0, step):
+            inputs = {"batch": b, "head": h, "query": i[first * block : (first + step) * block], "key": j}
+            seen = Evaluation(program, inputs, captured.tensors, captured.numbers)(program.value)
+            seen = seen.expand(*seen.shape[:-2], len(inputs["query"]), keys)
+            seen = torch.nn.functional.pad(seen, (0, -keys % block, 0, -seen.shape[-2] % block))
+            keep[:, :, first : first + step] = (
+                seen.unflatten(-1, (-1, block)).any(-1).unflatten(-2, (-1, block)).any(-2)
+            )
+        return BlockLayout(keep, block)
+
+    def for_heads(self, heads: int, device: torch.device) -> "BlockLayout":
+        """A layout of one head, repeated. Any other is returned as it is."""
+        keep = self.by_head(device)
+        if keep.shape[0] != 1 or heads == 1:
+            return self
+
+        def repeat() -> BlockLayout:
+            repeated = BlockLayout(keep.expand(heads, -1, -1), self._block)
+            repeated._nnz = self.nnz * heads
+            return repeated
+
+        return self.derived(f"{heads} heads", device, repeat) or repeat()
 
     def _follow_changes(self) -> None:
         """Whatever was worked out from `keep` is dropped if that has been written to."""
@@ -103,12 +159,12 @@ class BlockLayout:
 
     def by_head(self, device: torch.device) -> Tensor:
         """`keep` as `[H, R, C]`, which is what the operations on values take."""
-        if self._keep.ndim == 4:
+        if self._keep.ndim == 4 and self._keep.shape[0] != 1:
             raise ValueError(
                 f"a layout with a batch axis serves attention only, and this one is {list(self._keep.shape)}"
             )
         keep = self.keep_on(device)
-        return keep if keep.ndim == 3 else keep.unsqueeze(0)
+        return keep[0] if keep.ndim == 4 else keep if keep.ndim == 3 else keep.unsqueeze(0)
 
     def pack(self, dense: Tensor) -> Tensor:
         """The kept blocks of `[B, H, R * block, C * block]`, as values."""

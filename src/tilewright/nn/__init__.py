@@ -3,5 +3,6 @@
 from tilewright.nn.linear import ActivatedLinear, GatedMLP, Linear
 from tilewright.nn.moe import MoE
 from tilewright.nn.norm import RMSNorm
+from tilewright.nn.sparse import SparseLinear
 
-__all__ = ["ActivatedLinear", "GatedMLP", "Linear", "MoE", "RMSNorm"]
+__all__ = ["ActivatedLinear", "GatedMLP", "Linear", "MoE", "RMSNorm", "SparseLinear"]

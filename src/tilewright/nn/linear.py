@@ -18,13 +18,14 @@ class _Layer(torch.nn.Module):
 
     weight: Tensor
     activation: str | None
+    fp8 = False
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, activation=self.activation)  # type: ignore[arg-type]
+        return linear(input, self.weight, self.bias, activation=self.activation, fp8=self.fp8)  # type: ignore[arg-type]
 
     def extra_repr(self) -> str:
         sizes = torch.nn.Linear.extra_repr(self)  # type: ignore[arg-type]
-        return sizes + (f", activation={self.activation!r}" if self.activation else "")
+        return sizes + (f", activation={self.activation!r}" if self.activation else "") + ", fp8=True" * self.fp8
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -54,7 +55,7 @@ class Linear(_Layer, torch.nn.Linear, metaclass=_EitherLinear):
     """`torch.nn.Linear`, with its arguments, initialisation and state dict, and a fused activation.
 
     With an activation it becomes an `ActivatedLinear`, which still counts as an instance of this class.
-    `out_features` counts the weight's rows, so a gated activation returns half as many.
+    `out_features` counts the weight's rows, so a gated activation returns half as many. `fp8` is `linear`'s.
     """
 
     def __init__(
@@ -66,10 +67,11 @@ class Linear(_Layer, torch.nn.Linear, metaclass=_EitherLinear):
         dtype: torch.dtype | None = None,
         *,
         activation: str | None = None,
+        fp8: bool = False,
     ) -> None:
         activation_name(activation, out_features)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation = activation
+        self.activation, self.fp8 = activation, bool(fp8)
 
 
 class ActivatedLinear(_Layer):
@@ -86,10 +88,11 @@ class ActivatedLinear(_Layer):
         dtype: torch.dtype | None = None,
         *,
         activation: str,
+        fp8: bool = False,
     ) -> None:
         activation_name(activation, out_features)
         vars(self).update(vars(torch.nn.Linear(in_features, out_features, bias, device, dtype)))
-        self.activation = activation
+        self.activation, self.fp8 = activation, bool(fp8)
 
 
 class GatedMLP(torch.nn.Module):
@@ -102,12 +105,15 @@ class GatedMLP(torch.nn.Module):
         *,
         activation: str = "swiglu",
         bias: bool = False,
+        fp8: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.up = Linear(hidden, width_before(activation, intermediate), bias, device, dtype, activation=activation)
-        self.down = Linear(intermediate, hidden, bias, device, dtype)
+        self.up = Linear(
+            hidden, width_before(activation, intermediate), bias, device, dtype, activation=activation, fp8=fp8
+        )
+        self.down = Linear(intermediate, hidden, bias, device, dtype, fp8=fp8)
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.down(self.up(x))

@@ -44,7 +44,10 @@ class MoE(torch.nn.Module):
     With `normalize`, each token's chosen weights sum to 1. With a process `group`, each of its ranks holds the whole
     router and an equal run of the experts, and tokens travel to their experts: see `tilewright.distributed.moe`.
     Its state dict then has `up` and `down` as DTensors of all the experts, so that a checkpoint saves them whole.
+    With `fp8` the experts multiply in FP8, and the router does not.
     """
+
+    fp8 = False
 
     def __init__(
         self,
@@ -55,6 +58,7 @@ class MoE(torch.nn.Module):
         *,
         activation: str = "swiglu",
         normalize: bool = True,
+        fp8: bool = False,
         group: groups.Group | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -67,7 +71,7 @@ class MoE(torch.nn.Module):
         self.experts, self.top_k, self.activation, self.normalize = experts, top_k, activation, normalize
         # By name, because a module that held the group itself could not be copied.
         self._group_name = None if group is None else groups.resolve(group).group_name
-        self._compared = False
+        self.fp8, self._compared = bool(fp8), False
         ranks = 1 if group is None else group.size()
         if experts % ranks:
             raise ValueError(f"{experts} experts do not divide among {ranks} ranks")
@@ -107,7 +111,7 @@ class MoE(torch.nn.Module):
         tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         ids, weights, balance_loss = self.route(tokens)
         if self._group_name is None:
-            out = moe(tokens, ids, weights, self.up, self.down, activation=self.activation)
+            out = moe(tokens, ids, weights, self.up, self.down, activation=self.activation, fp8=self.fp8)
         else:
             out = self._on_every_rank(tokens, ids, weights)
         return with_axes(out, x.shape[:-1]), balance_loss
@@ -115,7 +119,9 @@ class MoE(torch.nn.Module):
     @never_compiled
     def _on_every_rank(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         group = groups.resolve(self.group)
-        out = distributed.moe(tokens, ids, weights, self.up, self.down, group=group, activation=self.activation)
+        out = distributed.moe(
+            tokens, ids, weights, self.up, self.down, group=group, activation=self.activation, fp8=self.fp8
+        )
         if not self._compared:
             self._compared = True
             _warn_of_replicas(self.up, group)
@@ -160,6 +166,7 @@ class MoE(torch.nn.Module):
 
     def extra_repr(self) -> str:
         settings = f"top_k={self.top_k}, activation={self.activation!r}, normalize={self.normalize}"
+        settings += ", fp8=True" * self.fp8
         return f"intermediate={self.down.shape[2]}, experts={self.experts}, {settings}"
 
 

@@ -1,16 +1,19 @@
-"""Mends Triton's CPU interpreter, which computes on bfloat16's raw bits and truncates where a GPU rounds."""
+"""Mends Triton's CPU interpreter, which computes on bfloat16's raw bits, and rounds to it and to FP8 unlike a GPU."""
 
 import functools
 import warnings
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 
 from tilewright.runtime.arguments import Double, Stride
 
 
 def _widened(value: Any) -> Any:
+    if value.dtype.scalar == tl.float8e4nv:
+        return type(value)(torch.tensor(value.data).view(torch.float8_e4m3fn).float().numpy(), tl.float32)
     if value.dtype.scalar != tl.bfloat16:
         return value
     return type(value)((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -35,6 +38,8 @@ def mend() -> None:
         return rounded(_widened(value).data) if to.scalar == tl.bfloat16 else cast(self, _widened(value), to)
 
     def mended_convert(self: Any, value: Any, to: Any, rounding: Any) -> Any:
+        if to.scalar == tl.float8e4nv:
+            return handle(torch.tensor(value.data).to(torch.float8_e4m3fn).view(torch.uint8).numpy(), to.scalar)
         if to.scalar == tl.bfloat16 and rounding != interpreter._ir.ROUNDING_MODE.RTZ:
             return rounded(_widened(value).data)
         return convert(self, value, to, rounding)

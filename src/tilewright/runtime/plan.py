@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from tilewright.runtime import torch_compat
+from tilewright.runtime import counters, torch_compat
 from tilewright.runtime.arguments import Stride, fixed
 from tilewright.runtime.integers import round_up
 from tilewright.runtime.lengths import Formula, Length
@@ -34,7 +34,6 @@ class Plan:
         self.source = ""
         self._formula = Formula()
         self._made: list[tuple[tuple[Any, ...], Any]] = []
-        self._counters: list[Tensor] = []
         self._steps: list[str] = []
         self._roots: list[StandIn | None] = []  # for each slot: the inputs, then the allocations
         self._last_use: dict[int, int] = {}
@@ -53,11 +52,18 @@ class Plan:
         self.call(Tensor.zero_, root)
         return root
 
-    def counter(self) -> Tensor:
-        """An int32 that is 0 at the start of each run. Several share one allocation, and so one fill."""
-        if not self._counters:
-            self._counters = list(self.zeros([8 * 4], torch.int32).chunk(8, 0))
-        return self._counters.pop()
+    def counter(self, needed: bool = True) -> Tensor:
+        """See `counters`. One that is not needed is a null pointer, so that the same kernel serves."""
+        source, root = self._formula.source, StandIn(len(self._roots), torch.int32, (counters.SIZE,), (1,))
+        found = f"{source(counters.counter)}({source(self.target.device)}, stream)" if needed else source(counters.Null)
+        self._roots.append(root)
+        self._steps.append(f"t{root.slot} = {found}")
+        return cast(Tensor, root)
+
+    def stamp(self) -> int:
+        """A number that differs from run to run. A flag that is raised by writing it needs no clearing."""
+        self._steps.append(f"stamp = {self._formula.source(counters.stamp)}()")
+        return Length(counters.stamp(), "stamp")
 
     def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A row-major copy whose rows start on 16-byte boundaries."""
@@ -122,7 +128,8 @@ class Plan:
 
     def _address(self, view: Any) -> str:
         self._last_use[view.slot] = len(self._steps)
-        return f"t{view.slot}.data_ptr() + {self._formula.source(view.offset * view.element_size())}"
+        offset = self._formula.source(view.offset * view.element_size())
+        return f"t{view.slot}.data_ptr()" + ("" if offset == "(0)" else f" + {offset}")
 
     def _real(self, value: Any) -> str:
         """An expression for `value`, with real tensors and numbers in place of those that stand for them."""

@@ -69,7 +69,7 @@ class StandIn:
 
     def can_flatten(self, first: int, last: int) -> bool:
         axes = [(self.shape[i], self.strides[i]) for i in range(first, last + 1) if self.shape[i] != 1]
-        return all(outer == size * step for (_, outer), (size, step) in itertools.pairwise(axes))
+        return not self.numel() or all(outer == size * step for (_, outer), (size, step) in itertools.pairwise(axes))
 
     def flatten(self, first: int, last: int) -> "StandIn":
         assert self.can_flatten(first, last)

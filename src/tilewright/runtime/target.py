@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 
 TRITONS = ("3.6", "3.7", "3.8", "3.9")  # the releases that the kernels are tested under
+AS_CHIP = "TILEWRIGHT_AS_CHIP"  # the variable that makes a newer GPU run the code of one of these:
+CHIPS = {"8.0": 163 * 1024, "8.6": 99 * 1024, "8.9": 99 * 1024}  # with their shared memory
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Target:
     sms: int
     shared_memory: int  # the most bytes that one program may use
     interpreted: bool = False
+    host_arch: int = 0  # of the GPU that runs this chip's code in its place, if any
 
 
 @functools.cache
@@ -42,4 +45,15 @@ def target_of(device: torch.device) -> Target | None:
         return None
     gpu = torch.cuda.get_device_properties(device)
     shared_memory = getattr(gpu, "shared_memory_per_block_optin", 64 * 1024)
-    return Target(device, gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_memory)
+    target = Target(device, gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_memory)
+    return as_chip(target, chip) if (chip := os.environ.get(AS_CHIP)) else target
+
+
+def as_chip(gpu: Target, chip: str) -> Target:
+    """Kernels are then planned and compiled to PTX for that chip, and only assembled for the GPU at hand."""
+    if chip not in CHIPS:
+        raise ValueError(f"the chip to run as must be one of {', '.join(CHIPS)}, got {chip!r}")
+    arch = int(chip.replace(".", ""))
+    if torch.version.hip or gpu.arch < arch or gpu.shared_memory < CHIPS[chip]:
+        raise ValueError(f"{gpu.name} cannot run the code of compute capability {chip}")
+    return Target(gpu.device, f"{gpu.name} as {chip}", arch, gpu.sms, CHIPS[chip], host_arch=gpu.arch)

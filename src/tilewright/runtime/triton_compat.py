@@ -79,11 +79,29 @@ def compile_kernel(
     constants = {path: _Fields(x) if dataclasses.is_dataclass(x) else x for path, x in constants.items()}
     hints = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items()}
     options = {"enable_fp_fusion": True} | options  # Triton's own default changes in 3.10
-    with _compiling, _writable_cache(), _sound_tuple_types():
+    with _compiling, _writable_cache(), _sound_tuple_types(), _assembled_for(target.host_arch):
         try:
             return triton.compile(source_type(kernel, signature, constants, hints), target=gpu, options=options)
         except ValueError as error:  # which would read as a fault in the user's arguments
             raise RuntimeError(f"Triton cannot compile {kernel.__name__}: {error}") from error
+
+
+@contextlib.contextmanager
+def _assembled_for(arch: int) -> Iterator[None]:
+    """Such kernels are cached apart, since the chip that they were compiled for could not run them."""
+    if not arch:
+        yield
+        return
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    original = CUDABackend.make_cubin
+    CUDABackend.make_cubin = lambda self, ptx, metadata, options, _: original(self, ptx, metadata, options, arch)
+    try:
+        with triton.knobs.cache.scope():
+            triton.knobs.cache.dir = os.path.join(triton.knobs.cache.dir, f"assembled-for-{arch}")
+            yield
+    finally:
+        CUDABackend.make_cubin = original
 
 
 @contextlib.contextmanager

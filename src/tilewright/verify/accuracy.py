@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.core.backends import BACKENDS
 from tilewright.verify import rule
 from tilewright.verify.rule import Outcome
 
 Inputs = dict[str, Any]
 TYPE_OPTIONS = ("precision", "out_dtype")
-CONSTANTS = ("alibi_slopes", "cos", "sin")
-OPERANDS = ("q", "k", "v", "x", "weight")  # what is rounded to the narrowest type on the way to an LSE or a loss
+CONSTANTS = ("alibi_slopes", "cos", "sin", "queries", "k_pages", "v_pages", "fixed_sinks")
+# What is rounded to the narrowest type on the way to an LSE or a loss.
+OPERANDS = ("q", "k", "v", "x", "weight", "queries", "k_pages", "v_pages")
 
 
 class Maker:
@@ -42,13 +44,13 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)
     dtype: torch.dtype = torch.bfloat16
     narrowest: torch.dtype | None = None  # if that is not `dtype`
-    backends: tuple[str, ...] = ("hopper", "portable", "reference")
+    backends: tuple[str, ...] = BACKENDS
     large: bool = False  # too slow for Triton's interpreter
     essential: bool = False  # part of `tilewright check`
 
     def serves(self, backend: str) -> bool:
         half = (self.narrowest or self.dtype) in (torch.bfloat16, torch.float16)
-        return backend in self.backends and (half or backend != "hopper")
+        return backend in self.backends and (half or backend not in ("hopper", "ampere"))
 
 
 def differentiated(function: Callable[..., Any], inputs: Inputs, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
@@ -71,8 +73,9 @@ def differentiated(function: Callable[..., Any], inputs: Inputs, dtype: torch.dt
     make.generator.manual_seed(2)
     incoming = [make(*result.shape).to(result.dtype) for result in results.values()]  # exact in every type
     wanted = {name: x for name, x in leaves.items() if x.requires_grad}
-    grads = torch.autograd.grad(list(results.values()), list(wanted.values()), incoming, materialize_grads=True)
-    results |= {f"gradient of {name}": grad for name, grad in zip(wanted, grads, strict=True)}
+    if wanted:
+        grads = torch.autograd.grad(list(results.values()), list(wanted.values()), incoming, materialize_grads=True)
+        results |= {f"gradient of {name}": grad for name, grad in zip(wanted, grads, strict=True)}
     return {name: result.detach() for name, result in results.items()}
 
 

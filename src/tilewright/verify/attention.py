@@ -48,6 +48,11 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, kept: Tensor | None = None,
         scores = torch.where(p == j, scores + options["self_bias"], scores)
     left, right = (math.inf if side is None else side for side in get("window", (None, None)))
     allowed = (p - left <= j) & (j <= p + (0 if get("causal") else right)) & (get("mask", True) != 0)
+    axes = [torch.arange(size, device=q.device).view(-1, *[1] * (3 - i)) for i, size in enumerate(scores.shape)]
+    if "score_mod" in options:
+        scores = options["score_mod"](scores, *axes).to(q.dtype)
+    if "mask_mod" in options:
+        allowed = allowed & options["mask_mod"](*axes)
     if "layout" in options:
         keep, block = options["layout"].keep, options["layout"].block
         allowed = (
@@ -195,9 +200,9 @@ def typed(name: str, dtype: torch.dtype, narrowest: torch.dtype, *extras: str, *
 SMALL: Shape = (2, 2, 1, 150, 200)
 LONG: Shape = (2, 4, 2, 2100, 2200)  # long enough for the backward pass that sums dQ with atomics
 UNGROUPED: Shape = (2, 4, 4, 2100, 2200)  # the same, in order if it must be repeatable
-REPEATABLE = {"deterministic": True}
+REPEATABLE, ANY_ORDER = {"deterministic": True}, {"deterministic": False}
 DOCUMENTS = (37, 0, 200, 1, 129)
-NOT_HOPPER = ("portable", "reference")
+NOT_IN_GLUON = ("portable", "reference")
 
 CASES = [
     dense("plain-64", SMALL, essential=True),
@@ -215,6 +220,11 @@ CASES = [
     dense("no-sequences", (0, 2, 1, 5, 5)),
     dense("generation", (2, 6, 2, 1, 300), "causal", d=128, essential=True),
     dense("generation-with-options", (2, 6, 2, 3, 300), "offset", "alibi", "sinks", "bias", "dropout", key_padding),
+    dense("split-keys", (2, 6, 2, 1, 2100), "lse", d=128, essential=True),
+    dense("split-keys-with-options", (2, 2, 1, 3, 1100), "alibi", "sinks", "dropout", "softcap", "lse", key_padding),
+    dense("split-keys-window", (1, 2, 2, 16, 2100), fixed(window=(600, 0)), "bias", "lse", dtype=torch.float16),
+    dense("split-keys-unseen", (2, 2, 1, 2, 1100), "offset", "lse", d=20, dtype=torch.float32),
+    dense("split-keys-long", (3, 32, 8, 1, 40000), "causal", "lse", d=128, large=True),
     *(
         dense(f"head-{d}-{dv}", (1, 2, 1, 140, 140), "causal", d=d, dv=dv)
         for d, dv in ((1, 1), (20, 36), (96, 96), (64, 128))
@@ -222,7 +232,7 @@ CASES = [
     dense("head-192-128", (1, 2, 1, 140, 140), "causal", d=192, dv=128, essential=True),
     dense("head-256", (1, 2, 1, 140, 140), "causal", d=256, essential=True),
     dense("head-256-with-options", (1, 2, 1, 140, 140), *OPTIONS, d=256),
-    dense("head-512", (1, 1, 1, 40, 50), "causal", d=512, dv=300, backends=NOT_HOPPER),
+    dense("head-512", (1, 1, 1, 40, 50), "causal", d=512, dv=300, backends=NOT_IN_GLUON),
     *(
         dense(name, SMALL, name, d=128, essential=name in ("bias", "mask", "ranges"))
         for name in OPTIONS
@@ -280,6 +290,10 @@ CASES = [
         large=True,
     ),
     dense("long-in-turns-scores", UNGROUPED, "offset", "bias", "dropout", d=128, options=REPEATABLE, large=True),
+    dense("long-in-turns-64", (2, 12, 12, 2100, 2200), "causal", large=True),
+    dense("long-any-order", LONG, "causal", d=128, options=ANY_ORDER, large=True),
+    dense("long-any-order-64", (2, 24, 12, 2100, 2200), options=ANY_ORDER, large=True),
+    dense("long-any-order-mask", LONG, "mask", "ranges", d=96, options=ANY_ORDER, large=True),
     dense("long-window", LONG, fixed(window=(600, 70)), d=128, large=True),
     dense("long-ranges", LONG, "ranges", "causal", d=128, large=True),
     dense("long-mask", LONG, "mask", "lse", "sinks", d=128, large=True),

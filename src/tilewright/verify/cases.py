@@ -1,5 +1,7 @@
 """Every family's cases, by name."""
 
-from tilewright.verify import attention, gemm, layer, loss, sparse
+from tilewright.verify import attention, fp8, functions, gemm, layer, loss, paged, sparse
 
-CASES = {case.name: case for family in (attention, gemm, layer, loss, sparse) for case in family.CASES}
+CASES = {
+    case.name: case for family in (attention, functions, paged, gemm, layer, fp8, loss, sparse) for case in family.CASES
+}

@@ -147,4 +147,5 @@ CASES = [
     mlp("no-tokens", (0, 16), 16),
     mlp("no-inner", (8, 16), 0),
     mlp("large", (4100, 1024), 2880, large=True),
+    mlp("partial-last-wave", (1160, 4096), 3584, large=True),
 ]

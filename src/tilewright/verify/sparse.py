@@ -119,7 +119,8 @@ def sparse_attention(name: str, shape: attention.Shape, block: int, axes: int, *
         sizes = (*shape[:2], -(-shape[3] // block), -(-shape[4] // block))[-axes:]
         return {"layout": tw.BlockLayout(scattered(*sizes)(make), block)}
 
-    return restricted(attention.dense(f"layout-{name}", shape, layout, *extras, **rest), block)
+    backends = tuple(x for x in Case.backends if x != "hopper" or block >= 64)
+    return attention.dense(f"layout-{name}", shape, layout, *extras, backends=backends, **rest)
 
 
 MODES = ("sdd", "dsd", "dds")

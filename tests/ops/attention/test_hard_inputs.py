@@ -115,6 +115,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("which", range(4))
+@pytest.mark.slow
 def test_each_tensor_has_its_own_strides(backend, which, layout):
     def run(tensors):
         q, k, v, bias = leaves = [x.detach().requires_grad_() for x in tensors]
@@ -178,7 +179,7 @@ def test_deterministic_gradients_repeat_while_another_stream_is_busy(kernels, wi
     (q, k, v), busy, side = operands(12, 4, 2048, 128), randn(2048, 2048), torch.cuda.Stream()
     out, grad = tw.attention(q, k, v, causal=True, window=window, deterministic=True), randn(*q.shape)
     first, same = torch.autograd.grad(out, (q, k, v), grad, retain_graph=True), torch.tensor(True, device=DEVICE)
-    for _ in range(1000 if kernels == "hopper" else 100):
+    for _ in range(100 if kernels == "portable" else 1000):
         with torch.cuda.stream(side):
             busy @ busy
         for x, y in zip(first, torch.autograd.grad(out, (q, k, v), grad, retain_graph=True), strict=True):

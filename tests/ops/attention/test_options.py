@@ -45,6 +45,7 @@ def assert_sees_what_the_definition_says(q_len, k_len, **options):
 
 @pytest.mark.parametrize("left", [None, 0, 1, 3])
 @pytest.mark.parametrize("right", [None, 0, 2])
+@pytest.mark.slow
 def test_every_small_length_and_window(backend, left, right):
     for q_len, k_len in itertools.product(range(1, 5 if DEVICE.type == "cpu" else 9), repeat=2):
         assert_sees_what_the_definition_says(q_len, k_len, window=(left, right))

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 from tilewright.ops.gemm import candidates
 from tilewright.ops.gemm.kernels import choice
-from tilewright.ops.gemm.kernels.choice import Split, Tiling
+from tilewright.ops.gemm.kernels.choice import Split, Stream, Tiling
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
 from tilewright.ops.gemm.kernels.product import Operand, Product
 from tilewright.ops.gemm.kernels.schedulers.dense import Dense
@@ -21,9 +21,10 @@ H100 = Target(torch.device("meta"), "test", 90, 132, 227 * 1024)
 TILINGS = [Tiling(128, 256, 700), Tiling(128, 128, 600), Tiling(64, 64, 290)]
 
 
-def chosen(m, n, k, split_k=0):
+def chosen(m, n, k, split_k=0, streams=False):
     a, b, out = (torch.empty(1, 1, *shape, device="meta") for shape in ((m, k), (k, n), (m, n)))
-    return choice.choose(H100, Product(Operand(a), Operand(b), out, Dense(split_k=split_k), Elementwise()), TILINGS, 64)
+    product = Product(Operand(a), Operand(b), out, Dense(split_k=split_k), Elementwise())
+    return choice.choose(H100, product, TILINGS, 64, streams)
 
 
 @given(st.integers(0, 40), st.integers(0, 3000), st.integers(1, 300), st.integers(1, 140))
@@ -45,7 +46,14 @@ def test_small_products_get_small_tiles_and_long_ones_a_split():
 @pytest.mark.parametrize(("parts", "whole"), list(itertools.product((1, 2, 3), (1, 3))))
 def test_a_last_part_in_pieces(kernels, monkeypatch, parts, whole):
     loop = candidates.main_loop(kernels)
-    tiling = candidates.legal(loop, torch.bfloat16)[-1]
+    tiling = candidates.legal(loop, H100, torch.bfloat16)[-1]
     monkeypatch.setattr(choice, "choose", lambda *_: (tiling, Split(parts, 4, whole, 3, 1)))
     a, b = randn(128, (4 * parts - 1) * 64 - 8), randn((4 * parts - 1) * 64 - 8, 128)
     assert relative_error(candidates.bind(loop, tiling, a, b)(), a.double() @ b.double()) < 2**-8
+
+
+def test_stream_k_is_for_a_long_partial_wave_and_needs_no_split():
+    assert chosen(1429, 2880, 8960, split_k=1, streams=True) == (TILINGS[0], Stream(132, 12))
+    assert chosen(1429, 2880, 8960, split_k=1)[1] is None
+    assert chosen(1408, 3072, 8960, split_k=1, streams=True) == (TILINGS[0], None)
+    assert chosen(4096, 4096, 16384, split_k=1, streams=True) == (TILINGS[0], None)  # its last wave is nearly full

@@ -93,10 +93,15 @@ def test_nan_stays_in_its_row(backend):
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
 def test_every_configuration_gives_the_same_bits(kernels, layout):
     from tilewright.ops.gemm import candidates
+    from tilewright.runtime.target import target_of
 
     a = randn(264, 136) if layout[0] == "n" else randn(136, 264).T
     b = randn(136, 280) if layout[1] == "n" else randn(280, 136).T
-    configs = [config for config in candidates.legal(candidates.main_loop(kernels), a.dtype) if config.band == 4]
+    configs = [
+        config
+        for config in candidates.legal(candidates.main_loop(kernels), target_of(a.device), a.dtype)
+        if config.band == 4
+    ]
     results = [candidates.bind(candidates.main_loop(kernels), config, a, b)() for config in configs]
     assert relative_error(results[0], exact(a, b)) < 2**-8
     assert all(torch.equal(result, results[0]) for result in results)

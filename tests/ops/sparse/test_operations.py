@@ -71,7 +71,7 @@ X, VALUES = torch.ones(1, 20, 64, 64), torch.ones(1, 640, 16, 16)
         (lambda: tw.sparse.softmax(VALUES, LAYOUT, bias=(X[:, :1],) * 4), "up to three"),
         (lambda: tw.sparse.softmax(VALUES, LAYOUT, q_offset=0), "without causal"),
         (lambda: tw.attention(X, X, X, layout=LAYOUT), r"\[40, 4, 4\] .* does not fit q \[1, 20, 64, 64\]"),
-        (lambda: tw.sparse.sdd(X, X, tw.BlockLayout(torch.ones(1, 20, 4, 4), 16)), "attention only"),
+        (lambda: tw.sparse.sdd(X, X, tw.BlockLayout(torch.ones(2, 20, 4, 4), 16)), "attention only"),
     ],
 )
 def test_a_layout_that_does_not_fit_names_both_shapes(call, message):

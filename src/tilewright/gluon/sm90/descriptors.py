@@ -11,7 +11,12 @@ from triton.experimental.gluon import language as gl
 from tilewright.runtime.arguments import Descriptor, misalignment
 from tilewright.runtime.plan import Plan
 
-TYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
+TYPES = {
+    torch.bfloat16: gl.bfloat16,
+    torch.float16: gl.float16,
+    torch.float32: gl.float32,
+    torch.float8_e4m3fn: gl.float8e4nv,
+}
 _FAR = 2**30
 FAR = gl.constexpr(_FAR)
 

@@ -1,8 +1,8 @@
-"""Hands out tiles to persistent programs, through the producer.
+"""Hands out work tiles to persistent programs, through the producer.
 
-Program `p` starts with tile `p`. With a counter, which must be zero at the launch, it draws each further tile from
-that; without one the tiles are equal, and it takes every `P`-th. The producer works out what the tile is and announces
-that to the consumers, which keeps the divisions off their critical path.
+A program draws each tile from a counter when it is ready for one. So one that starts late, because a collective holds
+its SM, costs only its share; and every tile before a drawn one is running or done. Where there is a program for each
+tile, the counter may be null. The producer announces what it has drawn to the consumers.
 """
 
 from triton.experimental import gluon
@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tilewright.gluon.sm90 import pipeline
 from tilewright.gluon.sm90.pipeline import Pipeline
-from tilewright.gluon.sm90.warp import uniform
+from tilewright.gluon.warp import uniform
 from tilewright.runtime.gluon_compat import barrier
 
 
@@ -24,17 +24,13 @@ def announcements(NUMBERS: gl.constexpr, CONSUMERS: gl.constexpr) -> Pipeline:
 
 
 @gluon.jit
-def draw(counter: gl.tensor, current: gl.tensor) -> gl.tensor:
-    if counter is None:
-        return current + gl.num_programs(0)
-    else:
-        return uniform(gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed"))
-
-
-@gluon.jit
-def draw_in_order(counter: gl.tensor) -> gl.tensor:
-    """For tiles that wait for earlier ones. Drawing the first tile too, none is left to a program yet to start."""
-    return uniform(gl.atomic_add(counter, 1, sem="relaxed"))
+def draw(counter: gl.tensor, nth: gl.tensor, count: gl.tensor) -> gl.tensor:
+    """The index of this program's `nth` tile. It must go on drawing until it gets one of `count` or more."""
+    index = gl.program_id(0) + nth * gl.num_programs(0)
+    if counter.to(gl.int64) != 0:
+        index = uniform(gl.atomic_add(counter, 1, sem="relaxed"))
+        gl.store(counter, 0, index == count + gl.num_programs(0) - 1)
+    return index
 
 
 @gluon.jit
@@ -42,8 +38,9 @@ def announce(announced: Pipeline, nth: gl.tensor, numbers: gl.tuple) -> None:
     slot = pipeline.reserve(announced, nth)
     for i in gl.static_range(len(numbers)):
         announced.buffers[i].index(slot).store(
-            gl.full([1], numbers[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+            gl.full([1], numbers[i], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
         )
+    barrier()
     mbarrier.arrive(announced.full.index(slot))
 
 

@@ -1,5 +1,6 @@
 """`attention` and `attention_varlen`."""
 
+from collections.abc import Callable
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
@@ -19,12 +20,15 @@ from tilewright.core.checks import (
     is_dtensor,
     real,
 )
+from tilewright.core.functions.scalar import Captured
+from tilewright.core.functions.tracing import traced_mask, traced_score
 from tilewright.core.layout import BlockLayout, check_layout
 from tilewright.core.sharded import Argument, on_shards
 from tilewright.ops.attention import operation
 from tilewright.ops.attention.precision import Precision, resolve
-from tilewright.ops.attention.problem import LONGEST, Options, Tensors, sequence_count
+from tilewright.ops.attention.problem import CAPTURED, LONGEST, Options, Tensors, sequence_count
 from tilewright.runtime.integers import cdiv
+from tilewright.runtime.torch_compat import never_compiled
 
 LARGEST_HEAD = 512
 
@@ -52,6 +56,8 @@ class BatchOptions(PackedOptions, total=False):
     mask: Tensor | None
     key_range: tuple[Tensor, Tensor] | None
     layout: BlockLayout | None
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
 
 
 @overload
@@ -83,6 +89,8 @@ def attention(
     mask: Tensor | None = None,
     key_range: tuple[Tensor, Tensor] | None = None,
     layout: BlockLayout | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     dropout: float = 0.0,
     precision: Precision | None = None,
     deterministic: bool | None = None,
@@ -92,7 +100,7 @@ def attention(
 
     Query `i` stands at position `p = i + q_offset`. Its score for key `j` is `scale * (q[i] . k[j])`, then
     `softcap * tanh(score / softcap)`, plus `bias - alibi_slopes[h] * |p - j|`. A key counts only if `causal`, `window`,
-    `mask`, `key_range` and `layout` all allow it. A query that sees no key gives 0.
+    `mask`, `key_range`, `layout` and `mask_mod` all allow it. A query that sees no key gives 0.
 
     Args:
         q: `[B, H, Sq, D]`, with any strides.
@@ -109,7 +117,11 @@ def attention(
         sinks: `[H]`, one more logit in each softmax's denominator.
         mask: Boolean and 4-D, broadcast like `bias`. Keys count where it is true.
         key_range: `(start, end)`, integers broadcast to `[B, Sq]`. Keys count where `start <= j < end`.
-        layout: Keys count where it keeps the block of `(i, j)`. The lengths need not fill its last blocks.
+        layout: Keys count where it keeps the block of `(i, j)`. The lengths need not fill its last blocks. It has
+            one head, or one for each query head or key head.
+        score_mod: `(score, b, h, i, j)` to a new score, after all the other terms: plain PyTorch on scalars, which
+            may index the tensors that it captures. Those get gradients.
+        mask_mod: `(b, h, i, j)` to a boolean, likewise. Keys count where it is true.
         dropout: The chance that a probability is dropped. Follows `torch.manual_seed`.
         precision: The types to compute in.
         deterministic: Make the gradients repeatable bit for bit, as the forward pass always is. `None` follows
@@ -129,7 +141,11 @@ def attention(
     keep, block = (None, 0) if layout is None else (_keep(layout, q, k), layout.block)
     t = Tensors(q, k, v, bias, sinks, alibi_slopes, mask, keep, start, end, q_offsets)
     t, options = prepared(t, causal, window, scale, softcap, dropout, precision, deterministic, q_offset, block)
-    out, lse = operation.attention(*_with_terms(t, options, self_bias=self_bias))
+    t, options = _with_terms(t, options, self_bias=self_bias)
+    if score_mod is None and mask_mod is None:
+        out, lse = operation.attention(t, options)
+    else:
+        out, lse = _with_functions(t, options, score_mod, mask_mod)
     return (out, lse) if return_lse else out
 
 
@@ -221,9 +237,19 @@ def _with_terms(t: Tensors, options: Options, **terms: Tensor | float | None) ->
     return extras.attach(t, options, numbers)
 
 
+@never_compiled
+def _with_functions(t: Tensors, options: Options, score_mod: object, mask_mod: object) -> Any:
+    captured = Captured(t.q.device)
+    score = "" if score_mod is None else traced_score(score_mod, captured).text()
+    mask = "" if mask_mod is None else traced_mask(mask_mod, captured).text()
+    named: dict[str, Any] = {f"{CAPTURED}{i}": x for i, x in enumerate([*captured.tensors, *captured.numbers])}
+    t, options = extras.attach(t, options, extras.named(t, options) | named)
+    return operation.attention(t, options._replace(score_mod=score, mask_mod=mask))
+
+
 def _on_shards(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
     """Batches and heads may be split. A sequence is gathered."""
-    for name in ("dropout", "key_range", "layout"):
+    for name in ("dropout", "key_range", "layout", "score_mod", "mask_mod"):
         if options[name]:
             raise ValueError(f"attention on DTensors does not take {name}: pass each rank's to_local() tensors")
     if not isinstance(v, Tensor) or not (q.ndim == k.ndim == v.ndim == 4):
@@ -237,22 +263,29 @@ def _on_shards(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tupl
     return on_shards(lambda **shards: attention(**shards, **options), tensors, results, whole_groups)
 
 
-def check_batches(q: Tensor, k: Tensor, v: Tensor) -> None:
-    _check_operands(q, k, v, "[B, H, S, D]", 4)
-    check_shape("k", k, "[B, Hk, Sk, D]", (q.shape[0], None, None, q.shape[3]))
+def check_batches(q: Tensor, k: Tensor, v: Tensor, largest: int = LARGEST_HEAD) -> None:
+    _check_operands(q, k, v, "[B, H, S, D]", 4, largest)
+    if k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3]:
+        check_shape("k", k, "[B, Hk, Sk, D]", (q.shape[0], None, None, q.shape[3]))
 
 
-def _check_operands(q: Tensor, k: Tensor, v: Tensor, axes: str, ndim: int) -> None:
+def _check_operands(q: Tensor, k: Tensor, v: Tensor, axes: str, ndim: int, largest: int = LARGEST_HEAD) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
-        check_tensor(name, x, FLOATS, q)
+        check_tensor(name, x, FLOATS, None if x is q else q)
         if x.ndim != ndim:
             raise ValueError(f"{name} must have shape {axes}, got {list(x.shape)}")
-        if not 1 <= x.shape[-1] <= LARGEST_HEAD:
-            raise ValueError(f"the head size of {name} must be from 1 to {LARGEST_HEAD}, got shape {list(x.shape)}")
-    if k.shape[:-1] != v.shape[:-1]:
-        raise ValueError(f"k and v may differ only in their head size, got {list(k.shape)} and {list(v.shape)}")
-    if q.shape[1] % k.shape[1] if k.shape[1] else q.shape[1]:
-        raise ValueError(f"the {k.shape[1]} heads of k must divide the {q.shape[1]} heads of q")
+    check_heads(q, k, v, largest)
+
+
+def check_heads(q: Tensor, k: Tensor, v: Tensor, largest: int = LARGEST_HEAD) -> None:
+    queries, keys, values = q.shape, k.shape, v.shape
+    for name, shape in (("q", queries), ("k", keys), ("v", values)):
+        if not 1 <= shape[-1] <= largest:
+            raise ValueError(f"the head size of {name} must be from 1 to {largest}, got shape {list(shape)}")
+    if keys[:-1] != values[:-1]:
+        raise ValueError(f"k and v may differ only in their head size, got {list(keys)} and {list(values)}")
+    if queries[1] % keys[1] if keys[1] else queries[1]:
+        raise ValueError(f"the {keys[1]} heads of k must divide the {queries[1]} heads of q")
 
 
 def _check_matrices(q: Tensor, k: Tensor, bias: Tensor | None, mask: Tensor | None) -> None:
@@ -277,6 +310,8 @@ def _keep(layout: BlockLayout, q: Tensor, k: Tensor) -> Tensor:
     check_layout(layout)
     keep, block = layout.keep_on(q.device), layout.block
     keep = keep[(None,) * (4 - keep.ndim)]
+    if 1 < keep.shape[1] == k.shape[1] < q.shape[1]:
+        keep = keep.repeat_interleave(q.shape[1] // k.shape[1], 1)
     needed = (q.shape[0], q.shape[1], cdiv(q.shape[2], block), cdiv(k.shape[2], block))
     if keep.shape[2:] != needed[2:] or any(
         got != 1 and got != want for got, want in zip(keep.shape, needed, strict=True)

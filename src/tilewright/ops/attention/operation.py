@@ -2,16 +2,16 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
 from tilewright.core import dispatch
-from tilewright.core.checks import allows_tf32, check_offsets, sum_type
+from tilewright.core.checks import allows_tf32, check_offsets, may_read, sum_type
 from tilewright.core.operation import Operation, spread_over
 from tilewright.ops.attention import reference
-from tilewright.ops.attention.problem import LONGEST, Options, Tensors, empty_like
+from tilewright.ops.attention.problem import CAPTURED, LONGEST, Options, Tensors, empty_like, key_count
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.torch_compat import in_context_parallel
 
@@ -27,6 +27,12 @@ def _hopper() -> Backend:
     return hopper
 
 
+def _ampere() -> Backend:
+    from tilewright.ops.attention import ampere
+
+    return ampere
+
+
 def _portable() -> Backend:
     from tilewright.ops.attention import portable
 
@@ -34,11 +40,11 @@ def _portable() -> Backend:
 
 
 def _check_lengths(t: Tensors, options: Options) -> None:
-    if (longest := max(t.q.shape[2], t.k.shape[2])) > LONGEST:
+    if (longest := max(t.q.shape[2], key_count(t))) > LONGEST:
         raise ValueError(f"attention takes at most 2^28 queries or keys, got {longest}")
 
 
-family = dispatch.Family("attention", hopper=_hopper, portable=_portable)
+family = dispatch.Family("attention", hopper=_hopper, ampere=_ampere, portable=_portable)
 forward = family.entry(reference.forward, lambda backend: backend.forward, _check_lengths)
 backward = family.entry(reference.backward, lambda backend: backend.backward)
 
@@ -50,6 +56,18 @@ def with_global_settings(options: Options) -> Options:
     return options._replace(tf32=True) if allows_tf32(options.tile) else options
 
 
+def _check_pages(t: Tensors) -> None:
+    assert t.page_table is not None and t.key_lengths is not None
+    if not may_read(t.page_table):
+        return
+    if len(bad := t.key_lengths[(t.key_lengths < 0) | (t.key_lengths > key_count(t))]):
+        raise ValueError(f"key_lengths holds {bad[0].item()}, and a row of page_table has room for {key_count(t)} keys")
+    firsts = torch.arange(t.page_table.shape[1], device=t.q.device) * t.k.shape[2]
+    used = t.page_table[firsts < t.key_lengths[:, None]]
+    if len(bad := used[(used < 0) | (used >= t.k.shape[0])]):
+        raise ValueError(f"page_table holds {bad[0].item()} within a sequence's length, and there are {len(t.k)} pages")
+
+
 def _forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The result, the LSE, the rows' statistics, and the unrounded result if that is to be kept."""
     if in_context_parallel():
@@ -59,6 +77,9 @@ def _forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor, Tens
         )
     if t.cu_q is not None:
         check_offsets("cu_seqlens_q", t.cu_q, t.q.shape[2])
+    if t.page_table is not None:
+        _check_pages(t)
+    elif t.cu_q is not None:
         check_offsets("cu_seqlens_k", t.cu_q if t.cu_k is None else t.cu_k, t.k.shape[2])
     out, lse, stats = forward(t, with_global_settings(options))
     if options.saved_dtype == options.out_dtype:
@@ -78,14 +99,15 @@ def _backward(t: Tensors, options: Options) -> list[Tensor]:
 
 
 def _backward_fake(t: Tensors, options: Options) -> list[Tensor]:
-    grads = [*map(empty_like, (t.q, t.k, t.v)), *(x if x is None else x.new_empty(x.shape) for x in (t.bias, t.sinks))]
+    others = t.bias, t.sinks, *(t.extras or ())
+    grads = [*map(empty_like, (t.q, t.k, t.v)), *(x if x is None else x.new_empty(x.shape) for x in others)]
     return [grad for grad in itertools.compress(grads, options.wanted) if grad is not None]
 
 
 def pairs_of(t: Tensors) -> int:
     """Of a query and a key. Like PyTorch's count, this ignores masks, and reads the offsets where it can."""
-    if t.cu_q is None or type(t.cu_q) is not Tensor or t.cu_q.is_meta:
-        return t.q.shape[:3].numel() * t.k.shape[2]
+    if t.cu_q is None or t.page_table is not None or type(t.cu_q) is not Tensor or t.cu_q.is_meta:
+        return t.q.shape[:3].numel() * key_count(t)
     return t.q.shape[1] * int((t.cu_q.diff().long() * (t.cu_q if t.cu_k is None else t.cu_k).diff()).sum())
 
 
@@ -101,14 +123,21 @@ _TENSORS = "q k v bias sinks slopes mask keep key_start key_end q_offsets cu_q c
 _OPTIONS = "scale left right q_offset block softcap dropout tile accumulator saved_dtype"
 attention = Operation(
     "attention",
-    f"{_TENSORS} {_OPTIONS} out_dtype deterministic backend | extra_names extra_numbers extras",
+    f"{_TENSORS} {_OPTIONS} out_dtype deterministic backend | extra_names extra_numbers extras score_mod mask_mod",
+    _forward,
+    _forward_fake,
+    forward_flop,
+)
+attention_paged = Operation(
+    "attention_paged",
+    f"q k v page_table key_lengths cu_q sinks slopes key_start key_end {_OPTIONS} out_dtype backend",
     _forward,
     _forward_fake,
     forward_flop,
 )
 attention_backward = Operation(
     "attention_backward",
-    f"tensors {_OPTIONS} deterministic backend wanted | extra_names extra_numbers",
+    f"tensors {_OPTIONS} deterministic backend wanted | extra_names extra_numbers score_mod mask_mod",
     _backward,
     _backward_fake,
     backward_flop,
@@ -124,12 +153,18 @@ def _gradients(
     t: Tensors, options: Options, grads: Sequence[Tensor | None], wanted: tuple[bool, ...]
 ) -> list[Tensor | None]:
     grad, lse_grad = grads
-    if any(wanted[5:]):
-        raise RuntimeError(f"tilewright's attention gives no gradient to a tensor among {options.extra_names}")
+    for name in itertools.compress(options.extra_names.split(), wanted[5:]):
+        if not name.startswith(CAPTURED):
+            raise RuntimeError(f"tilewright's attention gives no gradient to {name}")
     if grad is None:
         grad = empty_like(t.q, options.out_dtype, t.v.shape[3]).zero_()
-    found = attention_backward(t._replace(grad=grad, lse_grad=lse_grad), options._replace(wanted=wanted[:5]))
+    found = attention_backward(t._replace(grad=grad, lse_grad=lse_grad), options._replace(wanted=wanted))
     return spread_over(wanted, found)
 
 
+def _no_gradients(*_: object) -> NoReturn:
+    raise RuntimeError("attention on a paged cache has no backward pass: train with tw.attention or attention_varlen")
+
+
+attention_paged.differentiate("q k v sinks", lambda t, *_: Tensors(t.q, t.q, t.q), _no_gradients, outputs=2)
 attention.differentiate("q k v bias sinks", _save, _gradients, outputs=2)

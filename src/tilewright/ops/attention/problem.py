@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from tilewright.core import extras
+from tilewright.core.functions.program import parsed
 
+CAPTURED = "captured"  # how the names of those extras begin that belong to the user's functions
 LONGEST = 2**28  # of a sequence, so that a position plus a window still fits 32 bits
 
 
@@ -32,6 +34,9 @@ class Tensors(NamedTuple):
     stats: Tensor | None = None  # [2, B, H, Sq]: each row's shift, and the base-2 logarithm of its sum after that
     grad: Tensor | None = None
     lse_grad: Tensor | None = None
+    # With a paged cache, `k` and `v` are `[P, Hk, page, D]`.
+    page_table: Tensor | None = None  # [B, most]
+    key_lengths: Tensor | None = None
     extras: tuple[Tensor, ...] | None = None
 
 
@@ -50,10 +55,13 @@ class Options(NamedTuple):
     deterministic: bool | None = None
     backend: str = ""
     tf32: bool = False
-    wanted: tuple[bool, ...] = ()  # the gradients of q, k, v, bias and sinks
+    wanted: tuple[bool, ...] = ()  # the gradients of q, k, v, bias, sinks, and the captured tensors
     partial: bool = False  # `out` and `stats` cover more keys than these
+    split: int = 0  # keys in each part of a sequence, if the forward pass cuts it
     extra_names: str = ""  # of score terms
     extra_numbers: tuple[float, ...] = ()
+    score_mod: str = ""  # the text of a `Program`
+    mask_mod: str = ""
 
 
 def scale_of(t: Tensors, options: Options) -> float:
@@ -64,15 +72,42 @@ def sequence_count(t: Tensors) -> int:
     return t.q.shape[0] if t.cu_q is None else t.cu_q.shape[0] - 1
 
 
+def key_count(t: Tensors) -> int:
+    """Of one sequence, or of all if they are packed. With pages, the most that one can have."""
+    if t.page_table is None:
+        return t.k.shape[2]
+    return t.k.shape[2] * t.page_table.shape[1] if t.k.shape[0] else 0
+
+
 def terms_of(t: Tensors, options: Options) -> dict[str, Any]:
     """The score terms that are on, in the order in which they apply, each with its argument."""
     released = {"softcap": options.softcap, "bias": t.bias, "alibi": t.slopes}  # these have places in the schema
-    return {name: x for name, x in released.items() if x is not None} | extras.named(t, options)
+    terms = {name: x for name, x in released.items() if x is not None}
+    terms |= {name: x for name, x in extras.named(t, options).items() if not name.startswith(CAPTURED)}
+    return terms | ({"score_mod": options.score_mod} if options.score_mod else {})
+
+
+def captured_by(t: Tensors, options: Options) -> tuple[list[Tensor], list[float]]:
+    """The tensors and the numbers of the user's functions."""
+    found = [x for name, x in extras.named(t, options).items() if name.startswith(CAPTURED)]
+    return [x for x in found if not isinstance(x, float)], [x for x in found if isinstance(x, float)]
+
+
+def hides_blocks(t: Tensors, options: Options) -> bool:
+    """Whether more than the band decides which blocks count, so that the kernels walk lists of them."""
+    return t.mask is not None or t.keep is not None or t.key_start is not None or bool(options.mask_mod)
 
 
 def is_light(t: Tensors, options: Options) -> bool:
     """Whether the scores leave the registers to the largest tiles."""
     return not terms_of(t, options) and t.seed is None and t.mask is None
+
+
+def reads_by_key(options: Options) -> bool:
+    """Whether a user's function indexes a tensor by the key, which takes an address for each of a thread's columns."""
+    programs = [parsed(text) for text in (options.score_mod, options.mask_mod) if text]
+    reads = [(x, i) for x in programs for i, node in enumerate(x.nodes) if node.operation == "read"]
+    return any("key" in x.operations_in(i) for x, i in reads)
 
 
 def is_plain(t: Tensors, options: Options) -> bool:

@@ -3,6 +3,7 @@
 It shares no mask or index code with the kernels, so that one mistake cannot pass in both.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,7 +12,18 @@ import torch
 from torch import Tensor
 
 from tilewright.core.checks import reference_type, sum_type
-from tilewright.ops.attention.problem import Options, Tensors, empty_like, is_plain, scale_of, terms_of
+from tilewright.core.functions.evaluation import Evaluation
+from tilewright.core.functions.program import parsed
+from tilewright.ops.attention.problem import (
+    Options,
+    Tensors,
+    captured_by,
+    empty_like,
+    is_plain,
+    key_count,
+    scale_of,
+    terms_of,
+)
 
 CHUNK_SCORES = 2**23  # on a GPU, 16 times as many
 
@@ -29,7 +41,11 @@ def _chunks(t: Tensors, options: Options) -> Iterator[Chunk]:
     (batch, heads, q_len, _), k_len, device = t.q.shape, t.k.shape[2], t.q.device
     budget = CHUNK_SCORES * (1 if t.q.is_cpu else 16) // max(heads, 1)
     spans: list[tuple[slice, int, int, int, int]]
-    if t.cu_q is None:
+    if t.key_lengths is not None:
+        lengths = t.key_lengths.clamp(0, key_count(t)).tolist()
+        bounds = [(0, q_len)] * batch if t.cu_q is None else itertools.pairwise(t.cu_q.tolist())
+        spans = [(slice(b, b + 1), start, end, 0, lengths[b]) for b, (start, end) in enumerate(bounds)]
+    elif t.cu_q is None:
         step = max(budget // max(q_len * k_len, 1), 1)
         spans = [(slice(b, min(b + step, batch)), 0, q_len, 0, k_len) for b in range(0, batch, step)]
     else:
@@ -69,6 +85,7 @@ class Scores(NamedTuple):
     values: Tensor
     ahead: Tensor  # each key's position less its query's
     chunk: Chunk
+    functions: dict[str, Evaluation]  # the user's. Their inputs lack the score until it is known
 
 
 def _softcap(cap: float, scores: Scores) -> tuple[Tensor, Tensor]:
@@ -81,22 +98,49 @@ def _alibi(slopes: Tensor, scores: Scores) -> tuple[Tensor, float]:
     return scores.values - slopes.to(scores.values.dtype)[:, :, None, None] * scores.ahead.abs(), 1.0
 
 
+def _score_mod(text: str, scores: Scores) -> tuple[Tensor, Tensor | float]:
+    run = scores.functions["score_mod"]
+    run.inputs = {**run.inputs, "score": scores.values}
+    slope = 1.0 if run.program.slope is None else run(run.program.slope)
+    return run(run.program.value).expand_as(scores.values).clone(), slope
+
+
+def _functions(t: Tensors, options: Options, chunk: Chunk, q: Tensor, k: Tensor) -> dict[str, Evaluation]:
+    heads, keys = torch.arange(q.shape[1], device=q.device).view(-1, 1, 1), torch.arange(k.shape[2], device=q.device)
+    inputs = {"batch": chunk.sequences, "head": heads, "query": chunk.queries, "key": keys}
+    texts = {"score_mod": options.score_mod, "mask_mod": options.mask_mod}
+    return {name: Evaluation(parsed(x), inputs, *captured_by(t, options), q.dtype) for name, x in texts.items() if x}
+
+
+def _add_to_captured(grads: dict[int, Tensor], run: Evaluation, score_grad: Tensor) -> None:
+    for read, partial in run.program.partials:
+        if (slot := run.program.nodes[read].slot) in grads:
+            indices = torch.broadcast_tensors(*run.indices(read))
+            terms = torch.where(score_grad == 0, 0, score_grad * run(partial)).sum_to_size(indices[0].shape)
+            grads[slot].index_put_(indices, terms, accumulate=True)
+
+
 # From a term's argument and the scores before it, to those after it and their derivative.
 TERMS: dict[str, Callable[[Any, Scores], tuple[Tensor, Tensor | float]]] = {
     "softcap": _softcap,
     "bias": lambda bias, scores: (scores.values + _part(bias, scores.chunk).to(scores.values.dtype), 1.0),
     "alibi": _alibi,
     "self_bias": lambda amount, scores: (torch.where(scores.ahead == 0, scores.values + amount, scores.values), 1.0),
+    "score_mod": _score_mod,
 }
 
 
-def _scores(t: Tensors, options: Options, chunk: Chunk, q: Tensor, k: Tensor) -> tuple[Tensor, dict[str, Any]]:
-    """The scores, with -inf where a key does not count, and each term's derivative."""
+def _scores(
+    t: Tensors, options: Options, chunk: Chunk, q: Tensor, k: Tensor
+) -> tuple[Tensor, dict[str, Any], dict[str, Evaluation]]:
+    """The scores, with -inf where a key does not count, each term's derivative, and the user's functions."""
     scores, slopes = _times(q, k.mT) * scale_of(t, options), {}
     keys = torch.arange(k.shape[2], device=k.device)
-    ahead = keys - (chunk.queries + chunk.offset)
+    ahead, functions = keys - (chunk.queries + chunk.offset), _functions(t, options, chunk, q, k)
     for name, argument in terms_of(t, options).items():
-        scores, slopes[name] = TERMS[name](argument, Scores(scores, ahead, chunk))
+        scores, slopes[name] = TERMS[name](argument, Scores(scores, ahead, chunk, functions))
+    if run := functions.get("mask_mod"):
+        scores.masked_fill_(~run(run.program.value), -math.inf)
     if options.left is not None:
         scores.masked_fill_(ahead < -options.left, -math.inf)
     if options.right is not None:
@@ -109,7 +153,7 @@ def _scores(t: Tensors, options: Options, chunk: Chunk, q: Tensor, k: Tensor) ->
     if t.key_start is not None and t.key_end is not None:
         start, end = (_part(x[:, None, :, None], chunk) for x in (t.key_start, t.key_end))
         scores.masked_fill_((keys < start) | (keys >= end), -math.inf)
-    return scores, slopes
+    return scores, slopes, functions
 
 
 def _softmax(t: Tensors, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -150,7 +194,13 @@ def _dropout_factor(t: Tensors, options: Options, chunk: Chunk, like: Tensor) ->
 
 
 def _operands(t: Tensors, options: Options, chunk: Chunk) -> list[Tensor]:
-    parts = (t.q[chunk.batches, :, chunk.rows], t.k[chunk.batches, :, chunk.keys], t.v[chunk.batches, :, chunk.keys])
+    if t.page_table is None:
+        k, v = (x[chunk.batches, :, chunk.keys] for x in (t.k, t.v))
+    else:
+        keys, size = torch.arange(chunk.keys.stop, device=t.q.device), max(t.k.shape[2], 1)
+        pages = t.page_table[chunk.sequences.flatten(), keys // size].clamp(0, t.k.shape[0] - 1)
+        k, v = (x[pages, :, keys % size].transpose(0, 1)[None] for x in (t.k, t.v))
+    parts = t.q[chunk.batches, :, chunk.rows], k, v
     return [x.to(options.tile).to(reference_type(options.tile, x.device)) for x in parts]
 
 
@@ -175,10 +225,13 @@ def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
     dq, dk, dv = (empty_like(x, wide).zero_() for x in (t.q, t.k, t.v))
     dbias = t.bias.new_zeros(t.bias.shape, dtype=wide) if t.bias is not None and options.wanted[3] else None
     dsinks = t.q.new_zeros(t.q.shape[1], dtype=wide)
+    captured = captured_by(t, options)[0]
+    wanted = options.wanted[len(options.wanted) - len(captured) :]
+    dcaptured = {i: x.new_zeros(x.shape, dtype=wide) for i, x in enumerate(captured) if wanted[i]}
     for chunk in _chunks(t, options):
         rows, keys = (chunk.batches, slice(None), chunk.rows), (chunk.batches, slice(None), chunk.keys)
         (q, k, v), grad = _operands(t, options, chunk), t.grad[rows].to(wide)
-        scores, slopes = _scores(t, options, chunk, q, k)
+        scores, slopes, functions = _scores(t, options, chunk, q, k)
         softmax = _share(t, options, rows, scores) if options.partial else _softmax(t, scores)[0]
         probabilities, sink = softmax.split([k.shape[2], 1], 3)
         kept = _dropout_factor(t, options, chunk, probabilities)
@@ -192,10 +245,18 @@ def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
         for name, slope in reversed(slopes.items()):
             if name == "bias" and dbias is not None:
                 _part(dbias, chunk).add_(score_grad.sum_to_size(_part(dbias, chunk).shape))
+            if name == "score_mod":  # which may have no finite slope where a key is hidden
+                _add_to_captured(dcaptured, functions[name], score_grad)
+                slope = torch.where(score_grad == 0, 0, slope)
             score_grad *= slope
         score_grad *= scale_of(t, options)
         dq[rows] = _times(score_grad, k)
         dk[keys] += _by_key_head(score_grad, key_heads).mT @ _by_key_head(q, key_heads)
         dv[keys] += _by_key_head(probabilities * kept, key_heads).mT @ _by_key_head(grad, key_heads)
-    results = zip((dq, dk, dv, dbias, dsinks), t[:5], options.wanted, strict=False)
+    results = zip(
+        (dq, dk, dv, dbias, dsinks, *map(dcaptured.get, range(len(captured)))),
+        (*t[:5], *captured),
+        (*options.wanted[:5], *wanted),
+        strict=True,
+    )
     return tuple(grad.to(x.dtype) if want and grad is not None and x is not None else None for grad, x, want in results)

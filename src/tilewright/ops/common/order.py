@@ -11,3 +11,15 @@ def in_bands(index: tl.tensor, rows: tl.tensor, columns: tl.tensor, band: tl.ten
     within = index - first * columns
     height = tl.minimum(rows - first, band)
     return first + within % height, within // height
+
+
+@triton.jit
+def in_bands_with_last(
+    index: tl.tensor, rows: tl.tensor, columns: tl.tensor, band: tl.tensor, last: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The same, but the `last` rows are one band."""
+    in_last = index >= (rows - last) * columns
+    skipped = tl.where(in_last, rows - last, 0)
+    height, band = tl.where(in_last, last, rows - last), tl.where(in_last, last, band)
+    row, column = in_bands(index - skipped * columns, height, columns, band)
+    return skipped + row, column

@@ -30,8 +30,8 @@ def most_tiles(rows: int, groups: int, block: int) -> int:
     return smaller(rows // block + groups + 1, rows)
 
 
-def cut(plan: Plan, offsets: torch.Tensor, rows: int, block: int) -> Ragged:
-    """Call it through `Plan.once`."""
+def cut(plan: Plan, offsets: torch.Tensor, rows: int, block: int, fewest: int = 1) -> Ragged:
+    """Call it through `Plan.once`. A group with less than `fewest` rows gets no tile."""
     groups = offsets.shape[0] - 1
     ragged = Ragged(
         groups,
@@ -39,7 +39,8 @@ def cut(plan: Plan, offsets: torch.Tensor, rows: int, block: int) -> Ragged:
         plan.empty([groups + 2], torch.int32),
         plan.empty([most_tiles(rows, groups, block) + 1], torch.int32),
     )
-    plan.launch(cut_kernel, 1, strided(offsets), ragged, rows, (groups + 1).bit_length(), Constant(block), num_warps=8)
+    sizes = rows, (groups + 1).bit_length(), Constant(block), Constant(fewest)
+    plan.launch(cut_kernel, 1, strided(offsets), ragged, *sizes, num_warps=8)
     return ragged
 
 
@@ -56,14 +57,16 @@ def valid_bounds(offsets: Strided, index: tl.tensor, groups: tl.tensor, rows: tl
 
 
 @triton.jit
-def cut_kernel(offsets: Strided, ragged: Ragged, rows: tl.tensor, halvings: tl.tensor, BLOCK: tl.constexpr) -> None:
+def cut_kernel(
+    offsets: Strided, ragged: Ragged, rows: tl.tensor, halvings: tl.tensor, BLOCK: tl.constexpr, FEWEST: tl.constexpr
+) -> None:
     floor = 0
     tiles = 0
     for first in range(0, ragged.groups + 2, CHUNK):
         group = first + tl.arange(0, CHUNK)
         starts = valid_bounds(offsets, group, ragged.groups, rows, floor)
         ends = valid_bounds(offsets, group + 1, ragged.groups, rows, floor)
-        counts = tl.cdiv(ends - starts, BLOCK)
+        counts = tl.where((ends - starts < FEWEST) & (group < ragged.groups), 0, tl.cdiv(ends - starts, BLOCK))
         tl.store(ragged.bounds + group, starts, group < ragged.groups + 2)
         tl.store(ragged.first_tiles + group, tiles + tl.cumsum(counts, 0) - counts, group < ragged.groups + 2)
         floor = tl.max(ends, 0)

@@ -1,7 +1,6 @@
 """`matmul`, `linear`, and their grouped forms, which have one weight for each group of rows."""
 
 import functools
-import math
 from collections.abc import Callable
 
 import torch
@@ -11,8 +10,18 @@ from tilewright.core import extras
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS, INDICES, check_shape, check_tensor, integer, is_dtensor, sum_type
 from tilewright.core.sharded import Argument, on_shards
-from tilewright.ops.gemm import checks, grouped_operation, operation
-from tilewright.ops.gemm.problem import GATES, Grouped, Options, Tensors, product_shape, width_after
+from tilewright.ops.gemm import checks, fp8_operation, grouped_operation, operation
+from tilewright.ops.gemm.problem import (
+    GATES,
+    Grouped,
+    Options,
+    ScaledLinear,
+    Tensors,
+    Unquantized,
+    as_one_axis,
+    product_shape,
+    width_after,
+)
 
 
 def matmul(
@@ -74,17 +83,18 @@ def linear(
     *,
     activation: str | None = None,
     residual: Tensor | None = None,
+    fp8: bool = False,
 ) -> Tensor:
     """`activation(x @ weight.T + bias) + residual` for `x [..., K]` and `weight [N, K]`.
 
     `matmul` lists the activations.
     A row's result does not depend on the other rows. A float32 `weight` may meet a half-precision `x`: it is rounded
     inside the operation, and its gradient arrives in true float32. `residual` has the result's shape and any float
-    type, and is added before the one rounding.
+    type, and is added before the one rounding. With `fp8`, the three products multiply block-scaled E4M3 values.
     """
     if is_dtensor(x) or is_dtensor(weight):
         return _on_shards(
-            functools.partial(linear, activation=activation),
+            functools.partial(linear, activation=activation, fp8=fp8),
             activation,
             True,
             x=x,
@@ -102,6 +112,8 @@ def linear(
     if residual is not None:
         check_tensor("residual", residual, FLOATS, x)
         check_shape("residual", residual, "[..., N]", (*x.shape[:-1], width_after(options.activation, shape[0])))
+    if fp8:
+        return fp8_linear(x, weight, bias, options, residual=residual)
     return _product(Tensors(x, weight, bias), options, residual=residual)
 
 
@@ -116,6 +128,7 @@ def grouped_linear(
     *,
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
+    fp8: bool = False,
 ) -> Tensor:
     """`linear` with `weight[e]` and `bias[e]` for the rows `offsets[e]:offsets[e + 1]` of `x`.
 
@@ -126,6 +139,7 @@ def grouped_linear(
         bias: `[E, N]`, of any float type.
         activation: As in `matmul`.
         out_dtype: The result's type, by default the operands'.
+        fp8: As in `linear`. No block of scales crosses from one group into the next.
     """
     dtype = checks.operand_type("x", x, "weight", weight, master_weight=True)
     check_shape("x", x, "[T, K]", (None, None))
@@ -139,6 +153,8 @@ def grouped_linear(
     name = checks.activation_name(activation, weight.shape[1])
     keep_pre = bool(name) and checks.needs_gradient(x, weight, bias)
     options = Options(dtype, out_dtype or dtype, forced_backend(), activation=name, keep_pre=keep_pre)
+    if fp8:
+        return fp8_linear(x, weight, bias, options, offsets)
     return grouped_operation.grouped_linear(Grouped(x.to(dtype), offsets, weight, bias), options)
 
 
@@ -195,12 +211,39 @@ def _product(t: Tensors, options: Options, **steps: Tensor | float | None) -> Te
         t = t._replace(a=t.a.to(options.dtype))
     if t.a.ndim == 1:
         return checks.with_axes(_product(t._replace(a=t.a[None]), options, **steps), ())
-    if t.a.ndim > 2 and t.b.ndim == 2 and not t.a.is_contiguous():  # likewise, if one tall product needs a copy
-        t = t._replace(a=t.a.reshape(math.prod(t.a.shape[:-1]), t.a.shape[-1]).view(t.a.shape))
+    if t.b.ndim == 2 and not t.a.is_contiguous():  # likewise, if one tall product needs a copy
+        t = t._replace(a=as_one_axis(t.a))
     t, options = extras.attach(t, options, steps)
     if not options.activation:
         return operation.matmul(t, options)
     return operation.activated_matmul(t, options._replace(keep_pre=checks.needs_gradient(*extras.leaves(t))))
+
+
+def quantized(x: Tensor, for_weight_grad: bool, offsets: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    """The four tensors that an FP8 layer takes beside `x`. Layers with the same input can share them."""
+    checks.check_fp8(x.device)
+    options = Options(backend=forced_backend(), wanted=(False, for_weight_grad))
+    forms = fp8_operation.quantize(Unquantized(checks.as_rows(x.detach()), offsets), options)
+    return tuple(forms) if for_weight_grad else (forms[0], forms[1], None, None)
+
+
+def fp8_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: Options,
+    offsets: Tensor | None = None,
+    residual: Tensor | None = None,
+    forms: tuple[Tensor | None, ...] | None = None,
+) -> Tensor:
+    """For arguments that have been checked."""
+    rows = checks.as_rows(x)
+    values, scales, kept_values, kept_scales = forms or quantized(rows, checks.needs_gradient(weight), offsets)
+    t = ScaledLinear(weight, rows, bias, offsets, values, scales, kept_values, kept_scales)
+    options = options._replace(keep_pre=bool(options.activation) and checks.needs_gradient(x, weight, bias))
+    steps: dict[str, Tensor | float | None] = {"residual": None if residual is None else checks.as_rows(residual)}
+    out: Tensor = fp8_operation.linear(*extras.attach(t, options, steps))
+    return out if x.ndim == 2 else checks.with_axes(out, x.shape[:-1])
 
 
 def _on_shards(

@@ -1,4 +1,4 @@
-"""Runs a product under one given tiling, for tuning."""
+"""Runs a product by itself, for tuning and for the benchmark."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,11 +8,15 @@ from torch import Tensor
 
 from tilewright.ops.gemm.kernels import choice
 from tilewright.ops.gemm.kernels.choice import Tiling
-from tilewright.ops.gemm.kernels.entries import Gemm, MainLoop
+from tilewright.ops.gemm.kernels.entries import Gemm
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
+from tilewright.ops.gemm.kernels.fp8 import Products
+from tilewright.ops.gemm.kernels.main_loop import MainLoop
 from tilewright.ops.gemm.kernels.product import Operand, Product
+from tilewright.ops.gemm.kernels.quantize import Quantizer
 from tilewright.ops.gemm.kernels.schedulers.dense import Dense
 from tilewright.ops.gemm.operation import family
+from tilewright.ops.gemm.problem import Scaled, scaled
 from tilewright.runtime import target as targets
 from tilewright.runtime.arguments import as_4d
 from tilewright.runtime.plan import Plan, sizes_of
@@ -24,8 +28,8 @@ def main_loop(backend: str) -> MainLoop:
     return found.loop
 
 
-def legal(loop: MainLoop, dtype: torch.dtype) -> list[Tiling]:
-    return [dataclasses.replace(shape, band=band) for shape in loop.built_in(dtype) for band in choice.BANDS]
+def legal(loop: MainLoop, target: targets.Target, dtype: torch.dtype) -> list[Tiling]:
+    return [dataclasses.replace(shape, band=band) for shape in loop.built_in(target, dtype) for band in choice.BANDS]
 
 
 def _product(a: Tensor, b: Tensor, out: Tensor) -> Product:
@@ -47,3 +51,16 @@ def bind(loop: MainLoop, tiling: Tiling, a: Tensor, b: Tensor) -> Callable[[], T
     run = plan.finish(out)(*sizes_of((a, b)))
     assert run is not None
     return lambda: run(a, b)
+
+
+def bind_fp8(a: Scaled, b: Scaled, scale_rows: int) -> Callable[[], Tensor]:
+    """Likewise `a @ b.T` in bfloat16, from operands that are quantized already."""
+    target = targets.target_of(a.values.device)
+    assert target is not None
+    plan = Plan(target, (*a, *b))
+    left, right = scaled(*plan.inputs[:2]), scaled(*plan.inputs[2:])
+    products = Products(main_loop("hopper" if target.arch == 90 else "portable"), Quantizer(plan, len(a.values)))
+    out = plan.empty((left.values.shape[0], right.values.shape[0]), torch.bfloat16)
+    run = plan.finish(products.multiply(left, right, scale_rows, out, Dense(), Elementwise()))(*sizes_of((*a, *b)))
+    assert run is not None
+    return lambda: run(*a, *b)

@@ -5,9 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS, HALVES, autocast_type, check_tensor
 from tilewright.ops.gemm.problem import ACTIVATIONS, GATES
-from tilewright.runtime.torch_compat import unaliased_view
+from tilewright.runtime import target as targets
+from tilewright.runtime.torch_compat import constant_when_compiled, unaliased_view
 
 
 def operand_type(x_name: str, x: Tensor, weight_name: str, weight: Tensor, master_weight: bool) -> torch.dtype:
@@ -21,6 +23,20 @@ def operand_type(x_name: str, x: Tensor, weight_name: str, weight: Tensor, maste
     if dtype != weight.dtype and not (master_weight and dtype in HALVES and weight.dtype == torch.float32):
         raise TypeError(f"{x_name} is {dtype} and {weight_name} is {weight.dtype}; they must have one type")
     return dtype
+
+
+def check_fp8(device: torch.device) -> None:
+    if forced_backend() != "reference" and (reason := _why_no_fp8(device)):
+        raise ValueError(reason)
+
+
+@constant_when_compiled
+def _why_no_fp8(device: torch.device) -> str | None:
+    """The reference serves whatever is no GPU."""
+    target = targets.target_of(device)
+    if target is None or target.interpreted or (target.arch >= 89 and not torch.version.hip):
+        return None
+    return f"fp8=True needs an NVIDIA GPU of compute capability 8.9 or later, and {target.name} has {target.arch / 10}"
 
 
 def activation_name(activation: str | None, width: int) -> str:

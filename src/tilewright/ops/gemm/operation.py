@@ -9,14 +9,18 @@ from torch import Tensor
 
 from tilewright.core import dispatch, extras
 from tilewright.core.checks import allows_tf32, check_length, sum_type
-from tilewright.core.operation import Operation
+from tilewright.core.operation import Operation, spread_over
 from tilewright.ops.gemm import reference
 from tilewright.ops.gemm.problem import (
     Activated,
+    Factors,
     Grouped,
     Options,
+    ScaledLinear,
     Tensors,
-    column_major,
+    Unquantized,
+    as_one_axis,
+    gradients,
     product_shape,
     right_factor,
     width_after,
@@ -30,16 +34,26 @@ STEP_GRADIENTS: dict[str, Callable[[Tensor, Any, Callable[[], Tensor]], tuple[Te
 
 class Backend(dispatch.Backend[Any, Options], Protocol):
     def matmul(self, plan: Plan, t: Tensors, options: Options, /) -> tuple[Tensor, Tensor | None]: ...
+    def matmul_backward(self, plan: Plan, t: Factors, options: Options, /) -> tuple[Tensor, ...]: ...
     def grouped_linear(self, plan: Plan, t: Grouped, options: Options, /) -> tuple[Tensor, Tensor | None]: ...
     def grouped_weight_grad(self, plan: Plan, t: Grouped, options: Options, /) -> Tensor: ...
     def group_sum(self, plan: Plan, t: Grouped, options: Options, /) -> Tensor: ...
     def activation_backward(self, plan: Plan, t: Activated, options: Options, /) -> Tensor: ...
+    def quantize(self, plan: Plan, t: Unquantized, options: Options, /) -> tuple[Tensor | None, ...]: ...
+    def fp8_linear(self, plan: Plan, t: ScaledLinear, options: Options, /) -> tuple[Tensor, Tensor | None]: ...
+    def fp8_linear_backward(self, plan: Plan, t: ScaledLinear, options: Options, /) -> tuple[Tensor, ...]: ...
 
 
 def _hopper() -> Backend:
     from tilewright.ops.gemm import hopper
 
     return hopper.backend
+
+
+def _ampere() -> Backend:
+    from tilewright.ops.gemm import ampere
+
+    return ampere.backend
 
 
 def _portable() -> Backend:
@@ -53,8 +67,9 @@ def _check_lengths(t: Tensors, options: Options) -> None:
     check_length("an axis of an operand", max(rows, *t.a.shape, *t.b.shape))
 
 
-family = dispatch.Family("gemm", hopper=_hopper, portable=_portable)
+family = dispatch.Family("gemm", hopper=_hopper, ampere=_ampere, portable=_portable)
 _multiply = family.entry(reference.matmul, lambda backend: backend.matmul, _check_lengths)
+_both_gradients = family.entry(reference.matmul_backward, lambda backend: backend.matmul_backward)
 _through_activation = family.entry(reference.activation_backward, lambda backend: backend.activation_backward)
 
 
@@ -105,6 +120,10 @@ def _flop(t: Tensors, options: Options) -> int:
     return 2 * math.prod(product_shape(t.a, right_factor(t, options))) * t.a.shape[-1]
 
 
+def _backward(t: Factors, options: Options) -> list[Tensor]:
+    return list(_both_gradients(t, with_global_settings(options)))
+
+
 def _activation_backward(t: Activated, options: Options) -> Tensor:
     result = _through_activation(Activated(t.grad.flatten(0, -2), t.pre.flatten(0, -2)), options)
     return result.view(t.pre.shape) if t.pre.ndim > 2 else result
@@ -119,7 +138,15 @@ activated_matmul = Operation(
 matmul_into = Operation(
     "matmul_into", f"a b bias out activation dtype accumulate split_k backend | {_ADDED}", _into, lambda *_: None, _flop
 )
+# Programs exported with the first release call this one.
 gradient_matmul = Operation("gradient_matmul", "a b dtype out_dtype backend | transposed", _plain, _plain_fake, _flop)
+matmul_backward = Operation(
+    "matmul_backward",
+    "a b grad dtype transposed wanted backend",
+    _backward,
+    lambda t, options: gradients(_activated_fake, t, options),
+    lambda t, options: 2 * t.grad.numel() * t.a.shape[-1] * sum(options.wanted),
+)
 activation_backward = Operation(
     "activation_backward",
     "grad pre activation dtype backend",
@@ -145,25 +172,11 @@ def _gradients(t: Tensors, options: Options, grads: Sequence[Tensor], wanted: tu
     bias_grad = grad.sum(tuple(range(grad.ndim - 1)), dtype=sum_type(grad.dtype)) if wanted[2] else None
     if grad.dtype != options.dtype:
         grad = grad.to(options.dtype)
-    tall = a.ndim > 2 and b.ndim == 2  # then the gradient of `b` needs no sum over a batch
-    a_grad = b_grad = None
-    if wanted[0]:
-        a_grad = _gradient(a, grad, b, not options.transposed, options)
-    if wanted[1]:
-        if tall:
-            a, grad = a.flatten(0, -2), grad.flatten(0, -2)
-        b_grad = _gradient(b, *((grad.mT, a) if options.transposed else (a.mT, grad)), False, options)
-    return [a_grad, b_grad, bias_grad, *extra_grads]
-
-
-def _gradient(of: Tensor, left: Tensor, right: Tensor, transposed: bool, options: Options) -> Tensor:
-    """`left @ right` or `left @ right.mT`, laid out like `of`: a weight's gradient needs no copy to become `.grad`."""
-    summed = max(left.ndim, right.ndim) > 2 and any(x.ndim > 2 and x.shape[:-2] != of.shape[:-2] for x in (left, right))
-    dtype = sum_type(options.dtype) if summed else of.dtype
-    if column_major(of):
-        flipped = Options(options.dtype, dtype, options.backend, 0, True)
-        return gradient_matmul(Tensors(right if transposed else right.mT, left), flipped).mT
-    return gradient_matmul(Tensors(left, right), Options(options.dtype, dtype, options.backend, 0, transposed))
+    if b.ndim == 2:
+        a, grad = as_one_axis(a), as_one_axis(grad)
+    settings = Options(options.dtype, backend=options.backend, transposed=options.transposed, wanted=wanted[:2])
+    found = matmul_backward(Factors(a, b, grad), settings) if wanted[0] or wanted[1] else []
+    return [*spread_over(wanted[:2], found), bias_grad, *extra_grads]
 
 
 def _through_extras(t: Tensors, options: Options, grad: Tensor) -> tuple[Tensor, list[Tensor | None]]:

@@ -1,11 +1,18 @@
 """What the API hands to a backend."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tilewright.core.checks import sum_type
+
 GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+FP8, BLOCK = torch.float8_e4m3fn, 128  # a scale serves this many elements along the summed axis
+LARGEST_FP8 = 448.0
+LEAST_PEAK = 2.0**-116  # stands in for a smaller largest magnitude, so that a scale and its inverse are normal numbers
 ACTIVATIONS = ("relu", "leaky_relu", "sigmoid", "silu", "gelu", "gelu_tanh", "relu2", *GATES)
 
 
@@ -18,6 +25,14 @@ class Tensors(NamedTuple):
     extras: tuple[Tensor, ...] | None = None  # each broadcasts to the result
 
 
+class Factors(NamedTuple):
+    """For the backward pass. If `b` is one matrix, the others' rows can be seen as one axis."""
+
+    a: Tensor
+    b: Tensor
+    grad: Tensor
+
+
 class Grouped(NamedTuple):
     x: Tensor  # [T, K]
     offsets: Tensor
@@ -26,6 +41,41 @@ class Grouped(NamedTuple):
     grad_output: Tensor | None = None  # [T, N]
     out: Tensor | None = None
     pre: Tensor | None = None
+
+
+class Scaled(NamedTuple):
+    """An FP8 operand. Its summed axis comes last, and is filled up with zeros to whole blocks."""
+
+    values: Tensor  # [..., rows, blocks * BLOCK]
+    scales: Tensor  # [..., blocks, rows] float32; the rows of a weight's block all have the same
+
+
+class Forms(NamedTuple):
+    """A matrix quantized for each of the products that it enters."""
+
+    by_row: Scaled | None = None
+    by_column: Scaled | None = None  # its transpose. With offsets, each group of rows starts a block
+
+
+class Unquantized(NamedTuple):
+    x: Tensor  # [T, K]
+    offsets: Tensor | None = None
+
+
+class ScaledLinear(NamedTuple):
+    """A linear layer in FP8. With `offsets`, there is a weight and a bias for each group."""
+
+    weight: Tensor
+    x: Tensor | None = None  # [T, K], only to receive its gradient
+    bias: Tensor | None = None
+    offsets: Tensor | None = None
+    values: Tensor | None = None  # x by row
+    scales: Tensor | None = None
+    kept_values: Tensor | None = None  # x by column
+    kept_scales: Tensor | None = None
+    pre: Tensor | None = None
+    grad: Tensor | None = None  # of `pre`
+    extras: tuple[Tensor, ...] | None = None
 
 
 class Activated(NamedTuple):
@@ -45,10 +95,27 @@ class Options(NamedTuple):
     tf32: bool = False
     extra_names: str = ""  # of the epilogue's steps after the activation
     extra_numbers: tuple[float, ...] = ()
+    wanted: tuple[bool, ...] = ()  # the gradients of a and b
+
+
+def halves_of(activation: str) -> int:
+    return 2 if activation in GATES else 1
 
 
 def width_after(activation: str, width: int) -> int:
     return width // 2 if activation in GATES else width
+
+
+def blocks_of(length: int, offsets: Tensor | None = None) -> int:
+    """Of an FP8 operand's summed axis: at least one, and with offsets the most that there can be."""
+    if offsets is not None:
+        return length // BLOCK + offsets.shape[0]
+    return 1 if length == 0 else (length + BLOCK - 1) // BLOCK
+
+
+def scaled(values: Tensor | None, scales: Tensor | None) -> Scaled:
+    assert values is not None and scales is not None
+    return Scaled(values, scales)
 
 
 def product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
@@ -66,3 +133,32 @@ def right_factor(t: Tensors, options: Options) -> Tensor:
 
 def column_major(matrix: Tensor) -> bool:
     return matrix.stride(-2) == 1 and matrix.stride(-1) != 1
+
+
+def as_one_axis(x: Tensor) -> Tensor:
+    """`x`, or a copy if its rows could not be seen as one axis."""
+    return x if x.ndim <= 2 or x.is_contiguous() else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).view(x.shape)
+
+
+def gradients(
+    multiply: Callable[[Tensors, Options], tuple[Tensor, Tensor | None]], t: Factors, options: Options
+) -> list[Tensor]:
+    """The wanted gradients of `a` and `b`, each laid out like its factor: a weight's needs no copy to become `.grad`.
+
+    One that is still to be summed over a batch is not rounded.
+    """
+
+    def gradient(of: Tensor, left: Tensor, right: Tensor, transposed: bool) -> Tensor:
+        summed = any(x.ndim > 2 and x.shape[:-2] != of.shape[:-2] for x in (left, right))
+        given = Options(options.dtype, sum_type(options.dtype) if summed else of.dtype, tf32=options.tf32)
+        if column_major(of):
+            return multiply(Tensors(right if transposed else right.mT, left), given._replace(transposed=True))[0].mT
+        return multiply(Tensors(left, right), given._replace(transposed=transposed))[0]
+
+    a, b, grad = t
+    found = [gradient(a, grad, b, not options.transposed)] if options.wanted[0] else []
+    if options.wanted[1]:
+        if b.ndim == 2:
+            a, grad = a.flatten(0, a.ndim - 2), grad.flatten(0, grad.ndim - 2)
+        found.append(gradient(b, *((grad.mT, a) if options.transposed else (a.mT, grad)), False))
+    return found

@@ -10,7 +10,17 @@ from torch import Tensor
 
 from tilewright.core import extras
 from tilewright.core.checks import reference_type
-from tilewright.ops.gemm.problem import GATES, Activated, Grouped, Options, Tensors, right_factor, width_after
+from tilewright.ops.gemm.problem import (
+    GATES,
+    Activated,
+    Factors,
+    Grouped,
+    Options,
+    Tensors,
+    gradients,
+    right_factor,
+    width_after,
+)
 
 aten = torch.ops.aten
 
@@ -77,6 +87,10 @@ def matmul(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     for name, argument in extras.named(t, options).items():
         values = STEPS[name](values, argument)
     return _deliver(values, t.out, options), _deliver(pre, None, options) if options.keep_pre else None
+
+
+def matmul_backward(t: Factors, options: Options) -> tuple[Tensor, ...]:
+    return tuple(gradients(matmul, t, options))
 
 
 def grouped_linear(t: Grouped, options: Options) -> tuple[Tensor, Tensor | None]:

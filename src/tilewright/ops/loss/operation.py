@@ -40,6 +40,13 @@ def _hopper() -> Backend:
     return Layer(launch)
 
 
+def _ampere() -> Backend:
+    from tilewright.ops.gemm.ampere import launch
+    from tilewright.ops.loss.kernels.layer import Layer
+
+    return Layer(launch)
+
+
 def _portable() -> Backend:
     from tilewright.ops.gemm.portable import launch
     from tilewright.ops.loss.kernels.layer import Layer
@@ -51,7 +58,7 @@ def _check_lengths(t: Tensors, options: Options) -> None:
     check_length("the number of tokens, or a width", max(*t.x.shape, t.target.shape[0], vocabulary(t)))
 
 
-family = dispatch.Family("loss", hopper=_hopper, portable=_portable)
+family = dispatch.Family("loss", hopper=_hopper, ampere=_ampere, portable=_portable)
 _statistics_pass = family.entry(reference.statistics, lambda backend: backend.statistics, _check_lengths)
 _backward_pass = family.entry(reference.backward, lambda backend: backend.backward)
 _summed_pass = family.entry(reference.summed, lambda backend: backend.summed, _check_lengths)

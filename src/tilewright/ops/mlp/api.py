@@ -5,6 +5,7 @@ from torch import Tensor
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS, check_shape, check_tensor
 from tilewright.ops.gemm import checks
+from tilewright.ops.gemm.api import quantized
 from tilewright.ops.gemm.problem import GATES
 from tilewright.ops.mlp import operation
 from tilewright.ops.mlp.problem import Halves, Options, Tensors
@@ -27,7 +28,9 @@ def gated(gate: Tensor, up: Tensor, *, activation: str = "swiglu") -> Tensor:
     return operation.gated(Halves(gate, up), options)
 
 
-def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *, activation: str = "swiglu") -> Tensor:
+def gated_mlp(
+    x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *, activation: str = "swiglu", fp8: bool = False
+) -> Tensor:
     """`(activation(x @ gate.T) * (x @ up.T)) @ down.T`. Only `x` and the two pre-activations are kept for backward.
 
     Args:
@@ -36,6 +39,7 @@ def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *, activation: 
         up: `[I, H]`.
         down: `[H, I]`.
         activation: As in `gated`.
+        fp8: As in `linear`.
     """
     dtype = checks.operand_type("x", x, "gate", gate, master_weight=True)
     checks.operand_type("x", x, "up", up, master_weight=True)
@@ -46,7 +50,9 @@ def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *, activation: 
     check_shape("up", up, "[I, H]", tuple(gate.shape))
     check_shape("down", down, "[H, I]", (x.shape[-1], gate.shape[0]))
     options = Options(forced_backend(), _gate_name(activation), keep_pre=checks.needs_gradient(x, gate, up, down))
-    return operation.gated_mlp(Tensors(x if x.dtype == dtype else x.to(dtype), gate, up, down), options)
+    x = x if x.dtype == dtype else x.to(dtype)
+    forms = quantized(x, checks.needs_gradient(gate, up)) if fp8 else ()
+    return operation.gated_mlp(Tensors(x, gate, up, down, None, None, *forms), options._replace(fp8=bool(fp8)))
 
 
 def _gate_name(activation: str) -> str:

@@ -10,16 +10,19 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tilewright.ops.gemm.kernels import rowwise
-from tilewright.ops.gemm.kernels.entries import MainLoop, Multiplier, cast
+from tilewright.ops.gemm.kernels import fp8, rowwise
+from tilewright.ops.gemm.kernels.entries import Multiplier, cast, expert_finish
 from tilewright.ops.gemm.kernels.epilogues.activation_backward import ActivationBackward
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
+from tilewright.ops.gemm.kernels.main_loop import MainLoop
 from tilewright.ops.gemm.kernels.product import SEAM
+from tilewright.ops.gemm.kernels.quantize import Quantizer
+from tilewright.ops.gemm.problem import FP8, scaled
 from tilewright.ops.mlp.problem import Halves, Options, Tensors
 from tilewright.runtime.arguments import as_4d
 from tilewright.runtime.integers import round_up
 from tilewright.runtime.plan import Plan
-from tilewright.runtime.stand_in import can_flatten
+from tilewright.runtime.stand_in import can_flatten, dense_strides
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,11 @@ class Layer:
     loop: MainLoop
 
     def why_not(self, tensors: Tensors | Halves, options: Options) -> str | None:
-        return self.loop.why_not(tensors[0].dtype)
+        return self.loop.why_not(FP8 if options.fp8 else tensors[0].dtype)
 
     def forward(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+        if options.fp8:
+            return self._fp8_forward(plan, t, options)
         multiply, dtype = Multiplier(self.loop, plan, options.tf32), t.x.dtype
         x = _rows(plan, t.x)
         tokens, inner = x.shape[0], t.gate.shape[0]
@@ -43,6 +48,8 @@ class Layer:
 
     def backward(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
         assert t.pre is not None and t.grad is not None
+        if options.fp8:
+            return self._fp8_backward(plan, t, options)
         multiply, dtype = Multiplier(self.loop, plan, options.tf32), t.x.dtype
         x, grad = _rows(plan, t.x), _rows(plan, t.grad)
         tokens, inner = x.shape[0], t.gate.shape[0]
@@ -66,6 +73,35 @@ class Layer:
             down,
         )
 
+    def _fp8_forward(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+        x, out = scaled(t.values, t.scales), plan.empty(t.x.shape, t.x.dtype)
+        products = fp8.Products(self.loop, Quantizer(plan, x.values.shape[0]))
+        pre = plan.empty([x.values.shape[0], 2 * t.gate.shape[0]], out.dtype) if options.keep_pre else None
+        activated = products.forward_to_fp8(x, (t.gate, t.up), expert_finish(None, pre, options.activation))
+        products.forward(activated, [t.down], _rows(plan, out), Elementwise())
+        return out, pre
+
+    def _fp8_backward(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
+        """An epilogue has too few of a column's rows to quantize it, so the quantizer runs the gate backwards."""
+        assert t.pre is not None and t.grad is not None
+        (want_x, want_gate, want_up, want_down), found = options.wanted, list[Tensor | None]([None] * 4)
+        tokens, inner = t.pre.shape[0], t.gate.shape[0]
+        products = fp8.Products(self.loop, Quantizer(plan, tokens))
+        grad = products.quantize([_rows(plan, t.grad)], True, want_down)
+        through_down = products.input_grad(grad.by_row, [t.down], plan.empty([tokens, inner], t.x.dtype))
+        wanted = want_x, want_gate or want_up, want_down
+        pre_grad, activated, _ = products.quantize.through_activation(through_down, t.pre, options.activation, wanted)
+        if want_down:
+            found[3] = products.weight_grad(grad.by_column, activated.by_column, _dense_like(t.down))
+        if want_x:
+            found[0] = out = plan.empty(t.x.shape, t.x.dtype)
+            products.input_grad(pre_grad.by_row, (t.gate, t.up), _rows(plan, out))
+        for i, weight in enumerate((t.gate, t.up)):
+            if options.wanted[1 + i] and (both := pre_grad.by_column):
+                half = scaled(both.values.chunk(2, 0)[i], both.scales.chunk(2, 1)[i])
+                found[1 + i] = products.weight_grad(half, scaled(t.kept_values, t.kept_scales), _dense_like(weight))
+        return tuple(found)
+
     def gated(self, plan: Plan, t: Halves, options: Options) -> Tensor:
         out = plan.empty(t.gate.shape, t.gate.dtype)
         rowwise.activate(plan, [_rows(plan, x) for x in t[:2]], [_rows(plan, out)], options.activation)
@@ -77,6 +113,10 @@ class Layer:
         gate, up, grad, *out = (_rows(plan, x) for x in (t.gate, t.up, t.grad, *grads))
         rowwise.activate(plan, (gate, up), out, options.activation, grad)
         return grads
+
+
+def _dense_like(x: Tensor) -> Tensor:
+    return x.as_strided(x.shape, dense_strides(x.shape))
 
 
 def _rows(plan: Plan, x: Tensor) -> Tensor:

@@ -29,6 +29,13 @@ def _hopper() -> Backend:
     return Layer(launch)
 
 
+def _ampere() -> Backend:
+    from tilewright.ops.gemm.ampere import launch
+    from tilewright.ops.mlp.kernels import Layer
+
+    return Layer(launch)
+
+
 def _portable() -> Backend:
     from tilewright.ops.gemm.portable import launch
     from tilewright.ops.mlp.kernels import Layer
@@ -44,7 +51,7 @@ def _check_lengths(t: Tensors | Halves, options: Options) -> None:
     check_length("the number of tokens, or a width", max(_rows(t), *t.up.shape))
 
 
-family = dispatch.Family("mlp", hopper=_hopper, portable=_portable)
+family = dispatch.Family("mlp", hopper=_hopper, ampere=_ampere, portable=_portable)
 _forward_pass = family.entry(reference.forward, lambda backend: backend.forward, _check_lengths)
 _backward_pass = family.entry(reference.backward, lambda backend: backend.backward)
 _gate_pass = family.entry(reference.gated, lambda backend: backend.gated, _check_lengths)
@@ -76,11 +83,15 @@ def _gated_backward(t: Halves, options: Options) -> tuple[Tensor, Tensor]:
 
 
 gated_mlp = Operation(
-    "gated_mlp", "x gate up down activation keep_pre backend", _forward, _forward_fake, lambda t, _: _flop(t, 3)
+    "gated_mlp",
+    "x gate up down activation keep_pre backend | fp8 values scales kept_values kept_scales",
+    _forward,
+    _forward_fake,
+    lambda t, _: _flop(t, 3),
 )
 gated_mlp_backward = Operation(
     "gated_mlp_backward",
-    "tensors activation wanted backend",
+    "tensors activation wanted backend | fp8",
     _backward,
     lambda t, options: [x.new_empty(x.shape) for x in itertools.compress(t[:4], options.wanted)],
     lambda t, options: _flop(t, 1 + options.wanted[0] + sum(options.wanted)),
@@ -94,11 +105,16 @@ gated_backward = Operation(
 )
 
 
+def _save(t: Tensors, options: Options, results: Any) -> Tensors:
+    x = t.x.new_empty(()).expand(t.x.shape) if options.fp8 else t.x
+    return t._replace(x=x, pre=results[1], values=None, scales=None)
+
+
 def _gradients(t: Tensors, options: Options, grads: Sequence[Tensor], wanted: tuple[bool, ...]) -> list[Tensor | None]:
     return spread_over(wanted, gated_mlp_backward(t._replace(grad=grads[0]), options._replace(wanted=wanted)))
 
 
-gated_mlp.differentiate("x gate up down", lambda t, _, results: t._replace(pre=results[1]), _gradients)
+gated_mlp.differentiate("x gate up down", _save, _gradients)
 gated.differentiate(
     "gate up", lambda t, *_: t, lambda t, options, grads, _: gated_backward(t._replace(grad=grads[0]), options)
 )

@@ -12,6 +12,10 @@ class Tensors(NamedTuple):
     down: Tensor  # [H, I]
     pre: Tensor | None = None  # [T, 2I] the gate's pre-activation, and then `up`'s
     grad: Tensor | None = None
+    values: Tensor | None = None  # in FP8: x by row
+    scales: Tensor | None = None
+    kept_values: Tensor | None = None  # and by column, which the backward pass gets in place of x's elements
+    kept_scales: Tensor | None = None
 
 
 class Halves(NamedTuple):
@@ -28,3 +32,4 @@ class Options(NamedTuple):
     tf32: bool = False
     keep_pre: bool = False
     wanted: tuple[bool, ...] = ()  # the gradients of x, gate, up and down
+    fp8: bool = False

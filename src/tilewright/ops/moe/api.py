@@ -27,6 +27,7 @@ def moe(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: Activation = "swiglu",
+    fp8: bool = False,
 ) -> Tensor:
     """Each token's weighted sum of `down(activation(up(x)))` over its experts. No token is dropped.
 
@@ -40,8 +41,11 @@ def moe(
         down_bias: `[E, H]`, inside the weighted sum.
         activation: A name, as in `matmul`, which is fused. Or a function of each row, which gets
             `[T * top_k, width]` in no stated order.
+        fp8: As in `grouped_linear`.
     """
     dtype, name = check_arguments(x, expert_ids, expert_weights, up, down, up_bias, down_bias, activation)
+    if fp8:
+        checks.check_fp8(x.device)
     x, options = x.to(dtype), Options(forced_backend(), name)
     offsets, tokens, rows = route(expert_ids, up.shape[0])
     if callable(activation) or expert_ids.numel() == 0 or up.numel() == 0:
@@ -51,14 +55,15 @@ def moe(
             offsets,
             up_bias,
             activation=name or None,
+            fp8=fp8,
         )
         activated = activation(pre) if callable(activation) else pre
         check_shape("the activation's result", activated, "[T * top_k, I]", (pre.shape[0], down.shape[2]))
-        values = grouped_linear(activated.to(dtype), down, offsets, down_bias)
+        values = grouped_linear(activated.to(dtype), down, offsets, down_bias, fp8=fp8)
         return unfused.combine(Combined(values, expert_weights, rows, offsets), options)
     keep_pre = checks.needs_gradient(x, expert_weights, up, down, up_bias, down_bias)
     tensors = Tensors(x, expert_ids, expert_weights, offsets, tokens, rows, up, down, up_bias, down_bias)
-    return operation.moe(tensors, options._replace(keep_pre=keep_pre))
+    return operation.moe(tensors, options._replace(keep_pre=keep_pre, fp8=bool(fp8)))
 
 
 def check_arguments(

@@ -29,6 +29,13 @@ def _hopper() -> Backend:
     return Layer(launch)
 
 
+def _ampere() -> Backend:
+    from tilewright.ops.gemm.ampere import launch
+    from tilewright.ops.moe.kernels.layer import Layer
+
+    return Layer(launch)
+
+
 def _portable() -> Backend:
     from tilewright.ops.gemm.portable import launch
     from tilewright.ops.moe.kernels.layer import Layer
@@ -40,7 +47,7 @@ def _check_lengths(t: Tensors, options: Options) -> None:
     check_length("an axis of up", max(t.up.shape))
 
 
-family = dispatch.Family("moe", hopper=_hopper, portable=_portable)
+family = dispatch.Family("moe", hopper=_hopper, ampere=_ampere, portable=_portable)
 _forward_pass = family.entry(reference.forward, lambda backend: backend.forward, _check_lengths)
 _backward_pass = family.entry(reference.backward, lambda backend: backend.backward)
 
@@ -69,14 +76,14 @@ def _flop(t: Tensors, ups: int, downs: int) -> int:
 
 moe = Operation(
     "moe",
-    "x ids weights offsets tokens rows up down up_bias down_bias activation keep_pre backend",
+    "x ids weights offsets tokens rows up down up_bias down_bias activation keep_pre backend | fp8",
     _forward,
     _forward_fake,
     lambda t, options: _flop(t, 1, 1),
 )
 moe_backward = Operation(
     "moe_backward",
-    "tensors activation wanted backend",
+    "tensors activation wanted backend | fp8",
     _backward,
     _backward_fake,
     lambda t, options: _flop(t, options.wanted[0] + options.wanted[2], 1 + options.wanted[3]),

@@ -30,6 +30,7 @@ class Options(NamedTuple):
     tf32: bool = False
     keep_pre: bool = False
     wanted: tuple[bool, ...] = ()  # the gradients of x, weights, up, down, up_bias and down_bias
+    fp8: bool = False
 
 
 class Combined(NamedTuple):

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from tilewright.core.checks import reference_type
+from tilewright.ops.gemm import fp8_reference as fp8
+from tilewright.ops.gemm.problem import halves_of
 from tilewright.ops.gemm.reference import activate, differentiate, operand
 from tilewright.ops.moe.problem import Combined, Gate, Gated, Options, Tensors, gradient_of
 
@@ -19,8 +21,13 @@ def _experts(t: Tensors) -> Iterator[tuple[int, Tensor, Tensor, slice]]:
         first += len(tokens)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, expert: int, dtype: torch.dtype) -> Tensor:
-    result = x @ operand(weight[expert], dtype).T
+def _linear(x: Tensor, t: Tensors, expert: int, options: Options, up: bool) -> Tensor:
+    weight, bias = (t.up, t.up_bias) if up else (t.down, t.down_bias)
+    if options.fp8:
+        halves = weight[expert].tensor_split(halves_of(options.activation) if up else 1)
+        result = fp8.forward_product(fp8.rounded(x, x.dtype), halves)
+    else:
+        result = x @ operand(weight[expert], t.x.dtype).T
     return result if bias is None else result + bias[expert].to(x.dtype)
 
 
@@ -29,8 +36,8 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     by_slot = x.new_zeros(*t.ids.shape, x.shape[1])
     kept = t.x.new_zeros(t.ids.numel(), t.up.shape[1])
     for expert, tokens, choices, rows in _experts(t):
-        kept[rows] = pre = _linear(x[tokens], t.up, t.up_bias, expert, t.x.dtype)
-        values = _linear(activate(pre, options.activation), t.down, t.down_bias, expert, t.x.dtype)
+        kept[rows] = pre = _linear(x[tokens], t, expert, options, up=True)
+        values = _linear(activate(pre, options.activation), t, expert, options, up=False)
         by_slot[tokens, choices] = values * t.weights[tokens, choices, None].to(x.dtype)
     return by_slot.sum(1).to(t.x.dtype), kept if options.keep_pre else None
 
@@ -41,19 +48,25 @@ def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
     x_by_slot = t.x.new_zeros(*t.ids.shape, t.x.shape[1], dtype=wide)
     weights, up, down = t.weights.new_zeros(t.weights.shape), gradient_of(t.up), gradient_of(t.down)
     up_bias, down_bias = (None if bias is None else bias.new_zeros(bias.shape) for bias in (t.up_bias, t.down_bias))
+
+    def input_grad(grad: Tensor, weight: Tensor, halves: int) -> Tensor:
+        return fp8.input_grad(grad, weight.tensor_split(halves)) if options.fp8 else grad @ operand(weight, dtype)
+
+    def weight_grad(grad: Tensor, x: Tensor) -> Tensor:
+        return fp8.weight_grad(grad, x) if options.fp8 else grad.T @ x
+
     for expert, tokens, choices, rows in _experts(t):
-        pre, grad = t.pre[rows].to(wide), t.grad[tokens].to(wide)
-        activated = activate(pre, options.activation)
-        values = _linear(activated, t.down, t.down_bias, expert, dtype)
-        weights[tokens, choices] = (grad * values).sum(1).to(weights.dtype)
-        grad = grad * t.weights[tokens, choices, None].to(wide)
-        pre_grad = differentiate(grad @ operand(t.down[expert], dtype), pre, options.activation)
-        x_by_slot[tokens, choices] = pre_grad @ operand(t.up[expert], dtype)
-        up[expert], down[expert] = pre_grad.T @ t.x[tokens].to(wide), grad.T @ activated
+        pre, grad, share = t.pre[rows].to(wide), t.grad[tokens].to(wide), t.weights[tokens, choices, None].to(wide)
+        activated, through_down = activate(pre, options.activation), input_grad(grad, t.down[expert], 1)
+        from_bias = 0 if t.down_bias is None else grad @ t.down_bias[expert].to(wide)
+        weights[tokens, choices] = ((through_down * activated).sum(1) + from_bias).to(weights.dtype)
+        pre_grad = differentiate(through_down * share, pre, options.activation)
+        x_by_slot[tokens, choices] = input_grad(pre_grad, t.up[expert], halves_of(options.activation))
+        up[expert], down[expert] = weight_grad(pre_grad, t.x[tokens].to(wide)), weight_grad(grad, activated * share)
         if up_bias is not None:
             up_bias[expert] = pre_grad.sum(0)
         if down_bias is not None:
-            down_bias[expert] = grad.sum(0)
+            down_bias[expert] = (grad * share).sum(0)
     grads = (x_by_slot.sum(1).to(dtype), weights, up, down, up_bias, down_bias)
     return tuple(grad if wanted else None for grad, wanted in zip(grads, options.wanted, strict=True))
 

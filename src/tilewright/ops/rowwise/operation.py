@@ -31,7 +31,7 @@ def _check_lengths(t: Tensors, options: Options) -> None:
     check_length("the number of rows", math.prod(t.x.shape[:-1]))
 
 
-family = dispatch.Family("rowwise", hopper=_kernels, portable=_kernels)
+family = dispatch.Family("rowwise", hopper=_kernels, ampere=_kernels, portable=_kernels)
 _forward_pass = family.entry(reference.forward, lambda backend: backend.forward, _check_lengths)
 _backward_pass = family.entry(reference.backward, lambda backend: backend.backward)
 

@@ -1,4 +1,7 @@
-"""`sdd`, `dsd`, `dds` and `softmax`. The letters say whether the result, the left and the right factor are sparse."""
+"""`sdd`, `dsd`, `dds` and `softmax`. The letters say whether the result, the left and the right factor are sparse.
+
+A layout of one head serves any number of heads, as if it were repeated. Values with a batch of 1 serve any batch.
+"""
 
 import torch
 from torch import Tensor
@@ -15,7 +18,8 @@ MASKS = (torch.bool, torch.uint8)
 
 def sdd(a: Tensor, b: Tensor, layout: BlockLayout) -> Tensor:
     """The kept blocks of `a [B, H, M, K] @ b [B, H, K, N]`, as values `[B, nnz, block, block]`."""
-    dtype, (heads, rows, columns) = operand_type("a", a, "b", b, master_weight=False), _sides(layout, a, False)
+    dtype, layout = operand_type("a", a, "b", b, master_weight=False), _repeated(layout, a)
+    heads, rows, columns = _sides(layout, a, False)
     _check_dense(layout, "a", a, "[B, H, M, K]", (None, heads, rows, None))
     _check_dense(layout, "b", b, "[B, H, K, N]", (a.shape[0], heads, a.shape[3], columns))
     return _product(a, b, layout, dtype, "sdd", False)
@@ -24,18 +28,20 @@ def sdd(a: Tensor, b: Tensor, layout: BlockLayout) -> Tensor:
 def dsd(values: Tensor, layout: BlockLayout, b: Tensor, *, transpose: bool = False) -> Tensor:
     """The sparse matrix, or with `transpose` its transpose, times `b [B, H, K, N]`."""
     dtype = operand_type("values", values, "b", b, master_weight=False)
+    layout = _repeated(layout, b)
     heads, _, columns = _sides(layout, b, transpose)
     layout.check_values(values)
-    _check_dense(layout, "b", b, "[B, H, K, N]", (values.shape[0], heads, columns, None))
+    _check_dense(layout, "b", b, "[B, H, K, N]", (_batch_of(values), heads, columns, None))
     return _product(values, b, layout, dtype, "dsd", transpose)
 
 
 def dds(a: Tensor, values: Tensor, layout: BlockLayout, *, transpose: bool = False) -> Tensor:
     """`a [B, H, M, K]` times the sparse matrix, or with `transpose` its transpose."""
     dtype = operand_type("a", a, "values", values, master_weight=False)
+    layout = _repeated(layout, a)
     heads, rows, _ = _sides(layout, a, transpose)
     layout.check_values(values)
-    _check_dense(layout, "a", a, "[B, H, M, K]", (values.shape[0], heads, None, rows))
+    _check_dense(layout, "a", a, "[B, H, M, K]", (_batch_of(values), heads, None, rows))
     return _product(a, values, layout, dtype, "dds", transpose)
 
 
@@ -63,6 +69,9 @@ def softmax(
         q_offset: An integer or `[B]`, by default `N - M`.
     """
     check_tensor("values", values, FLOATS)
+    check_layout(layout)
+    if values.ndim == 4 and layout.nnz and values.shape[1] > layout.nnz and values.shape[1] % layout.nnz == 0:
+        layout = layout.for_heads(values.shape[1] // layout.nnz, values.device)
     heads, rows, columns = _sides(layout, values, False)
     layout.check_values(values)
     whole = (values.shape[0], heads, rows, columns)
@@ -95,9 +104,17 @@ def _tables(layout: BlockLayout, device: torch.device) -> tuple[Tensor, tables.C
     return operation.new_tables(operation.Kept(keep), operation.Counts(layout.block, layout.nnz)), ()
 
 
+def _repeated(layout: BlockLayout, dense: Tensor) -> BlockLayout:
+    check_layout(layout)
+    return layout.for_heads(dense.shape[1], dense.device) if dense.ndim == 4 else layout
+
+
+def _batch_of(values: Tensor) -> int | None:
+    return None if values.shape[0] == 1 else values.shape[0]
+
+
 def _sides(layout: BlockLayout, beside: Tensor, transpose: bool) -> tuple[int, int, int]:
     """The heads, rows and columns of the sparse matrix as it is used."""
-    check_layout(layout)
     heads, rows, columns = layout.by_head(beside.device).shape
     return heads, (columns if transpose else rows) * layout.block, (rows if transpose else columns) * layout.block
 

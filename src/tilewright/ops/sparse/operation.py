@@ -28,6 +28,13 @@ def _hopper() -> Backend:
     return BlockSparse(launch)
 
 
+def _ampere() -> Backend:
+    from tilewright.ops.gemm.ampere import launch
+    from tilewright.ops.sparse.kernels.matmul import BlockSparse
+
+    return BlockSparse(launch)
+
+
 def _portable() -> Backend:
     from tilewright.ops.gemm.portable import launch
     from tilewright.ops.sparse.kernels.matmul import BlockSparse
@@ -39,7 +46,7 @@ def _check_lengths(t: Factors, mode: Mode) -> None:
     check_length("an axis of a block-sparse operand", max(*t.a.shape, *t.b.shape))
 
 
-family = dispatch.Family("sparse", hopper=_hopper, portable=_portable)
+family = dispatch.Family("sparse", hopper=_hopper, ampere=_ampere, portable=_portable)
 _multiply = family.entry(reference.product, lambda backend: backend.product, _check_lengths)
 _normalise = family.entry(reference.softmax, lambda backend: backend.softmax)
 _through_softmax = family.entry(reference.softmax_backward, lambda backend: backend.softmax_backward)
@@ -77,7 +84,7 @@ def _product_fake(t: Factors, mode: Mode) -> Tensor:
 
 def _product_flop(t: Factors, mode: Mode) -> int:
     free = {"sdd": t.a.shape[3], "dsd": t.b.shape[3], "dds": t.a.shape[2]}[mode.name]
-    return 2 * math.prod((t.a.shape[0], mode.nnz, mode.block, mode.block, free))
+    return 2 * math.prod((product_shape(t, mode)[0], mode.nnz, mode.block, mode.block, free))
 
 
 def _product_gradients(
@@ -90,10 +97,13 @@ def _product_gradients(
         steps = (b, grad.mT, "sdd", False) if transpose else (grad, b.mT, "sdd", False), (a, grad, "dsd", not transpose)
     else:
         steps = (grad, b, "dds", not transpose), (grad.mT, a, "sdd", False) if transpose else (a.mT, grad, "sdd", False)
-    return [
-        _product_step(t._replace(a=left, b=right), mode._replace(name=name, transpose=flipped)) if want else None
-        for (left, right, name, flipped), want in zip(steps, wanted, strict=True)
-    ]
+
+    def gradient(of: Tensor, left: Tensor, right: Tensor, name: str, flipped: bool) -> Any:
+        if of.shape[0] != grad.shape[0]:  # values that the batch shares: it joins the summed axis
+            left, right = left.permute(1, 2, 0, 3).flatten(2)[None], right.transpose(0, 1).flatten(1, 2)[None]
+        return _product_step(t._replace(a=left, b=right), mode._replace(name=name, transpose=flipped))
+
+    return [gradient(of, *step) if want else None for of, step, want in zip((a, b), steps, wanted, strict=True)]
 
 
 def _softmax(t: Logits, options: Normalisation) -> Tensor:

@@ -29,12 +29,13 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from tilewright.gluon.sm90 import layouts, pipeline, queue, roles
 from tilewright.gluon.sm90.store import as_staging, drain_stores
-from tilewright.gluon.sm90.warp import uniform
-from tilewright.ops.attention.hopper import ordered_reduction, producer, query_sum, statistics, transfers
-from tilewright.ops.attention.hopper.query_sum import Pending, QuerySum
+from tilewright.gluon.warp import uniform
+from tilewright.ops.attention.hopper import ordered_reduction, producer, query_shares, statistics, transfers
+from tilewright.ops.attention.hopper.query_shares import Pending
 from tilewright.ops.attention.hopper.transfers import Output, Pipelines, Sources
 from tilewright.ops.attention.kernels import score, softmax, walk
 from tilewright.ops.attention.kernels.block import Block
+from tilewright.ops.attention.kernels.query_sum import QuerySum
 from tilewright.ops.attention.kernels.scheduler import Work, WorkTile
 from tilewright.ops.attention.kernels.softmax import Rows
 from tilewright.ops.attention.kernels.walk import Walk
@@ -84,7 +85,7 @@ def keys_kernel(
     )
     planes = statistics.allocate(CONFIG)
     if given(dq):
-        scratch = query_sum.score_pipeline(sources.own[0].dtype, CONFIG)
+        scratch = query_shares.score_pipeline(sources.own[0].dtype, CONFIG)
     elif given(dk) and (dk.tiles is not None or not given(dv)):
         scratch = transfers.staging_each(dk, CONFIG)
     else:
@@ -114,7 +115,7 @@ def assist(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.co
         path = walk.walk_of(context.work, tile, CONFIG)
         for i in range(path.steps):
             head, block, _masked = walk.visit(context.work, tile, path, i, CONFIG)
-            flag = context.dq.semaphores + query_sum.share_number(
+            flag = context.dq.semaphores + query_shares.share_number(
                 context.dq, context.work, tile, Pending(head, block), CONFIG, WHO
             )
             ordered_reduction.admit(flag, context.work, tile, block, CONFIG, WHO)
@@ -124,7 +125,7 @@ def assist(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.co
 
 @gluon.jit
 def consume(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.constexpr, WHO: gl.constexpr) -> None:
-    nth, owned, step, shifted = 0, 0, 0, uniform(gl.load(context.rows.shifted)) != 0
+    nth, owned, step, shifted = 0, 0, 0, uniform(softmax.any_shifted(context.rows).to(gl.int32)) != 0
     tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
     while exists:
         path = walk.walk_of(context.work, tile, CONFIG)
@@ -158,12 +159,12 @@ def sum_over_queries(
         last = visit.first + visit.path.steps - 1
         pipeline.wait(context.scratch, last)
         k = pipeline.peek(context.pipelines.own, visit.owned, last)[0]
-        started = query_sum.start(context.scratch, last, k, WHO)
+        started = query_shares.start(context.scratch, last, k, WHO)
         if visit.path.steps > 1:
-            query_sum.add(context.dq, context.work, visit.tile, later, share, CONFIG, WHO)
+            query_shares.add(context.dq, context.work, visit.tile, later, share, CONFIG, WHO)
         share = warpgroup_mma_wait(0, deps=(started,))
         pipeline.release(context.pipelines.own, visit.owned)
-        query_sum.add(context.dq, context.work, visit.tile, late, share, CONFIG, WHO)
+        query_shares.add(context.dq, context.work, visit.tile, late, share, CONFIG, WHO)
         roles.sync(0)  # neither consumer reads dS any more, so it can stage the results
     else:
         for i in range(visit.path.steps):
@@ -198,7 +199,7 @@ def one_step(
     log_sum = statistics.read(context.planes, context.pipelines.first, step, statistics.LOG_SUM, CONFIG)
     started = transfers.start_products(mine, q)
     if late is not None and i > 1:
-        query_sum.add(context.dq, context.work, visit.tile, later, share, CONFIG, WHO)
+        query_shares.add(context.dq, context.work, visit.tile, later, share, CONFIG, WHO)
     if given(context.dk):
         weight_grad = transfers.start_products((mine[len(mine) - 1],), incoming)
     queries = layouts.columns_from(query_block * CONFIG.queries, CONFIG.queries)
@@ -226,21 +227,21 @@ def one_step(
 
     kept = kept.to(q[0].dtype)
     if given(context.dq):
-        query_sum.put(context.scratch, step, score_grad, late is None, WHO)
+        query_shares.put(context.scratch, step, score_grad, late is None, WHO)
     if given(context.dk):
         summing, operands = transfers.start_sums(score_grad, q, totals[: len(q)])
     if given(context.dv):
         value_sum, value_operand = transfers.start_sums(kept, incoming, (totals[len(totals) - 1],))
         summing, operands = summing + value_sum, operands + value_operand
     if late is not None:  # last, so that Q and dO go back to the producer sooner
-        query_grad = query_sum.start(context.scratch, step - 1, own[0], WHO)
+        query_grad = query_shares.start(context.scratch, step - 1, own[0], WHO)
     if given(context.dq):
-        query_sum.publish(context.scratch, step)
+        query_shares.publish(context.scratch, step)
     totals = warpgroup_mma_wait(0 if late is None else CONFIG.consumers, deps=summing + operands)[: len(summing)]
     pipeline.release(context.pipelines.first, step)
     if given(context.dv):
         pipeline.release(context.pipelines.second, step)
-    fresh = layouts.zeros(64, 64) if late is None else warpgroup_mma_wait(0, deps=(query_grad,))
+    fresh = layouts.zeros(64, own[0].shape[1] // 2) if late is None else warpgroup_mma_wait(0, deps=(query_grad,))
     return totals, Pending(head, query_block), fresh
 
 

@@ -50,7 +50,7 @@ def consume(
     CONFIG: gl.constexpr,
     WHO: gl.constexpr,
 ) -> None:
-    nth, step, shifted = 0, 0, gl.load(rows.shifted) != 0
+    nth, step, shifted = 0, 0, softmax.any_shifted(rows)
     tile, exists = producer.next_tile(work, pipelines, nth, CONFIG)
     while exists:
         path = walk.walk_of(work, tile, CONFIG)
@@ -99,7 +99,7 @@ def sum_over_keys(
             work, block, products, transfers.take_bias(work, pipelines, first + i, block, products, CONFIG, WHO), CONFIG
         )
         if masked | shifted:
-            scores = score.hide(work, block, scores) - shift
+            scores = score.hide(work, block, scores, CONFIG.keys - 7) - shift
         weights = score.through_terms(softmax.probabilities(work, scores, log_sum), slopes)  # dS is linear in it
         pipeline.hold_order(pipelines.first, first + i)
         weight_grad = warpgroup_mma_wait(0, deps=(weight_grad,))

@@ -24,12 +24,12 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from tilewright.gluon.sm90 import layouts, pipeline, roles
 from tilewright.gluon.sm90.store import drain_stores
-from tilewright.gluon.sm90.warp import pinned
-from tilewright.ops.attention.hopper import lazy_softmax, producer, transfers
-from tilewright.ops.attention.hopper.lazy_softmax import Running, by_row
+from tilewright.gluon.warp import pinned
+from tilewright.ops.attention.hopper import producer, transfers
 from tilewright.ops.attention.hopper.transfers import Output, Pipelines, Sources
-from tilewright.ops.attention.kernels import scheduler, score, softmax, walk
+from tilewright.ops.attention.kernels import lazy_softmax, scheduler, score, softmax, walk
 from tilewright.ops.attention.kernels.block import Block
+from tilewright.ops.attention.kernels.lazy_softmax import Running, by_row
 from tilewright.ops.attention.kernels.scheduler import Work, WorkTile
 from tilewright.ops.attention.kernels.softmax import Rows
 from tilewright.ops.attention.kernels.walk import Walk
@@ -41,10 +41,13 @@ def forward_kernel(
 ) -> None:
     pipelines, staging = transfers.pipelines_by_queries(sources, CONFIG), transfers.staging_each(out, CONFIG)
     roles.follow_previous_kernel()
-    # Small heads wait for the softmax. Given more registers, ptxas moves a third of it out from under the products.
-    SPARED: gl.constexpr = 40 if CONFIG.value_size <= 64 else 24  # for the producer
     roles.specialize(
-        consume, load, (work, counter, sources, pipelines, rows, out, staging, CONFIG), CONFIG.consumers, 1, SPARED
+        consume,
+        load,
+        (work, counter, sources, pipelines, rows, out, staging, CONFIG),
+        CONFIG.consumers,
+        1,
+        CONFIG.spared,
     )
 
 
@@ -194,5 +197,5 @@ def scores_at(
         work, block, products, transfers.take_bias(work, pipelines, step, block, products, CONFIG, WHO), CONFIG
     )
     if masked:
-        scores = score.hide(work, block, scores)
+        scores = score.hide(work, block, scores, CONFIG.keys - 7)
     return scores

@@ -1,30 +1,18 @@
-"""Makes `query_sum` repeatable: the tiles of keys add to each share of dQ in the order of their keys.
+"""`query_sum`'s ordered reduction, with a semaphore for each share.
 
-A flag for each share counts the tiles that are done with it. Waiting on that, and for the additions to land, would
-stall a consumer, so each has an assistant warp that does both. The first tile stores its share, so nothing is cleared.
-
-Tiles walk from the last queries to the first. Under causal all then start at the same block, and follow one step apart.
-They are drawn from the counter in the order of their keys, so a tile only ever waits for one that is running.
+Waiting on that, and for the additions to land, would stall a consumer, so each has an assistant warp that does both.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewright.gluon.sm90 import roles, semaphore
+from tilewright.gluon import semaphore
+from tilewright.gluon.sm90 import roles
+from tilewright.ops.attention.kernels.query_sum import is_first
 from tilewright.ops.attention.kernels.scheduler import Work, WorkTile
 
 MAY_ADD, HAS_ADDED = gl.constexpr(1), gl.constexpr(3)  # named barriers, one of each for each consumer
 WARPS = gl.constexpr(5)  # a consumer and its assistant
-
-
-@gluon.jit
-def is_first(work: Work, tile: WorkTile, block: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
-    """Whether no earlier tile of keys visits this block of queries."""
-    key = tile.block * CONFIG.keys
-    first = key == 0
-    if work.left is not None:
-        first |= block * CONFIG.queries + tile.sequence.offset - work.left >= key
-    return first
 
 
 @gluon.jit

@@ -15,10 +15,12 @@ LOOK_AHEAD = gl.constexpr(3)  # steps: enough to hide the counter's and Q's late
 
 @gluon.jit
 def open_tile(
-    work: Work, pipelines: Pipelines, nth: gl.tensor, index: gl.tensor, CONFIG: gl.constexpr
+    work: Work, counter: gl.tensor, pipelines: Pipelines, nth: gl.tensor, CONFIG: gl.constexpr
 ) -> tuple[WorkTile, gl.tensor]:
-    """Announce the `index`-th tile, and say whether it exists. If not, a harmless one stands in."""
-    exists = index < scheduler.tile_count(work, CONFIG)
+    """Draw and announce the program's `nth` tile, and say whether it exists. If not, a harmless one stands in."""
+    count = scheduler.tile_count(work, CONFIG)
+    index = queue.draw(counter, nth, count)
+    exists = index < count
     sequence, head, block = 0, 0, 0
     if exists:
         sequence, head, block = scheduler.place_of(work, index, CONFIG)
@@ -57,8 +59,8 @@ def produce_by_queries(
     work: Work, counter: gl.tensor, sources: Sources, pipelines: Pipelines, CONFIG: gl.constexpr
 ) -> None:
     """Every tile takes at least one step, which is masked and loads only zeros if the tile sees nothing."""
-    index, nth, step = gl.program_id(0), 0, 0
-    tile, exists = open_tile(work, pipelines, nth, index, CONFIG)
+    nth, step = 0, 0
+    tile, exists = open_tile(work, counter, pipelines, nth, CONFIG)
     fetch_queries(work, sources, pipelines, nth, tile, exists, CONFIG)
     while exists:
         path, key_head, upcoming = walk.walk_of(work, tile, CONFIG), tile.head // work.group, tile
@@ -90,8 +92,7 @@ def produce_by_queries(
             )
             step += 1
             if i == gl.maximum(path.steps - LOOK_AHEAD, 0):
-                index = queue.draw(counter, index)
-                upcoming, exists = open_tile(work, pipelines, nth, index, CONFIG)
+                upcoming, exists = open_tile(work, counter, pipelines, nth, CONFIG)
                 if CONFIG.own_stages > 1:
                     fetch_queries(work, sources, pipelines, nth, upcoming, exists, CONFIG)
         tile = upcoming
@@ -110,8 +111,8 @@ def produce_by_keys(
     CONFIG: gl.constexpr,
 ) -> None:
     PIECES: gl.constexpr = len(sources.first)
-    index, nth, owned, step = queue.draw_in_order(counter) if CONFIG.in_order else gl.program_id(0), 0, 0, 0
-    tile, exists = open_tile(work, pipelines, nth, index, CONFIG)
+    nth, owned, step = 0, 0, 0
+    tile, exists = open_tile(work, counter, pipelines, nth, CONFIG)
     while exists:
         path, sequence, key = walk.walk_of(work, tile, CONFIG), tile.sequence, tile.block * CONFIG.keys
         for i in range(path.steps):
@@ -130,6 +131,6 @@ def produce_by_keys(
                 pipeline.fetch(pipelines.own, owned, sources.own, own)
                 owned += 1
             step += 1
-        index, nth = queue.draw_in_order(counter) if CONFIG.in_order else queue.draw(counter, index), nth + 1
-        tile, exists = open_tile(work, pipelines, nth, index, CONFIG)
+        nth += 1
+        tile, exists = open_tile(work, counter, pipelines, nth, CONFIG)
         transfers.prefetch(sources.ahead, tile.sequence, tile.head // work.group, tile.block * CONFIG.keys, CONFIG)

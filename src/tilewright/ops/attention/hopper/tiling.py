@@ -7,12 +7,11 @@ independent of its batch.
 import dataclasses
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from tilewright.ops.attention.kernels import planning
+from tilewright.ops.attention.kernels import planning, query_sum
+from tilewright.ops.attention.kernels.planning import bias_matrix
 from tilewright.ops.attention.kernels.scheduler import Config
-from tilewright.ops.attention.problem import Options, Tensors, is_light, sequence_count
-from tilewright.runtime.arguments import without_broadcast
+from tilewright.ops.attention.kernels.strategy import Rates
+from tilewright.ops.attention.problem import Options, Tensors, is_light, reads_by_key, sequence_count
 from tilewright.runtime.integers import next_power_of_two
 from tilewright.runtime.target import Target
 
@@ -20,13 +19,14 @@ STAGING_BYTES = 8192  # one buffer: 64 rows of 128 bytes
 BOOKKEEPING_BYTES = 1024  # barriers, and the arguments that are handed to each role
 RESERVED_BYTES = 1024  # by the driver, for each program
 WISHES = ("first", "second", "staging", "bias", "own", "staging", "first", "second")
-ATOMIC_FROM = 1024  # keys that a query sees, from which one backward kernel with atomics beats two without
+ANY_ORDER_FROM = 1024  # keys that a query sees
 
 
 @dataclass(frozen=True)
 class HopperConfig(Config):
     resident: int = 1  # programs on each SM
     consumers: int = 2  # warpgroups, each with 64 of the tile's own rows
+    spared: int = 24  # registers for the producer
     value_size: int = 0  # Dv, padded
     own_stages: int = 1  # for the tile's own rows: Q and dO, or K and V
     first_stages: int = 1  # for the walked side of the scores: K, or Q
@@ -45,26 +45,22 @@ def padded(size: int) -> int:
     return max(next_power_of_two(size), 64)
 
 
-def bias_matrix(t: Tensors) -> Tensor | None:
-    """The bias, if it varies along both queries and keys and is worth a pipeline."""
-    if t.bias is None or t.bias.element_size() > 4 or t.q.shape[2] < 16:
-        return None
-    bias = without_broadcast(t.bias)
-    return bias if bias.shape[2] > 1 and bias.shape[3] > 1 else None
-
-
 def head_sizes(t: Tensors) -> tuple[int, int]:
     return sum(pieces(t.q.shape[3])), padded(t.v.shape[3])
 
 
 def forward_config(target: Target, t: Tensors, options: Options) -> HopperConfig:
     head, value = head_sizes(t)
-    keys = 64 if max(head, value) == 256 or (head == 192 and t.bias is not None) else 128
+    keys = 64 if max(head, value) == 256 or (head == 192 and t.bias is not None) or reads_by_key(options) else 128
     config = HopperConfig(128, keys)
     if options.block == 64:
         config = HopperConfig(64, 64, consumers=1)
     elif t.cu_q is None and t.q.shape[2] <= 64:
-        config = HopperConfig(64, keys, consumers=1, pack_gqa=planning.pack_gqa(t, 64) if bias_matrix(t) is None else 1)
+        config = HopperConfig(
+            64, keys, consumers=1, pack_gqa=planning.pack_gqa(t, options, 64) if bias_matrix(t) is None else 1
+        )
+    if value == 64:  # given more registers, ptxas moves a third of the softmax out from under the products
+        config = dataclasses.replace(config, spared=40)
     return fitted(
         target, t, options, config, 2 * config.queries * head, 2 * config.keys * head, 2 * config.keys * value
     )
@@ -85,7 +81,7 @@ def keys_config(target: Target, t: Tensors, options: Options, with_keys: bool, w
     head, value = head_sizes(t)
     crowded = head + value > 256 and not sums_keys_apart(t, options)  # dK and dV take 160 of a thread's registers
     planes = 3 if t.key_start is None and options.left is None else 5
-    in_order = with_queries and bool(options.deterministic)
+    in_order = with_queries and not takes_any_order(t, options)
     config = HopperConfig(32 if crowded else 64, 128, by_keys=True, in_order=in_order, planes=planes)
     if needs_small_tiles(t, options):
         config = dataclasses.replace(config, keys=64, consumers=1)
@@ -101,22 +97,27 @@ def needs_small_tiles(t: Tensors, options: Options) -> bool:
     return options.block == 64 or (sum(head_sizes(t)) > 384 and bias_matrix(t) is not None)
 
 
-def can_order_reduction(t: Tensors) -> bool:
-    """`ordered_reduction` needs a band. With grouped heads it is slower than a second kernel."""
-    return t.mask is None and t.keep is None and t.key_start is None and t.q.shape[1] == t.k.shape[1]
+def rates(t: Tensors, options: Options) -> Rates:
+    """Fitted to 16 shapes on an H100."""
+    width, rows = sum(head_sizes(t)) / 256, 64 if needs_small_tiles(t, options) else 128
+    keys = 0.24 + 1.47 * width * (1.25 if sums_keys_apart(t, options) else 1)
+    apart = Rates(rows, keys, 0.05 + 0.92 * width, start=2.7)
+    ordered = not takes_any_order(t, options)
+    if not all(options.wanted[:3]) or head_sizes(t) not in ((64, 64), (128, 128)) or options.block == 64:
+        return apart
+    if ordered and not query_sum.can_be_ordered(t, options):
+        return apart
+    return apart._replace(together=0.42 + 1.76 * width + (0.25 if ordered else 0))
 
 
-def sums_queries_atomically(t: Tensors, options: Options) -> bool:
-    """One kernel does five products where two do seven, but must clear, add into and convert a float32 dQ."""
-    if not all(options.wanted[:3]) or head_sizes(t) != (128, 128) or options.block == 64:
-        return False
-    if options.deterministic and not can_order_reduction(t):
-        return False
-    sequences = max(sequence_count(t), 1) if t.cu_q is not None else 1
-    seen = t.k.shape[2] // sequences
+def takes_any_order(t: Tensors, options: Options) -> bool:
+    """Whether dQ may be added up with atomics in any order. By default, only where the manual says so."""
+    if options.deterministic is not None:
+        return not options.deterministic
+    seen = t.k.shape[2] // (max(sequence_count(t), 1) if t.cu_q is not None else 1)
     if options.left is not None and options.right is not None:
         seen = min(seen, 2 * (options.left + options.right))
-    return seen >= ATOMIC_FROM
+    return head_sizes(t) == (128, 128) and seen >= ANY_ORDER_FROM
 
 
 def sums_keys_apart(t: Tensors, options: Options) -> bool:

@@ -12,6 +12,7 @@ from tilewright.gluon.sm90.store import store_staged
 from tilewright.ops.attention.kernels import scheduler, score
 from tilewright.ops.attention.kernels.block import Block
 from tilewright.ops.attention.kernels.scheduler import Sequence, View, Work, WorkTile
+from tilewright.runtime.triton_compat import count_of
 from tilewright.runtime.types import PerConsumer, TensorMap
 
 
@@ -121,7 +122,7 @@ def prefetch(views: gl.tuple, sequence: Sequence, head: gl.tensor, key: gl.tenso
     PREFETCH: gl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
     for first in range(key, gl.minimum(key + CONFIG.keys, sequence.k_len), 32):
         keys = gl.minimum(first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])), sequence.k_len - 1)
-        for i in gl.static_range(len(views)):
+        for i in gl.static_range(count_of(views)):
             for column in range(0, views[i].width, 64):
                 pointers, _inside = scheduler.addresses(views[i], sequence, head, keys, column, True)
                 gl.inline_asm_elementwise(PREFETCH, "=r,l", [pointers], gl.int32, is_pure=False, pack=1)

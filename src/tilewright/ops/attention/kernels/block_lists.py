@@ -1,4 +1,4 @@
-"""Reduces a mask, key ranges and a layout, on the device, to each tile's list of the blocks that it can see."""
+"""Reduces masks, key ranges and a layout, on the device, to each tile's list of the blocks that it can see."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
+from tilewright.core.functions.program import parsed
 from tilewright.ops.attention.kernels import score, walk
-from tilewright.ops.attention.kernels.scheduler import Config, Work, WorkTile, sequence_at
+from tilewright.ops.attention.kernels.scheduler import Config, Sequence, Work, WorkTile, sequence_at
 from tilewright.runtime.arguments import Size, Strided, strided, table
 from tilewright.runtime.integers import cdiv
 from tilewright.runtime.plan import Plan
@@ -19,36 +20,48 @@ CHUNK = tl.constexpr(128)
 
 class Summaries(NamedTuple):
     mask: Strided | None  # [B, H, query blocks, key blocks] SOME and ALL bits
+    mask_mod: Strided | None  # likewise
     ranges: (
         Strided | None
     )  # [B, query blocks, 4] the start and end of what any query sees, then of what every query sees
 
 
-def with_lists(plan: Plan, work: Work, config: Config) -> Work:
+def with_lists(plan: Plan, work: Work, config: Config, mask_mod: str) -> Work:
     mask, start, end = (
         None if x is None else x.pointer for x in (work.score.mask, work.score.key_start, work.score.key_end)
     )
     keep = work.score.keep
-    if mask is None and start is None and keep is None:
+    if mask is None and start is None and keep is None and not mask_mod:
         return work
     query_blocks, key_blocks = cdiv(work.q_len, config.queries // config.pack_gqa), cdiv(work.k_len, config.keys)
-    summaries = Summaries(None, None)
+    summaries = Summaries(None, None, None)
     if mask is not None:
         shape = (*mask.shape[:2], query_blocks if mask.shape[2] > 1 else 1, key_blocks if mask.shape[3] > 1 else 1)
         found = plan.empty(shape, torch.int8)
         sizes = (mask.shape[1], mask.shape[2], Size(mask.shape[3]))
         plan.launch(summarise_mask_kernel, found.numel(), strided(mask, vectors=True), found, *sizes, config)
         summaries = summaries._replace(mask=table(found))
+    if mask_mod:
+        used, kept = (
+            parsed(mask_mod).operations_in(parsed(mask_mod).value),
+            (1, 1) if keep is None else keep.pointer.shape,
+        )
+        lanes = work.sequences if "batch" in used else kept[0], work.heads if "head" in used else kept[1]
+        found = plan.empty((*lanes, query_blocks, key_blocks), torch.int8)
+        plan.launch(summarise_function_kernel, found.numel(), work, found, lanes[1], config)
+        summaries = summaries._replace(mask_mod=table(found))
     if start is not None and end is not None:
         found = plan.empty((max(start.shape[0], end.shape[0]), query_blocks, 4), torch.int32)
         plan.launch(summarise_ranges_kernel, found.numel() // 4, work, found, config)
         summaries = summaries._replace(ranges=table(found))
     by_sequence = work.q_offset is not None or any(x is not None and x.pointer.shape[0] > 1 for x in (*summaries, keep))
-    sequences = work.sequences if by_sequence else 1
+    sequences = work.sequences if by_sequence or work.key_lengths is not None else 1
+    sequences = work.sequences * work.parts if config.split else sequences
     heads = (
-        work.heads // work.share if any(x is not None and x.pointer.shape[1] > 1 for x in (summaries.mask, keep)) else 1
+        work.heads // work.share if any(x is not None and x.pointer.shape[1] > 1 for x in (*summaries[:2], keep)) else 1
     )
     own, other = (key_blocks, query_blocks * work.share) if config.by_keys else (query_blocks, key_blocks)
+    other = config.split // config.keys if config.split else other
     work = work._replace(lists=table(plan.empty((sequences, heads, own, 1 + other), torch.int32)))
     plan.launch(list_kernel, sequences * heads * own, work, summaries, heads, own, config)
     if keep is not None and work.score.block.value >= max(
@@ -75,6 +88,29 @@ def summarise_mask_kernel(
     kept = tl.load(pointers, inside, other=0) != 0
     some, every = tl.max(kept.to(tl.int32)), tl.min((kept | ~inside).to(tl.int32))
     tl.store(found + tl.program_id(0), (some * SOME + every * ALL).to(tl.int8))
+
+
+@triton.jit
+def summarise_function_kernel(work: Work, found: tl.tensor, heads: tl.tensor, CONFIG: tl.constexpr) -> None:
+    """Runs it on the blocks that the layout keeps. Done for each call, this cannot go stale."""
+    across, down = tl.cdiv(work.k_len, CONFIG.keys), tl.cdiv(work.q_len, CONFIG.queries)
+    lane, query_block, key_block = (
+        tl.program_id(0) // (across * down),
+        tl.program_id(0) // across % down,
+        tl.program_id(0) % across,
+    )
+    kept, bits = lane >= 0, 0
+    if given(work.score.keep):
+        kept, _ = within_layout(work, lane // heads, lane % heads, query_block, key_block, kept, kept, CONFIG)
+    if kept:
+        queries = tl.minimum(query_block * CONFIG.queries + tl.arange(0, CONFIG.queries), work.q_len - 1)[:, None]
+        keys = tl.minimum(key_block * CONFIG.keys + tl.arange(0, CONFIG.keys), work.k_len - 1)[None, :]
+        zero, like = 0, tl.zeros([CONFIG.queries, CONFIG.keys], tl.float32) * work.score.scale
+        sequence = Sequence(lane // heads, zero, work.q_len, zero, work.k_len, zero, zero)
+        block = score.block_of(work, sequence, lane % heads, queries, keys)
+        seen = tl.sum(work.score.mask_mod.value(work.score.mask_mod.state, block, like, None).to(tl.int32))
+        bits = tl.where(seen > 0, SOME, 0) + tl.where(seen == CONFIG.queries * CONFIG.keys, ALL, 0)
+    tl.store(found + tl.program_id(0), tl.cast(bits, tl.int8))
 
 
 @triton.jit
@@ -128,11 +164,12 @@ def list_kernel(work: Work, summaries: Summaries, heads: tl.tensor, blocks: tl.t
         query_block, key_block = (block, tile.block) if CONFIG.by_keys else (tile.block + 0 * block, block)
         some = steps < band.steps
         every = (block >= band.clear_first) & (block < band.clear_end)
-        if given(summaries.mask):
-            at = tile.sequence.index * summaries.mask.strides[0] + (tile.head + member) * summaries.mask.strides[1]
-            at += query_block * summaries.mask.strides[2] + key_block * summaries.mask.strides[3]
-            bits = tl.load(summaries.mask.pointer + at, some, other=0)
-            some, every = some & ((bits & SOME) != 0), every & ((bits & ALL) != 0)
+        for i in tl.static_range(2):
+            if given(summaries[i]):
+                at = tile.sequence.index * summaries[i].strides[0] + (tile.head + member) * summaries[i].strides[1]
+                at += query_block * summaries[i].strides[2] + key_block * summaries[i].strides[3]
+                bits = tl.load(summaries[i].pointer + at, some, other=0)
+                some, every = some & ((bits & SOME) != 0), every & ((bits & ALL) != 0)
         if given(summaries.ranges):
             limits = summaries.ranges.pointer + tile.sequence.index * summaries.ranges.strides[0]
             limits += query_block * summaries.ranges.strides[1]

@@ -11,9 +11,10 @@ import triton.language as tl
 
 from tilewright.ops.attention.kernels.terms import Term
 from tilewright.ops.common import ragged
-from tilewright.ops.common.order import in_bands
+from tilewright.ops.common.order import in_bands, in_bands_with_last
 from tilewright.ops.common.ragged import Ragged
 from tilewright.runtime.arguments import Strided
+from tilewright.runtime.triton_compat import given
 from tilewright.runtime.types import Float, Int, Pointer
 
 
@@ -29,6 +30,7 @@ class Config:
     plain: bool = True
     shared: bool = False  # whether a tile of keys serves several query heads
     in_order: bool = False  # whether dQ is an ordered reduction, for which the tiles of keys walk backwards
+    split: int = 0  # keys in each part of a sequence, or 0. Every part is a work tile, with results of its own
     half_precision: bool = False  # allows shortcuts whose error is far below that of half-precision tiles
 
 
@@ -41,6 +43,7 @@ class Score(NamedTuple):
     bias: Strided | None
     sinks: Strided | None
     mask: Strided | None
+    mask_mod: Term | None  # its value is whether a key counts
     keep: Strided | None  # a layout's, unless the block lists have dealt with it
     block: Int
     key_start: Strided | None
@@ -54,17 +57,20 @@ class Work(NamedTuple):
     """All the work tiles of a launch."""
 
     sequences: Int
+    parts: Int  # of each sequence
     heads: Int
     group: Int  # query heads for each key head
     share: Int  # query heads that a tile of keys walks over
     q_len: Int  # when packed, of all sequences together
     k_len: Int
+    key_lengths: Strided | None  # each sequence's, up to `k_len`
     q_offset: Strided | None  # Strided, or None for `fixed_offset`
     fixed_offset: Int
     q_groups: Ragged | None  # Ragged when packed; the tiles' own side is cut into their blocks
     k_groups: Ragged | None
     tile_heads: Int  # tiles for each block of a sequence
     together: Int  # how many of those are walked side by side, longest blocks first
+    last: Int  # the same at the end, where it must be enough that no long tile starts late
     tiles: Int  # when packed, the most that there can be
     left: Int  # the band, with None for no limit
     right: Int
@@ -79,6 +85,7 @@ class Sequence(NamedTuple):
     k_start: Int
     k_len: Int
     offset: Int  # query i stands at position i + offset
+    slot: Int  # of its results: `index * parts + part`
 
 
 class WorkTile(NamedTuple):
@@ -87,30 +94,46 @@ class WorkTile(NamedTuple):
     block: Int
 
 
+class Pages(NamedTuple):
+    table: Strided
+    size: Int
+    count: Int
+
+
 class View(NamedTuple):
-    """A `[B, H, S, width]` tensor."""
+    """A `[B, H, S, width]` tensor, or the `[P, H, size, width]` pages of one."""
 
     pointer: Pointer
     strides: tuple[Int, ...]
     width: Int
+    pages: Pages | None = None
 
 
 @triton.jit
-def sequence_at(work: Work, index: tl.tensor, CONFIG: tl.constexpr) -> Sequence:
+def sequence_at(work: Work, slot: tl.tensor, CONFIG: tl.constexpr) -> Sequence:
+    index = slot // work.parts if CONFIG.split else slot
+    q_start, q_len, k_start, k_len, offset = 0 * index, work.q_len, 0 * index, work.k_len, work.fixed_offset
+    if given(work.key_lengths):
+        length = tl.load(
+            work.key_lengths.pointer + index * work.key_lengths.strides[0], index < work.sequences, other=0
+        )
+        k_len = tl.minimum(tl.maximum(length, 0), work.k_len).to(tl.int32)
     if CONFIG.packed:
         q_start, q_end = ragged.extent(work.q_groups, index)
-        k_start, k_end = ragged.extent(work.k_groups, index)
+        if not given(work.key_lengths):
+            k_start, k_end = ragged.extent(work.k_groups, index)
+            k_len = k_end - k_start
+        q_len = q_end - q_start
         if CONFIG.by_keys:  # the leftover rows of one side meet none of the other's
-            q_end = tl.where(index < work.sequences, q_end, q_start)
+            q_len = tl.where(index < work.sequences, q_len, 0)
         else:
-            k_end = tl.where(index < work.sequences, k_end, k_start)
-        return Sequence(index, q_start, q_end - q_start, k_start, k_end - k_start, k_end - k_start - q_end + q_start)
-    else:
-        start, offset = 0 * index, work.fixed_offset
-        if work.q_offset is not None:
-            offset = tl.load(work.q_offset.pointer + index * work.q_offset.strides[0])
-            offset = tl.minimum(tl.maximum(offset, -(2**29)), 2**29).to(tl.int32)
-        return Sequence(index, start, work.q_len, start, work.k_len, offset)
+            k_len = tl.where(index < work.sequences, k_len, 0)
+    if CONFIG.packed or given(work.key_lengths):
+        offset = k_len - q_len
+    elif work.q_offset is not None:
+        offset = tl.load(work.q_offset.pointer + index * work.q_offset.strides[0])
+        offset = tl.minimum(tl.maximum(offset, -(2**29)), 2**29).to(tl.int32)
+    return Sequence(index, q_start, q_len, k_start, k_len, offset, slot)
 
 
 @triton.jit
@@ -141,7 +164,9 @@ def place_of(work: Work, index: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.ten
             if CONFIG.by_keys
             else tl.cdiv(work.q_len, CONFIG.queries // CONFIG.pack_gqa)
         )
-        lane, block = in_bands(index, work.sequences * work.tile_heads, blocks, work.together)
+        lane, block = in_bands_with_last(
+            index, work.sequences * work.parts * work.tile_heads, blocks, work.together, work.last
+        )
         sequence, head = lane // work.tile_heads, lane % work.tile_heads
         block = block if CONFIG.by_keys else blocks - 1 - block
     if CONFIG.pack_gqa > 1:
@@ -168,8 +193,8 @@ def queries_of(work: Work, tile: WorkTile, rows: tl.tensor, CONFIG: tl.constexpr
 def plain_rows(heads: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> tuple[Sequence, tl.tensor, tl.tensor]:
     """This program's sequence, head and rows, in a kernel that treats every row of a tensor alike."""
     lane, block = tl.program_id(0) // tl.cdiv(length, ROWS), tl.program_id(0) % tl.cdiv(length, ROWS)
-    zero = 0
-    return Sequence(lane // heads, zero, length, zero, zero, zero), lane % heads, block * ROWS + tl.arange(0, ROWS)
+    zero, index = 0, lane // heads
+    return Sequence(index, zero, length, zero, zero, zero, index), lane % heads, block * ROWS + tl.arange(0, ROWS)
 
 
 @triton.jit
@@ -179,7 +204,7 @@ def row_numbers(
     """Indices into a contiguous `[B, H, Sq]`."""
     lanes = heads.to(tl.int64)
     if not CONFIG.packed:
-        lanes += sequence.index.to(tl.int64) * work.heads
+        lanes += sequence.slot.to(tl.int64) * work.heads
     return lanes * work.q_len + (sequence.q_start + queries)
 
 
@@ -189,9 +214,16 @@ def addresses(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to a sequence's `rows`, and which of them exist."""
     start, length = (sequence.k_start, sequence.k_len) if OF_KEYS else (sequence.q_start, sequence.q_len)
-    first = view.pointer + (sequence.index * view.strides[0] + start * view.strides[2])
+    inside = rows < length
+    if given(view.pages):
+        entries = view.pages.table.pointer + sequence.index * view.pages.table.strides[0]
+        page = tl.load(entries + rows // view.pages.size * view.pages.table.strides[1], inside, other=0)
+        first = view.pointer + tl.minimum(tl.maximum(page, 0), view.pages.count - 1) * view.strides[0]
+        rows %= view.pages.size
+    else:
+        first = view.pointer + (sequence.index * view.strides[0] + start * view.strides[2])
     pointers = first + heads * view.strides[1] + rows * view.strides[2] + columns * view.strides[3]
-    return pointers, (rows < length) & (columns < view.width)
+    return pointers, inside & (columns < view.width)
 
 
 @triton.jit
@@ -212,5 +244,6 @@ def store(
     values: tl.tensor,
     OF_KEYS: tl.constexpr,
 ) -> None:
-    pointers, inside = addresses(view, sequence, heads, rows, columns, OF_KEYS)
+    results = Sequence(sequence.slot, sequence[1], sequence[2], sequence[3], sequence[4], sequence[5], sequence.slot)
+    pointers, inside = addresses(view, results, heads, rows, columns, OF_KEYS)
     tl.store(pointers, values.to(view.pointer.dtype.element_ty), inside)

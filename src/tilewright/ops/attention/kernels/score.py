@@ -33,15 +33,14 @@ def scores_of(
     products: tl.tensor,
     bias: tl.tensor,
     CONFIG: tl.constexpr,
-    FROM_BIAS: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tuple]:
-    """From `q . k` to scores. Also returns the slopes of the terms that have one, or of those after the bias."""
+    """From `q . k` to scores. Also returns the slopes of the terms that have one."""
     scores, slopes = products, ()
     if given(work.score.terms):
         if not work.score.terms[0].scales:
             scores *= work.score.scale
         for i in tl.static_range(count_of(work.score.terms)):
-            scores, slopes = with_term(work.score.terms[i], block, scores, slopes, bias, CONFIG, FROM_BIAS)
+            scores, slopes = with_term(work.score.terms[i], block, scores, slopes, bias, CONFIG)
     elif not CONFIG.plain:
         scores *= work.score.scale
     return scores, slopes
@@ -55,10 +54,9 @@ def with_term(
     slopes: tl.tuple,
     bias: tl.tensor,
     CONFIG: tl.constexpr,
-    FROM_BIAS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
     if term.staged:
-        return term.value(bias, block, scores, CONFIG), () if FROM_BIAS else slopes
+        return term.value(bias, block, scores, CONFIG), slopes
     elif given(term.slope):
         return term.value(term.state, block, scores, CONFIG), slopes + (term.slope(term.state, block, scores, CONFIG),)
     else:
@@ -92,19 +90,27 @@ def limits_of(work: Work, sequence: Sequence, queries: tl.tensor) -> tuple[tl.te
 
 
 @triton.jit
-def hide(work: Work, block: Block, scores: tl.tensor) -> tl.tensor:
-    """`HIDDEN` for the keys that do not count."""
+def hide(work: Work, block: Block, scores: tl.tensor, KNOWN: tl.constexpr = -1) -> tl.tensor:
+    """`HIDDEN` for the keys that do not count.
+
+    `KNOWN` has the bits of a key that the compiler knows for each register. It then compares with constants.
+    """
     start, end = limits_of(work, block.sequence, block.queries)
-    return hide_outside(work, block, scores, start, end)
+    return hide_outside(work, block, scores, start, end, KNOWN)
 
 
 @triton.jit
-def hide_outside(work: Work, block: Block, scores: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
-    counts = block.keys < end
+def hide_outside(
+    work: Work, block: Block, scores: tl.tensor, start: tl.tensor, end: tl.tensor, KNOWN: tl.constexpr = -1
+) -> tl.tensor:
+    known, rest = block.keys & KNOWN, block.keys & (-1 - KNOWN)
+    counts = known < end - rest
     if work.left is not None or given(work.score.key_start):
-        counts &= block.keys >= start
+        counts &= known >= start - rest
     if given(work.score.mask):
         counts &= element(work.score.mask, block) != 0
+    if given(work.score.mask_mod):
+        counts &= work.score.mask_mod.value(work.score.mask_mod.state, block, scores, None)
     if given(work.score.keep):
         lane = block.sequence.index * work.score.keep.strides[0] + block.heads * work.score.keep.strides[1]
         rows, columns = block.queries // work.score.block, block.keys // work.score.block

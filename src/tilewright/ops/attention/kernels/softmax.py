@@ -25,8 +25,8 @@ class Rows(NamedTuple):
     stats: Pointer  # the shifts, and `count` further on the logarithms
     count: Int
     lse: Pointer  # forward
-    delta: Pointer  # backward: dO . O, less the gradient of the LSE, times 1 - dropout
-    shifted: Pointer  # backward: points to whether any shift is not 0
+    delta: Pointer  # backward: dO . O, less the gradient of the LSE, times 1 - dropout. Then `shift_flag`
+    stamp: Int  # backward
     grad_scale: Pointer  # backward: points to the factor that dO was multiplied by, or None
 
 
@@ -37,7 +37,8 @@ def begin(work: Work, sequence: Sequence, heads: tl.tensor, DTYPE: tl.constexpr)
     row_max = zero + HIDDEN
     if given(work.score.sinks):
         sinks = tl.load(work.score.sinks.pointer + heads * work.score.sinks.strides[0]).to(DTYPE)
-        row_max = tl.where(sequence.index < work.sequences, sinks, row_max)
+        is_first_part = sequence.slot == sequence.index * work.parts
+        row_max = tl.where((sequence.index < work.sequences) & is_first_part, sinks, row_max)
     return row_max, zero + 1
 
 
@@ -96,6 +97,17 @@ def recall(
         tl.load(rows.stats + rows.count + at, inside, other=0.0),
     )
     return shift, log_sum, tl.load(rows.delta + at, inside, other=0.0)
+
+
+@triton.jit
+def shift_flag(rows: Rows) -> tl.tensor:
+    return (rows.delta + rows.count).to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def any_shifted(rows: Rows) -> tl.tensor:
+    """Whether any row's shift is not 0. The flag is never cleared: a stale match only takes the slower branch."""
+    return tl.load(shift_flag(rows)) == rows.stamp
 
 
 @triton.jit

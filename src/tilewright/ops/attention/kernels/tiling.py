@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from tilewright.ops.attention.kernels.scheduler import Config
-from tilewright.ops.attention.problem import Options, Tensors, is_light
+from tilewright.ops.attention.problem import Options, Tensors, hides_blocks, is_light, reads_by_key
 from tilewright.runtime.integers import next_power_of_two
 from tilewright.runtime.launch import OutOfSharedMemory
 from tilewright.runtime.plan import Plan
@@ -43,6 +44,8 @@ class TritonConfig(Config):
     parts: int = 1  # see `products`
     precision: str = "ieee"
     half_sums: bool = False
+    first_leg: int = 3  # see `portable.loops`
+    last_leg: int = 3
 
 
 def launch_largest(
@@ -56,11 +59,16 @@ def launch_largest(
     shapes = (SHAPES if from_shared_memory else SHAPES_IN_REGISTERS)[kernel]
     registers = {} if from_shared_memory or torch.version.hip else {"maxnreg": 255}  # or ptxas may settle for far fewer
     own, walked, warps, stages = next((shape for most, shape in shapes.items() if row_bytes <= most), SMALLEST)
-    if kernel == "forward" and from_shared_memory and (row_bytes, options.tile.itemsize) == (256, 2):
-        walked = 128 if is_light(t, options) else walked
+    if kernel == "forward" and (row_bytes, options.tile.itemsize) == (256, 2) and is_light(t, options):
+        walked, warps = (128, warps) if from_shared_memory else (32, 4)
+    if kernel == "forward" and reads_by_key(options):
+        walked = min(walked, 32)
     if options.block and kernel != "bias":  # visiting only kept blocks beats merging their rows into masked tiles
         own, walked = min(own, options.block), min(walked, options.block)
         warps = min(warps, own // 16 * max(row_bytes // 256, 1))
+    legs: dict[str, Any] = {}
+    if (plan.target.interpreted or not from_shared_memory) and not (in_parts or hides_blocks(t, options)):
+        legs = {"first_leg": int((options.right if kernel == "keys" else options.left) is None), "last_leg": 2}
     while True:
         config = TritonConfig(
             *((walked, own) if kernel == "keys" else (own, walked)),
@@ -71,6 +79,7 @@ def launch_largest(
             parts=3 if in_parts else 1,
             precision="tf32" if options.tf32 else "ieee",
             half_sums=options.accumulator == torch.float16,
+            **legs,
         )
         try:
             return launch(config, {"num_warps": warps, "num_stages": stages} | registers)

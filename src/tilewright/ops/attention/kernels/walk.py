@@ -41,6 +41,10 @@ def band(work: Work, tile: WorkTile, CONFIG: tl.constexpr) -> Walk:
         clear_end = tl.minimum(tl.maximum(lowest + ahead + 1, 0), other_len)
     if CONFIG.by_keys:  # keys past the end would otherwise reach the gradient of the queries
         clear_end = tl.where(tile.block * OWN + OWN > own_len, 0, clear_end)
+    if CONFIG.split:
+        part_start = (sequence.slot - sequence.index * work.parts) * CONFIG.split
+        start, end = tl.maximum(start, part_start), tl.minimum(end, part_start + CONFIG.split)
+        start = tl.where(start < end, start, other_len + OTHER)  # a kernel may take one step even of an empty walk
     first = start // OTHER
     blocks = tl.where(start < end, tl.cdiv(end, OTHER) - first, 0)
     steps = blocks * work.share if CONFIG.shared else blocks
@@ -50,7 +54,7 @@ def band(work: Work, tile: WorkTile, CONFIG: tl.constexpr) -> Walk:
 @triton.jit
 def list_of(work: Work, tile: WorkTile) -> tl.tensor:
     """Points to a tile's list: the number of entries, then the entries."""
-    lane = tile.sequence.index * work.lists.strides[0] + tile.head // work.share * work.lists.strides[1]
+    lane = tile.sequence.slot * work.lists.strides[0] + tile.head // work.share * work.lists.strides[1]
     return work.lists.pointer + lane + tile.block * work.lists.strides[2]
 
 
@@ -76,7 +80,10 @@ def visit(
             other=1 if CONFIG.by_keys else 2 * tl.cdiv(work.k_len, CONFIG.keys) + 1,
         )
         place = entry >> 1
-    if CONFIG.in_order:
+    if CONFIG.in_order:  # a block for every head before the next, so that short tiles keep pace with long ones
+        if CONFIG.shared:
+            nth = (tl.cast(place, tl.uint32) // work.share.to(tl.uint32)).to(tl.int32)
+            head, place = head + place - nth * work.share, nth
         place = walk.blocks - 1 - place
     elif CONFIG.shared:
         member = (tl.cast(place, tl.uint32) // tl.maximum(walk.blocks, 1).to(tl.uint32)).to(tl.int32)
@@ -86,3 +93,14 @@ def visit(
         return head, block, (entry & 1) != 0
     else:
         return head, block, (block < walk.clear_first) | (block >= walk.clear_end)
+
+
+@triton.jit
+def leg(work: Work, walk: Walk, LEG: tl.constexpr, CONFIG: tl.constexpr) -> Walk:
+    """A band in three legs, each for a loop of its own: masked blocks, clear ones, and masked ones again."""
+    end = walk.first + walk.blocks
+    clear_first = tl.minimum(tl.maximum(walk.clear_first, walk.first), end)
+    bounds = walk.first, clear_first, tl.minimum(tl.maximum(walk.clear_end, clear_first), end), end
+    blocks = bounds[LEG + 1] - bounds[LEG]
+    steps = blocks * work.share if CONFIG.shared else blocks
+    return Walk(steps, bounds[LEG], blocks, walk.clear_first, walk.clear_end, walk.entries)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from tilewright.ops.attention.kernels import passes
+from tilewright.ops.attention.kernels.strategy import Rates
 from tilewright.ops.attention.portable.backward_pass import differentiate
 from tilewright.ops.attention.portable.forward_pass import attend
 from tilewright.ops.attention.problem import Options, Tensors
@@ -18,4 +19,6 @@ def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor, T
 
 
 def backward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
-    return passes.backward(differentiate, plan, t, options, half_precision=False)
+    width = int(t.q.shape[3] + t.v.shape[3]) * options.tile.itemsize
+    rates = Rates(64, width / 300, width / 400, start=1.0)
+    return passes.backward(differentiate, plan, t, options, rates, half_precision=False)

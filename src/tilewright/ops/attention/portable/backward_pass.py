@@ -1,25 +1,37 @@
 """The backward pass: one kernel owns queries and sums dQ, another owns keys and sums dK and dV."""
 
+from dataclasses import replace
+
 import triton
 import triton.language as tl
 
+from tilewright.ops.attention.kernels import delta as deltas
 from tilewright.ops.attention.kernels import planning, products, scheduler, score, softmax, tiling, walk
 from tilewright.ops.attention.kernels.passes import Gradients
 from tilewright.ops.attention.kernels.scheduler import Sequence, View, Work
 from tilewright.ops.attention.kernels.softmax import Rows
 from tilewright.ops.attention.kernels.tiling import TritonConfig
+from tilewright.ops.attention.portable import loops
 from tilewright.ops.attention.problem import Options, Tensors
 from tilewright.runtime.plan import Plan
+from tilewright.runtime.triton_compat import given
 
 
 def differentiate(plan: Plan, t: Tensors, options: Options, grads: Gradients, rows: Rows) -> None:
+    deltas.compute(plan, t, options, rows)
+    launch_kernels(plan, t, options, grads, rows, half_precision=False)
+
+
+def launch_kernels(
+    plan: Plan, t: Tensors, options: Options, grads: Gradients, rows: Rows, half_precision: bool
+) -> None:
     assert t.grad is not None
     operands = t.q, t.k, t.v, t.grad
     dq, dk, dv = (None if x is None else planning.view(x) for x in (grads.q, grads.k, grads.v))
 
     def launch(config: TritonConfig, compile_options: dict[str, int]) -> None:
         kernel, outputs, share = (keys_kernel, (dk, dv), grads.share) if config.by_keys else (queries_kernel, (dq,), 1)
-        work, config = planning.work_of(plan, t, options, config, share)
+        work, config = planning.work_of(plan, t, options, replace(config, half_precision=half_precision), share)
         inputs = [products.operand(plan, x, config.parts) for x in operands]
         plan.launch(kernel, work.tiles, work, *inputs, *outputs, rows, config, **compile_options, **planning.COMPILE)
 
@@ -42,22 +54,23 @@ def queries_kernel(
         incoming = products.load(grad, sequence, tile.head, queries, value_channels, False, CONFIG)
         shift, log_sum, delta = softmax.recall(work, rows, sequence, tile.head, queries, CONFIG)
         total = tl.zeros([CONFIG.queries, CONFIG.head_size], shift.dtype)
-        for step in range(tl.maximum(path.steps, 1)):
-            _, key_block, masked = walk.visit(work, tile, path, step, CONFIG)
-            keys = key_block * CONFIG.keys + tl.arange(0, CONFIG.keys)
-            block = score.block_of(work, sequence, tile.head, queries, keys[None, :])
-            others = products.load(k, sequence, key_head, keys[:, None], channels, True, CONFIG)
-            values = products.load(v, sequence, key_head, keys[:, None], value_channels, True, CONFIG)
-            dots = products.pairs(own, others, CONFIG)
-            scores, slopes = score.scores_of(work, block, dots, score.bias_of(work, block), CONFIG)
-            if masked:
-                scores = score.hide(work, block, scores)
-            weights = softmax.probabilities(work, scores - shift, log_sum)
-            weight_grad = products.pairs(incoming, values, CONFIG)
-            score_grad = softmax.score_gradient(
-                work, weights, score.after_dropout(work, block, weights), weight_grad, delta
-            )
-            total = products.add_weighted(total, score.through_terms(score_grad, slopes), others, CONFIG)
+        for LEG in tl.static_range(CONFIG.first_leg, CONFIG.last_leg + 1):
+            leg, steps = loops.part(work, path, LEG, CONFIG)
+            for step in range(steps):
+                _, key_block, masked = walk.visit(work, tile, leg, step, CONFIG)
+                keys = key_block * CONFIG.keys + tl.arange(0, CONFIG.keys)
+                block = score.block_of(work, sequence, tile.head, queries, keys[None, :])
+                others = products.load(k, sequence, key_head, keys[:, None], channels, True, CONFIG)
+                values = products.load(v, sequence, key_head, keys[:, None], value_channels, True, CONFIG)
+                dots = products.pairs(own, others, CONFIG)
+                scores, slopes = score.scores_of(work, block, dots, score.bias_of(work, block), CONFIG)
+                scores = loops.hide(work, block, scores, masked, LEG)
+                weights = softmax.probabilities(work, scores - shift, log_sum)
+                weight_grad = products.pairs(incoming, values, CONFIG)
+                score_grad = softmax.score_gradient(
+                    work, weights, score.after_dropout(work, block, weights), weight_grad, delta
+                )
+                total = products.add_weighted(total, score.through_terms(score_grad, slopes), others, CONFIG)
         result = tl.where(path.steps > 0, total * softmax.gradient_factor(work, rows, work.score.scale), 0.0)
         scheduler.store(dq, sequence, tile.head, queries, channels, result, False)
 
@@ -79,29 +92,32 @@ def keys_kernel(
             tl.zeros([CONFIG.keys, CONFIG.head_size], SUM),
             tl.zeros([CONFIG.keys, CONFIG.value_size], SUM),
         )
-        for step in range(tl.maximum(path.steps, 1)):
-            head, query_block, masked = walk.visit(work, tile, path, step, CONFIG)
-            queries = query_block * CONFIG.queries + tl.arange(0, CONFIG.queries)
-            block = score.block_of(work, sequence, head, queries[None, :], keys)
-            others = products.load(q, sequence, head, queries[:, None], channels, False, CONFIG)
-            incoming = products.load(grad, sequence, head, queries[:, None], value_channels, False, CONFIG)
-            shift, log_sum, delta = recall_at_once(work, rows, sequence, head, queries, CONFIG)
-            dots = products.pairs(own, others, CONFIG)
-            scores, slopes = score.scores_of(work, block, dots, score.bias_of(work, block), CONFIG)
-            if masked:
-                scores = score.hide(work, block, scores)
-            weights = softmax.probabilities(work, scores - shift[None, :], log_sum[None, :])
-            kept = score.after_dropout(work, block, weights)
-            if dv is not None:
-                value_total = products.add_weighted(value_total, kept, incoming, CONFIG)
-            if dk is not None:
-                weight_grad = products.pairs(values, incoming, CONFIG)
-                score_grad = softmax.score_gradient(work, weights, kept, weight_grad, delta[None, :])
-                key_total = products.add_weighted(key_total, score.through_terms(score_grad, slopes), others, CONFIG)
-        if dk is not None:
+        for LEG in tl.static_range(CONFIG.first_leg, CONFIG.last_leg + 1):
+            leg, steps = loops.part(work, path, LEG, CONFIG)
+            for step in range(steps):
+                head, query_block, masked = walk.visit(work, tile, leg, step, CONFIG)
+                queries = query_block * CONFIG.queries + tl.arange(0, CONFIG.queries)
+                block = score.block_of(work, sequence, head, queries[None, :], keys)
+                others = products.load(q, sequence, head, queries[:, None], channels, False, CONFIG)
+                incoming = products.load(grad, sequence, head, queries[:, None], value_channels, False, CONFIG)
+                shift, log_sum, delta = recall_at_once(work, rows, sequence, head, queries, CONFIG)
+                dots = products.pairs(own, others, CONFIG)
+                scores, slopes = score.scores_of(work, block, dots, score.bias_of(work, block), CONFIG)
+                scores = loops.hide(work, block, scores, masked, LEG)
+                weights = softmax.probabilities(work, scores - shift[None, :], log_sum[None, :])
+                kept = score.after_dropout(work, block, weights)
+                if given(dv):
+                    value_total = products.add_weighted(value_total, kept, incoming, CONFIG)
+                if given(dk):
+                    weight_grad = products.pairs(values, incoming, CONFIG)
+                    score_grad = softmax.score_gradient(work, weights, kept, weight_grad, delta[None, :])
+                    key_total = products.add_weighted(
+                        key_total, score.through_terms(score_grad, slopes), others, CONFIG
+                    )
+        if given(dk):
             key_total = tl.where(path.steps > 0, key_total * softmax.gradient_factor(work, rows, work.score.scale), 0.0)
             scheduler.store(dk, sequence, tile.head // work.share, keys, channels, key_total, True)
-        if dv is not None:
+        if given(dv):
             value_total = tl.where(path.steps > 0, value_total * softmax.gradient_factor(work, rows, 1.0), 0.0)
             scheduler.store(dv, sequence, tile.head // work.share, keys, value_channels, value_total, True)
 

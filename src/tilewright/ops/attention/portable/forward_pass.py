@@ -15,15 +15,17 @@ from tilewright.ops.attention.kernels import planning, products, scheduler, scor
 from tilewright.ops.attention.kernels.scheduler import View, Work
 from tilewright.ops.attention.kernels.softmax import Rows
 from tilewright.ops.attention.kernels.tiling import TritonConfig
+from tilewright.ops.attention.portable import loops
 from tilewright.ops.attention.problem import Options, Tensors
 from tilewright.runtime.plan import Plan
 
 
 def attend(plan: Plan, t: Tensors, options: Options, out: Tensor, rows: Rows) -> None:
     def launch(config: TritonConfig, compile_options: dict[str, int]) -> None:
-        config = dataclasses.replace(config, pack_gqa=planning.pack_gqa(t, config.queries))
+        config = dataclasses.replace(config, pack_gqa=planning.pack_gqa(t, options, config.queries))
         work, config = planning.work_of(plan, t, options, config)
-        views = *(products.operand(plan, x, config.parts) for x in t[:3]), planning.view(out)
+        q, k, v = (products.operand(plan, x, config.parts) for x in t[:3])
+        views = q, planning.paged(k, t), planning.paged(v, t), planning.view(out)
         plan.launch(forward_kernel, work.tiles, work, *views, rows, config, **compile_options, **planning.COMPILE)
         plan.config |= {
             "queries": config.queries,
@@ -48,27 +50,27 @@ def forward_kernel(work: Work, q: View, k: View, v: View, out: View, rows: Rows,
         own = products.load(q, sequence, block_heads, queries[:, None], channels, False, CONFIG)
         row_max, row_sum = softmax.begin(work, sequence, heads, SUM)
         totals = (tl.zeros([CONFIG.queries, CONFIG.value_piece], SUM),) * PIECES
-        for step in range(tl.maximum(path.steps, 1)):  # a loop that may be skipped makes ptxas serialize wgmma
-            _, key_block, masked = walk.visit(work, tile, path, step, CONFIG)
-            keys = key_block * CONFIG.keys + tl.arange(0, CONFIG.keys)
-            block = score.block_of(work, sequence, block_heads, queries[:, None], keys[None, :])
-            dots = products.pairs(
-                own, products.load(k, sequence, key_head, keys[:, None], channels, True, CONFIG), CONFIG
-            )
-            values = ()
-            for i in tl.static_range(PIECES):
-                columns = i * CONFIG.value_piece + value_channels
-                values += (products.load(v, sequence, key_head, keys[:, None], columns, True, CONFIG),)
-            scores, _slopes = score.scores_of(work, block, dots, score.bias_of(work, block), CONFIG)
-            hidden = scores
-            if masked:
-                hidden = score.hide(work, block, scores)
-            scores = tl.where(masked, hidden, scores) if PIECES > 1 else hidden
-            weights, row_max, row_sum, shrink = softmax.advance(work, scores, row_max, row_sum)
-            kept, sums = score.after_dropout(work, block, weights), ()
-            for i in tl.static_range(PIECES):
-                sums += (products.add_weighted(totals[i] * shrink[:, None], kept, values[i], CONFIG),)
-            totals = sums
+        for LEG in tl.static_range(CONFIG.first_leg, CONFIG.last_leg + 1):
+            leg, steps = loops.part(work, path, LEG, CONFIG)
+            for step in range(steps):
+                _, key_block, masked = walk.visit(work, tile, leg, step, CONFIG)
+                keys = key_block * CONFIG.keys + tl.arange(0, CONFIG.keys)
+                block = score.block_of(work, sequence, block_heads, queries[:, None], keys[None, :])
+                dots = products.pairs(
+                    own, products.load(k, sequence, key_head, keys[:, None], channels, True, CONFIG), CONFIG
+                )
+                values = ()
+                for i in tl.static_range(PIECES):
+                    columns = i * CONFIG.value_piece + value_channels
+                    values += (products.load(v, sequence, key_head, keys[:, None], columns, True, CONFIG),)
+                scores, _slopes = score.scores_of(work, block, dots, score.bias_of(work, block), CONFIG)
+                hidden = loops.hide(work, block, scores, masked, LEG)
+                scores = tl.where(masked, hidden, scores) if PIECES > 1 and LEG == loops.WHOLE else hidden
+                weights, row_max, row_sum, shrink = softmax.advance(work, scores, row_max, row_sum)
+                kept, sums = score.after_dropout(work, block, weights), ()
+                for i in tl.static_range(PIECES):
+                    sums += (products.add_weighted(totals[i] * shrink[:, None], kept, values[i], CONFIG),)
+                totals = sums
         factor = softmax.conclude(work, rows, sequence, heads, queries, row_max, row_sum, CONFIG)
         for i in tl.static_range(PIECES):
             result = tl.where(path.steps > 0, totals[i] * factor[:, None], 0.0)

@@ -1,9 +1,9 @@
-"""The GEMM main loop on Hopper. It is persistent: program `p` of `P` takes the work tiles `p`, `p + P`, and so on.
+"""The GEMM main loop on Hopper. It is persistent: the producer draws work tiles from the queue.
 
 Warps
     consumers   Two warpgroups (one for a 64-row tile), each with half of the tile's rows in its registers.
                 232 registers a thread, or 224 beside a producer of four warps.
-    producer    One warp that drives TMA, or four if an operand is copied by threads.
+    producer    One warp that drives TMA, or four if an operand is gathered.
 
 Barriers, one pair for each stage
     full        The producer's byte count, and each copying thread's arrival. Consumers wait on it.
@@ -11,9 +11,10 @@ Barriers, one pair for each stage
 
 Shared memory
     16 KB for each consumer to stage its results, and as many stages of A and B as fit: four at 128 x 256.
+    In FP8 a stage also holds their scales, for which the staging may have to be halved.
 
 The producer runs on into the next work tile while the consumers are in their epilogue, and the consumers leave most of
-their stores until they are in it too: see `deferred`.
+their stores until they are in it too: see `deferred`. Under stream-K a work tile may be part of a tile: see `handover`.
 """
 
 from typing import NamedTuple
@@ -28,37 +29,44 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilewright.gluon.sm90 import layouts, pipeline, roles
+from tilewright.gluon.sm90 import layouts, pipeline, queue, roles
 from tilewright.gluon.sm90.pipeline import Pipeline
 from tilewright.gluon.sm90.store import drain_stores
-from tilewright.ops.gemm.hopper import deferred, memory
+from tilewright.ops.gemm.hopper import deferred, handover, memory, scaled_sums
 from tilewright.ops.gemm.hopper.memory import Context
-from tilewright.ops.gemm.hopper.operands import Source
+from tilewright.ops.gemm.hopper.operands import Source, scaled
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Place, finish_now
-from tilewright.ops.gemm.kernels.schedulers import Scheduler
+from tilewright.ops.gemm.kernels.schedulers import Scheduler, stream_k
 from tilewright.runtime.gluon_compat import barrier
-from tilewright.runtime.types import SharedTile
+from tilewright.runtime.triton_compat import given
+from tilewright.runtime.types import Pointer, SharedTile
 
 
 class Buffers(NamedTuple):
     stages: Pipeline
     staging: tuple[SharedTile, ...]  # for each consumer
+    items: Pipeline  # the queue's announcements
+    counter: Pointer
 
 
 @gluon.jit
-def gemm_kernel(a: Source, b: Source, epilogue: Epilogue, work: Scheduler, CONFIG: gl.constexpr) -> None:
+def gemm_kernel(
+    a: Source, b: Source, epilogue: Epilogue, work: Scheduler, counter: gl.tensor, CONFIG: gl.constexpr
+) -> None:
     ROWS: gl.constexpr = CONFIG.rows
     COLUMNS: gl.constexpr = CONFIG.columns
     K: gl.constexpr = CONFIG.block_k
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, CONFIG.dtype.primitive_bitwidth)
     A_SHAPE: gl.constexpr = [CONFIG.stages, K, ROWS] if CONFIG.a_transposed else [CONFIG.stages, ROWS, K]
     B_SHAPE: gl.constexpr = [CONFIG.stages, COLUMNS, K] if CONFIG.b_transposed else [CONFIG.stages, K, COLUMNS]
+    B_SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(min(2 * B_SHAPE[2], 128), CONFIG.dtype.primitive_bitwidth)
+    tiles = (
+        gl.allocate_shared_memory(CONFIG.dtype, A_SHAPE, SWIZZLED),
+        gl.allocate_shared_memory(CONFIG.dtype, B_SHAPE, B_SWIZZLED),
+    )
     stages = Pipeline(
-        (
-            gl.allocate_shared_memory(CONFIG.dtype, A_SHAPE, SWIZZLED),
-            gl.allocate_shared_memory(CONFIG.dtype, B_SHAPE, SWIZZLED),
-        ),
-        pipeline.barriers(CONFIG.stages, 129 if CONFIG.by_threads else 1),
+        tiles + scaled.buffers(CONFIG) if CONFIG.scale_rows else tiles,
+        pipeline.barriers(CONFIG.stages, 1 + 32 * CONFIG.producer_warps if CONFIG.by_threads else 1),
         pipeline.barriers(CONFIG.stages, CONFIG.consumers),
     )
     staging = ()
@@ -66,21 +74,23 @@ def gemm_kernel(a: Source, b: Source, epilogue: Epilogue, work: Scheduler, CONFI
         staging += (
             gl.to_tensor(0) if epilogue.out.tiles is None else pipeline.buffer_for(epilogue.out.tiles, CONFIG.staging),
         )
+    buffers = Buffers(stages, staging, queue.announcements(1, CONFIG.consumers), counter)
     roles.follow_previous_kernel()
     roles.specialize(
         consume,
         produce,
-        (a, b, epilogue, work, Buffers(stages, staging), CONFIG),
+        (a, b, epilogue, work, buffers, CONFIG),
         CONFIG.consumers,
-        4 if CONFIG.by_threads else 1,
-        56 if CONFIG.by_threads else 40,
+        CONFIG.producer_warps,
+        56 if CONFIG.producer_warps > 1 else 40,
     )
 
 
 @gluon.jit
 def produce(a: Source, b: Source, epilogue: Epilogue, work: Scheduler, buffers: Buffers, CONFIG: gl.constexpr) -> None:
-    stages, step = buffers.stages, 0
-    for item in range(gl.program_id(0), work.item_count(work, CONFIG), gl.num_programs(0)):
+    stages, step, nth, count = buffers.stages, 0, 0, work.item_count(work, CONFIG)
+    item = announced(buffers, nth, draw(work, buffers, nth, count), count)
+    while item < count:
         tile = work.tile_at(work, item, CONFIG)
         a_ahead, b_ahead = a.look_ahead(a.state, tile, tile.k, CONFIG), b.look_ahead(b.state, tile, tile.k, CONFIG)
         for i in range(tile.steps):
@@ -106,6 +116,25 @@ def produce(a: Source, b: Source, epilogue: Epilogue, work: Scheduler, buffers: 
                 slot = pipeline.reserve(stages, step)
                 memory.prefetch(epilogue.prefetched.tiles, tile, tile.column + 64 * i, stages, slot, CONFIG)
                 step += 1
+        nth += 1
+        if given(work.stream) and stream_k.share_goes_on(work, item, CONFIG):
+            item += 1
+        else:
+            item = draw(work, buffers, nth, count)
+        item = announced(buffers, nth, item, count)
+
+
+@gluon.jit
+def draw(work: Scheduler, buffers: Buffers, nth: gl.tensor, count: gl.tensor) -> gl.tensor:
+    EACH: gl.constexpr = stream_k.ITEMS if given(work.stream) else 1
+    return EACH * queue.draw(buffers.counter, nth, count // EACH)
+
+
+@gluon.jit
+def announced(buffers: Buffers, nth: gl.tensor, item: gl.tensor, count: gl.tensor) -> gl.tensor:
+    """The consumers hear of -1 when there are no more."""
+    queue.announce(buffers.items, nth, (gl.where(item < count, item, -1),))
+    return item
 
 
 @gluon.jit
@@ -115,26 +144,39 @@ def consume(
     ROWS: gl.constexpr = CONFIG.rows // CONFIG.consumers
     stages, step, consumer, row, column = buffers.stages, 0, WHO, WHO * ROWS, 0
     held = deferred.nothing(epilogue, CONFIG) if CONFIG.held > 0 else 0
-    for item in range(gl.program_id(0), work.item_count(work, CONFIG), gl.num_programs(0)):
+    nth, item = 0, queue.listen(buffers.items, 0)[0]
+    while item >= 0:
         tile = work.tile_at(work, item, CONFIG)
         context = Context(buffers.staging[WHO], stages, step + tile.steps, consumer)
         if WHO == 0 or epilogue.whole_tiles or tile.row + row < tile.row_end:
-            total = accumulate(step, tile.steps, epilogue, held, context, WHO * ROWS, CONFIG)
-            chunks = layouts.column_chunks(total, CONFIG.chunk)
-            rows, columns = row + layouts.row_indices(ROWS, CONFIG.chunk), layouts.column_indices(CONFIG.chunk)
-            within = Place(tile, row, column, rows, columns, work.n)
-            drain_stores()
-            if CONFIG.held > 0:
-                late = epilogue.finish(epilogue, chunks, item, within, context, CONFIG)
-                held = deferred.hold(epilogue, late, within, context, CONFIG)
+            entry = item // stream_k.ITEMS * CONFIG.consumers + WHO
+            if CONFIG.scale_rows:
+                chunks = scaled_sums.accumulate(step, tile.steps, stages, WHO, CONFIG)
             else:
-                finish_now(epilogue, chunks, item, within, context, CONFIG)
+                total = layouts.zeros(ROWS, CONFIG.columns)
+                if given(work.stream):
+                    total = handover.take(work.state, entry - CONFIG.consumers, total, tile.k > 0)
+                total = accumulate(total, step, tile.steps, epilogue, held, context, WHO * ROWS, CONFIG)
+                chunks = layouts.column_chunks(total, CONFIG.chunk)
+            if given(work.stream) and tile.k_end < work.k:
+                handover.leave(work.state, entry, total)
+                held = deferred.nothing(epilogue, CONFIG) if CONFIG.held > 0 else 0
+            else:
+                rows, columns = row + layouts.row_indices(ROWS, CONFIG.chunk), layouts.column_indices(CONFIG.chunk)
+                within = Place(tile, row, column, rows, columns, work.n)
+                drain_stores()
+                if CONFIG.held > 0:
+                    late = epilogue.finish(epilogue, chunks, item, within, context, CONFIG)
+                    held = deferred.hold(epilogue, late, within, context, CONFIG)
+                else:
+                    finish_now(epilogue, chunks, item, within, context, CONFIG)
         else:  # no rows here, so the other consumer has the tensor cores to itself
             for i in range(tile.steps + CONFIG.epilogue_steps):
                 pipeline.wait(stages, step + i)
                 barrier()
                 pipeline.release(stages, step + i)
-        step += tile.steps + CONFIG.epilogue_steps
+        step, nth = step + tile.steps + CONFIG.epilogue_steps, nth + 1
+        item = queue.listen(buffers.items, nth)[0]
     if CONFIG.held > 0:
         deferred.store_due(epilogue, held, 0, 1, Context(buffers.staging[WHO], stages, step, consumer), CONFIG)
     drain_stores()
@@ -142,6 +184,7 @@ def consume(
 
 @gluon.jit
 def accumulate(
+    start: gl.tensor,
     first: gl.tensor,
     steps: gl.tensor,
     epilogue: Epilogue,
@@ -150,11 +193,11 @@ def accumulate(
     ROW: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tensor:
-    """One work tile's sums. The last one's late chunks are stored meanwhile."""
+    """Adds one work tile's products to `start`. The last one's late chunks are stored meanwhile."""
     ROWS: gl.constexpr = CONFIG.rows // CONFIG.consumers
     if CONFIG.held > 0 and steps == 0:
         deferred.store_due(epilogue, held, 0, 1, context, CONFIG)
-    stages, total = context.stages, warpgroup_mma_init(layouts.zeros(ROWS, CONFIG.columns))
+    stages, total = context.stages, warpgroup_mma_init(start)
     for step in range(first, first + steps):
         a, b = pipeline.acquire(stages, step)
         left = a.slice(ROW, ROWS, dim=1).permute((1, 0)) if CONFIG.a_transposed else a.slice(ROW, ROWS)

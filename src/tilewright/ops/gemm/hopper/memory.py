@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from tilewright.gluon.sm90 import descriptors, layouts, pipeline
 from tilewright.gluon.sm90.pipeline import Pipeline
-from tilewright.gluon.sm90.store import store_staged
+from tilewright.gluon.sm90.store import as_staging, store_staged
 from tilewright.ops.gemm.kernels.epilogues import Memory, Output, Place, Prefetched
 from tilewright.ops.gemm.kernels.schedulers import WorkTile
 from tilewright.runtime.gluon_compat import as_blocks, tma_load
@@ -28,16 +28,20 @@ class Context(NamedTuple):
 
 @dataclass(frozen=True)
 class ThroughTma(Memory):
-    box: tuple[int, int] | None  # of a staging buffer, if there are any
+    box: tuple[int, int] | None  # the rows of a staging buffer and the bytes of each, if there are any
+    chunk: int  # the columns that an epilogue stores at a time. Of FP8 it stores two chunks as one
     ragged_rows: bool
 
     def output(self, tensor: Tensor) -> Output:
         direct = super().output(tensor)
         if self.box is None or not descriptors.storable(tensor):
             return direct
+        box = self.box[0], self.box[1] // tensor.element_size()
+        if box[1] < self.chunk:
+            return direct
         if self.ragged_rows:
-            return direct._replace(store=store, tiles=descriptors.describe_bounded(tensor[0, 0], self.box))
-        return direct._replace(store=store, tiles=descriptors.describe(tensor, self.box))
+            return direct._replace(store=store, tiles=descriptors.describe_bounded(tensor[0, 0], box))
+        return direct._replace(store=store, tiles=descriptors.describe(tensor, box))
 
     def adder(self, tensor: Tensor) -> Output | None:
         """A narrower sum would be rounded twice."""
@@ -58,7 +62,10 @@ def store(
         coordinates = descriptors.bounded((), place.row, place.tile.row_end, place.column)
     else:
         coordinates = place.tile.outer, place.tile.inner, place.row, place.column
-    store_staged(output.tiles, coordinates, values, context.staging, NTH, output.adds)
+    staging = context.staging
+    if staging.dtype != output.tiles.dtype:
+        staging = as_staging(staging, output.tiles)
+    store_staged(output.tiles, coordinates, values, staging, NTH, output.adds)
 
 
 @gluon.jit

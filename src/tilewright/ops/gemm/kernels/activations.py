@@ -17,7 +17,7 @@ class Activation:
 
     @staticmethod
     def named(name: str, result: torch.dtype) -> "Activation":
-        return Activation(GATES.get(name, name), 1 + (name in GATES), result.itemsize == 2)
+        return Activation(GATES.get(name, name), 1 + (name in GATES), result.itemsize <= 2)
 
 
 @triton.jit

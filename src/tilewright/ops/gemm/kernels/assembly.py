@@ -5,34 +5,38 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.ops.gemm.kernels.choice import Split, Tiling
+from tilewright.ops.gemm.kernels.choice import Split, Stream, Tiling
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, partial_sums
 from tilewright.ops.gemm.kernels.product import Config, Product
-from tilewright.ops.gemm.kernels.schedulers import Scheduler, split_k
+from tilewright.ops.gemm.kernels.schedulers import Scheduler, split_k, stream_k
 from tilewright.runtime.plan import Plan
 
 
 def common_config(product: Product, tiling: Tiling, block_k: int, stages: int) -> dict[str, Any]:
     """The fields of `Config`, to which a backend adds its own."""
-    transposed = [letter == "t" for letter in product.layout]
+    a_transposed, b_transposed = (letter == "t" for letter in product.layout)
     sides = tiling.rows, tiling.columns, tiling.columns // product.finish.halves, block_k
-    return vars(
-        Config(*sides, stages, transposed[0], transposed[1], product.schedule.ragged, product.schedule.paired_steps)
-    )
+    walk = product.schedule.ragged, product.schedule.paired_steps
+    scale_rows = 0 if product.b.scales is None else product.b.scale_rows
+    return vars(Config(*sides, stages, a_transposed, b_transposed, *walk, scale_rows))
 
 
 def launch(
     plan: Plan,
     product: Product,
     tiling: Tiling,
-    split: Split | None,
+    split: Split | Stream | None,
     config: Config,
     memory_for: Callable[[Tensor], Memory],
     main_loop: Callable[[Scheduler, Epilogue], None],
 ) -> Epilogue:
     """`memory_for` takes the tensor that the main loop's epilogue will have as its `out`."""
     work = product.schedule.scheduler(plan, product, tiling, config)
-    work = split_k.divided(work, split) if split else work
+    if isinstance(split, Stream):
+        work, split = stream_k.divided(work, split), None
+        plan.config["stream_k"] = True
+    elif split:
+        work = split_k.divided(work, split)
     if work.items >= 2**30:
         raise ValueError(f"this product has {work.items} tiles, and the limit is 2^30")
     plan.config |= {"tile": (config.rows, config.columns, config.block_k), "stages": config.stages}

@@ -1,6 +1,6 @@
 """Chooses a product's tile shape and its split of K, from each shape's measured speed and the waves of tiles.
 
-Every tiling sums over K in the same order, so only a split can change a result's bits.
+Every tiling sums over K in the same order, and so does stream-K. So only a split can change a result's bits.
 """
 
 import dataclasses
@@ -18,10 +18,12 @@ from tilewright.runtime.target import Target
 from tilewright.runtime.types import Int
 
 BANDS = (1, 4, 8, 16, 22, 32)
-PREFERENCE = 1.03  # for each earlier, larger shape: its lighter traffic pays more on long runs than tuning can see
+PREFERENCE = 1.07  # for each earlier, larger shape: its lighter traffic pays more on real products than tuning can see
 LEAST_STEPS = 4  # in a part, when the split is ours to choose
 PART_BYTES_PER_MICROSECOND = 2.5e6
 REDUCTION_MICROSECONDS = 3.0
+HANDOVER_MICROSECONDS = 10.0
+MOST_STREAMED_STEPS = 2**23  # of all tiles, so that the shares' bounds take 32 bits
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,13 @@ class Split(NamedTuple):
         return (self.parts - 1) * tiles + self.whole + (tiles - self.whole) * self.pieces
 
 
+class Stream(NamedTuple):
+    """See `schedulers.stream_k`."""
+
+    shares: Int  # one for each program
+    spare: Int  # the tiles of the last wave
+
+
 def table_key(backend: str, product: Product) -> str:
     return f"gemm/{backend}/{8 * product.a.matrix.element_size()}-bit/{product.layout}"
 
@@ -69,41 +78,60 @@ def tilings_for(target: Target, backend: str, product: Product, built_in: Sequen
     return [found.get((c.rows, c.columns)) or dataclasses.replace(c, tflops=c.tflops * unmeasured) for c in built_in]
 
 
-def choose(target: Target, product: Product, tilings: Sequence[Tiling], block_k: int) -> tuple[Tiling, Split | None]:
+def choose(
+    target: Target, product: Product, tilings: Sequence[Tiling], block_k: int, streams: bool = False
+) -> tuple[Tiling, Split | Stream | None]:
+    """`streams` says whether the main loop can run this product with stream-K."""
     counts = tuple(product.schedule.tile_count(product, tiling) for tiling in tilings)
-    shapes = tuple((int(tiling.rows * tiling.columns) * block_k, tiling.tflops) for tiling in tilings)
-    steps = product.schedule.steps(product, block_k)
-    index, *split = computed(fastest, _Options(target.sms, block_k, shapes), counts, steps, product.schedule.split_k)
-    return tilings[index], Split(*split) if split[0] else None
+    shapes = tuple((int(tiling.rows * tiling.columns), tiling.tflops) for tiling in tilings)
+    options, steps = _Options(target.sms, block_k, shapes, streams), product.schedule.steps(product, block_k)
+    index, spare, *split = computed(fastest, options, counts, steps, product.schedule.split_k)
+    return tilings[index], Split(*split) if split[0] else Stream(target.sms, spare) if spare else None
 
 
 class _Options(NamedTuple):
     sms: int
     block_k: int
-    shapes: tuple[tuple[int, float], ...]  # each tiling's multiplications in a step, and its TFLOP/s
+    shapes: tuple[tuple[int, float], ...]  # each tiling's elements, and its TFLOP/s
+    streams: bool
 
 
 @functools.lru_cache(maxsize=4096)
 def fastest(options: _Options, counts: tuple[int, ...], steps: int, split_k: int) -> tuple[int, ...]:
-    """The tiling's index and then the fields of its `Split`, or zeros. It runs for each new count of tiles or steps."""
+    """The tiling's index, its `Stream`'s spare tiles and the fields of its `Split`, with zeros for what it lacks.
+
+    It runs for each new count of tiles or steps.
+    """
     sms = options.sms
-    best: tuple[float, int, Split | None] = math.inf, 0, None
-    for index, ((volume, tflops), tiles) in enumerate(zip(options.shapes, counts, strict=True)):
-        step = 2 * volume * sms / (tflops * 1e6) * (PREFERENCE**index if tiles > sms else 1)
+    best: tuple[float, int, Split | Stream | None] = math.inf, 0, None
+    for index, ((area, tflops), tiles) in enumerate(zip(options.shapes, counts, strict=True)):
+        step = 2 * area * options.block_k * sms / (tflops * 1e6) * PREFERENCE**index
         if tiles * steps * step / sms > best[0]:  # no split can beat perfect balance
             continue
-        for split in splits(split_k, steps, tiles, sms):
-            microseconds = cdiv(tiles, sms) * (steps + 1) * step
-            if split is not None:
-                items = split.items(tiles)
-                longest = cdiv(items, sms) * (split.steps + 1)
-                if split.whole < tiles:
-                    longest = split.steps + 1 if split.parts > 1 else longest - split.steps + split.piece_steps
-                moved = 2 * 4 * volume // options.block_k * items
-                microseconds = longest * step + moved / PART_BYTES_PER_MICROSECOND + REDUCTION_MICROSECONDS
-            if microseconds < best[0]:
-                best = microseconds, index, split
-    return best[1], *(best[2] or (0,) * len(Split._fields))
+        ways: list[Split | Stream | None] = [*splits(split_k, steps, tiles, sms)]
+        if options.streams and split_k <= 1 and tiles > sms and tiles % sms and 0 < tiles * steps < MOST_STREAMED_STEPS:
+            ways.append(Stream(sms, tiles % sms))
+        for way in ways:
+            if (time := microseconds(way, tiles, steps, step, area, sms)) < best[0]:
+                best = time, index, way
+    _, index, way = best
+    return index, way.spare if isinstance(way, Stream) else 0, *(way if isinstance(way, Split) else (0,) * 5)
+
+
+def microseconds(way: Split | Stream | None, tiles: int, steps: int, step: float, area: int, sms: int) -> float:
+    """Each work tile costs about a `step` more than its own.
+
+    Under stream-K the programs drift apart along K and share less in L2, which costs about the spare tiles over again.
+    """
+    if way is None:
+        return cdiv(tiles, sms) * (steps + 1) * step
+    if isinstance(way, Stream):
+        return ((tiles + way.spare) * steps / sms + cdiv(tiles, sms)) * step + HANDOVER_MICROSECONDS
+    items = way.items(tiles)
+    longest = cdiv(items, sms) * (way.steps + 1)
+    if way.whole < tiles:
+        longest = way.steps + 1 if way.parts > 1 else longest - way.steps + way.piece_steps
+    return longest * step + 2 * 4 * area * items / PART_BYTES_PER_MICROSECOND + REDUCTION_MICROSECONDS
 
 
 def splits(split_k: int, steps: int, tiles: int, programs: int) -> Iterator[Split | None]:

@@ -1,44 +1,42 @@
 """A GEMM backend: turns each operation into `Product`s for a main loop."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from tilewright.core import extras
-from tilewright.ops.gemm.kernels import rowwise
-from tilewright.ops.gemm.kernels.choice import Tiling
+from tilewright.ops.gemm.kernels import fp8, rowwise
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Finish
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
+from tilewright.ops.gemm.kernels.main_loop import MainLoop
 from tilewright.ops.gemm.kernels.product import Operand, Product
+from tilewright.ops.gemm.kernels.quantize import Quantizer
 from tilewright.ops.gemm.kernels.schedulers.dense import Dense
 from tilewright.ops.gemm.kernels.schedulers.ragged_k import RaggedK
 from tilewright.ops.gemm.kernels.schedulers.ragged_rows import RaggedRows
 from tilewright.ops.gemm.problem import (
-    GATES,
     Activated,
+    Factors,
     Grouped,
     Options,
+    ScaledLinear,
     Tensors,
+    Unquantized,
     column_major,
+    gradients,
+    halves_of,
     product_shape,
     right_factor,
+    scaled,
     width_after,
 )
 from tilewright.runtime.arguments import as_4d, without_broadcast
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.stand_in import can_flatten
-
-
-class MainLoop(Protocol):
-    """A backend's `launch` module."""
-
-    def why_not(self, dtype: torch.dtype, block: int = 0) -> str | None: ...
-    def built_in(self, dtype: torch.dtype) -> Sequence[Tiling]: ...
-    def multiply(self, plan: Plan, product: Product, only: Tiling | None = None) -> Epilogue: ...
 
 
 @dataclass(frozen=True)
@@ -74,6 +72,9 @@ class Gemm:
             )
         return out, pre
 
+    def matmul_backward(self, plan: Plan, t: Factors, options: Options) -> tuple[Tensor, ...]:
+        return tuple(gradients(functools.partial(self.matmul, plan), t, options))
+
     def grouped_linear(self, plan: Plan, t: Grouped, options: Options) -> tuple[Tensor, Tensor | None]:
         assert t.weight is not None
         out, pre = _results(plan, None, (t.x.shape[0], t.weight.shape[1]), options)
@@ -96,12 +97,36 @@ class Gemm:
         return out
 
     def activation_backward(self, plan: Plan, t: Activated, options: Options) -> Tensor:
-        out, halves = plan.empty(t.pre.shape, options.dtype), 1 + (options.activation in GATES)
+        out, halves = plan.empty(t.pre.shape, options.dtype), halves_of(options.activation)
         rowwise.activate(plan, t.pre.chunk(halves, 1), out.chunk(halves, 1), options.activation, t.grad)
         return out
 
     def group_sum(self, plan: Plan, t: Grouped, options: Options) -> Tensor:
         return rowwise.group_sum(plan, t.x, t.offsets, options.out_dtype)
+
+    def quantize(self, plan: Plan, t: Unquantized, options: Options) -> tuple[Tensor | None, ...]:
+        by_row, by_column = Quantizer(plan, t.x.shape[0], t.offsets)([t.x], True, options.wanted[1])
+        return *(by_row or ()), *(by_column or (None, None))
+
+    def fp8_linear(self, plan: Plan, t: ScaledLinear, options: Options) -> tuple[Tensor, Tensor | None]:
+        x = scaled(t.values, t.scales)
+        products = fp8.Products(self.loop, Quantizer(plan, x.values.shape[0], t.offsets))
+        out, pre = _results(plan, None, (x.values.shape[0], t.weight.shape[-2]), options)
+        finish = expert_finish(t.bias if t.bias is None or t.bias.ndim == 2 else t.bias[None], pre, options.activation)
+        finish.steps.update({name: as_4d(extra) for name, extra in extras.named(t, options).items()})
+        return products.forward(x, t.weight.chunk(finish.halves, -2), out, finish), pre
+
+    def fp8_linear_backward(self, plan: Plan, t: ScaledLinear, options: Options) -> tuple[Tensor, ...]:
+        assert t.grad is not None
+        products, found = fp8.Products(self.loop, Quantizer(plan, t.grad.shape[0], t.offsets)), []
+        halves = halves_of(options.activation)
+        grad = products.quantize(t.grad.chunk(halves, 1), options.wanted[0], options.wanted[1])
+        if options.wanted[0]:
+            out = plan.empty((t.grad.shape[0], t.weight.shape[-1]), options.out_dtype)
+            found.append(products.input_grad(grad.by_row, t.weight.chunk(halves, -2), out))
+        if options.wanted[1]:
+            found.append(products.weight_grad(grad.by_column, scaled(t.kept_values, t.kept_scales), t.weight))
+        return tuple(found)
 
 
 @dataclass(frozen=True)

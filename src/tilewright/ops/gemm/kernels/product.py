@@ -22,6 +22,8 @@ class Operand(NamedTuple):
     matrix: Tensor
     gather: Tensor | None = None  # index `i` of the schedule's ragged axis stands for `gather[i]`
     second: Tensor | None = None
+    scales: Tensor | None = None  # of an FP8 matrix, laid out as `Scaled` says. Then `a` is row-major, and `b` is not
+    scale_rows: int = 1  # that have the same scale, counted from the start of each half
 
 
 @dataclass(frozen=True)
@@ -68,3 +70,4 @@ class Config:
     b_transposed: bool
     ragged: str  # the schedule's
     paired_steps: bool
+    scale_rows: int  # of an FP8 `b`, or 0

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright.ops.gemm.kernels import scales
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Place, finish_now
+from tilewright.ops.gemm.kernels.scales import Scales
 from tilewright.ops.gemm.kernels.schedulers import Scheduler, WorkTile
 from tilewright.runtime.triton_compat import given
 from tilewright.runtime.types import Int, Pointer
@@ -15,6 +17,7 @@ class Source(NamedTuple):
     pointer: Pointer
     strides: tuple[Int, ...]
     gather: Pointer
+    scales: Scales | None = None
 
 
 class Second(NamedTuple):
@@ -42,6 +45,30 @@ def addresses(
 
 
 @triton.jit
+def scales_at(source: Source, tile: WorkTile, step: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    pointers, inside = scales.addresses(source.scales, tile.head, tile.k // scales.BLOCK + step, rows)
+    return tl.load(pointers, inside & (step < tile.steps), other=0.0)
+
+
+@triton.jit
+def add_step(
+    total: tl.tensor,
+    tiles: tl.tuple,
+    sources: tl.tuple,
+    tile: WorkTile,
+    step: tl.tensor,
+    column: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> tl.tensor:
+    if CONFIG.scale_rows:
+        row_scales = scales_at(sources[0], tile, step, tile.row + tl.arange(0, CONFIG.rows)[:, None])
+        column_scales = scales_at(sources[1], tile, step, column + tl.arange(0, CONFIG.width)[None, :])
+        return total + tl.dot(tiles[0], tiles[1]) * column_scales * row_scales
+    else:
+        return tl.dot(tiles[0], tiles[1], total, CONFIG.precision, out_dtype=total.dtype)
+
+
+@triton.jit
 def gemm_kernel(
     a: Source, b: Source, pair: Second | None, epilogue: Epilogue, work: Scheduler, CONFIG: tl.constexpr
 ) -> None:
@@ -63,12 +90,15 @@ def gemm_kernel(
                 ks -= tl.where(later, work.k // 2, 0)
                 other = addresses(pair.source, tile, work.b_at(work, tile, ks[:, None], CONFIG), columns, 1, CONFIG)
                 right, b_inside = tl.where(later, other, right), b_inside & (ks[:, None] < pair.rows)
-            first = tl.dot(left, tl.load(right, b_inside, other=0.0), first, CONFIG.precision, out_dtype=SUM)
+            first = add_step(
+                first, (left, tl.load(right, b_inside, other=0.0)), (a, b), tile, step, tile.column, CONFIG
+            )
             if CONFIG.width < CONFIG.columns:
                 if given(pair):
                     right = addresses(pair.source, tile, work.b_at(work, tile, ks[:, None], CONFIG), columns, 1, CONFIG)
                 else:
                     right += work.n * b.strides[3]
-                second = tl.dot(left, tl.load(right, b_inside, other=0.0), second, CONFIG.precision, out_dtype=SUM)
+                tiles = left, tl.load(right, b_inside, other=0.0)
+                second = add_step(second, tiles, (a, b), tile, step, tile.column + work.n, CONFIG)
         zero, chunks = 0, (first, second) if CONFIG.width < CONFIG.columns else (first,)
         finish_now(epilogue, chunks, item, Place(tile, zero, zero, rows, columns, work.n), None, CONFIG)

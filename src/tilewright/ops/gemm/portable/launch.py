@@ -9,18 +9,22 @@ from tilewright.ops.gemm.kernels import assembly, choice
 from tilewright.ops.gemm.kernels.choice import Tiling
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory
 from tilewright.ops.gemm.kernels.product import Config, Product
+from tilewright.ops.gemm.kernels.scales import scales_of
 from tilewright.ops.gemm.kernels.schedulers import Scheduler
 from tilewright.ops.gemm.portable.kernel import Second, Source, gemm_kernel
+from tilewright.ops.gemm.problem import BLOCK
 from tilewright.runtime.arguments import Size, strided
 from tilewright.runtime.plan import Plan
+from tilewright.runtime.target import Target
 
 TILINGS = {  # by the operands' size in bytes
+    1: (Tiling(128, 128, 700, 8), Tiling(64, 256, 600, 8)),  # the second is for a gate
     2: (Tiling(128, 128, 520, 8), Tiling(64, 128, 400, 8), Tiling(64, 64, 280, 8)),
     4: (Tiling(128, 64, 40, 8), Tiling(64, 64, 35, 8)),
     8: (Tiling(64, 64, 25, 8),),
 }
 BLOCK_WIDTHS = {2: (256, 128, 64), 4: (128, 64), 8: (64, 32)}  # the first only for blocks up to 32
-BLOCK_K = {2: 64, 4: 32, 8: 16}
+BLOCK_K = {1: BLOCK, 2: 64, 4: 32, 8: 16}
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ def why_not(dtype: torch.dtype, block: int = 0) -> str | None:
     return None
 
 
-def built_in(dtype: torch.dtype) -> Sequence[Tiling]:
+def built_in(target: Target, dtype: torch.dtype) -> Sequence[Tiling]:
     return TILINGS[dtype.itemsize]
 
 
@@ -47,17 +51,21 @@ def multiply(plan: Plan, product: Product, only: Tiling | None = None) -> Epilog
     else:
         tuned = [only] if only else choice.tilings_for(plan.target, "portable", product, TILINGS[size])
         tilings = [tiling for tiling in tuned if not heavy or tiling.rows == 64]
+        tilings = [x for x in tilings if size > 1 or x.columns == BLOCK * product.finish.halves]
     tiling, split = choice.choose(plan.target, product, tilings, block_k)
     stages = min(most_stages, plan.target.shared_memory // 5 * 4 // ((tiling.rows + tiling.columns) * block_k * size))
     precision = "tf32" if product.tf32 else "ieee"
     if size == 4 and not product.tf32 and not plan.target.interpreted:
         precision = "bf16x6"  # as accurate as float32 arithmetic, on the tensor cores
     config = TritonConfig(**assembly.common_config(product, tiling, block_k, stages), precision=precision)
-    a, b = (Source(*strided(x.matrix), x.gather) for x in (product.a, product.b))
+    a, b = (
+        Source(*strided(x.matrix), x.gather, None if x.scales is None else scales_of(x.scales))
+        for x in (product.a, product.b)
+    )
     second = product.b.second
     pair = None if second is None else Second(Source(*strided(second), None), Size(second.shape[2]))
     area = tiling.rows * tiling.columns
-    warps = 8 if heavy or area * size >= 32768 else 4 if area > 1024 else 2
+    warps = 8 if heavy or area * max(size, 2) >= 32768 else 4 if area > 1024 else 2
 
     def main_loop(work: Scheduler, epilogue: Epilogue) -> None:
         plan.launch(gemm_kernel, work.items, a, b, pair, epilogue, work, config, num_warps=warps, num_stages=stages)

@@ -19,7 +19,7 @@ TILE, WARPS = 4096, 4
 def run(plan: Plan, logits: Tensor, out: Tensor, finish: Finish) -> Epilogue:
     """`logits` is `[B, S, V]`, and `out` is `[B * S, V]`."""
     (m, n), width = out.shape, min(max(next_power_of_two(out.shape[1]), 64), TILE)
-    config = Config(TILE // width, width, width, 0, 0, False, False, "", False)
+    config = Config(TILE // width, width, width, 0, 0, False, False, "", False, 0)
     epilogue = finish.epilogue(plan, Product(Operand(out), Operand(out), as_4d(out), Dense(), finish), config, Memory())
     programs = cdiv(m, config.rows) * cdiv(n, width)
     plan.launch(tiles_kernel, programs, strided(logits), logits.shape[1], epilogue, m, Size(n), config, num_warps=WARPS)

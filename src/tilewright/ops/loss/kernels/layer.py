@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
-from tilewright.ops.gemm.kernels.entries import MainLoop, Multiplier, cast
+from tilewright.ops.gemm.kernels.entries import Multiplier, cast
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Finish
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
+from tilewright.ops.gemm.kernels.main_loop import MainLoop
 from tilewright.ops.loss.kernels import given_logits, rows
 from tilewright.ops.loss.kernels.gradient import Differentiate, Incoming
 from tilewright.ops.loss.kernels.logits import Head, head_of

@@ -11,15 +11,17 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tilewright.ops.gemm.kernels import rowwise
-from tilewright.ops.gemm.kernels.entries import MainLoop, expert_finish, expert_weights
+from tilewright.ops.gemm.kernels.entries import expert_finish, expert_weights
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Finish
 from tilewright.ops.gemm.kernels.epilogues.activation_backward import ActivationBackward
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
+from tilewright.ops.gemm.kernels.main_loop import MainLoop
 from tilewright.ops.gemm.kernels.product import Operand, Product
 from tilewright.ops.gemm.kernels.schedulers.ragged_k import RaggedK
 from tilewright.ops.gemm.kernels.schedulers.ragged_rows import RaggedRows
-from tilewright.ops.gemm.problem import GATES, column_major
+from tilewright.ops.gemm.problem import FP8, GATES, column_major
 from tilewright.ops.moe.kernels import combine as combining
+from tilewright.ops.moe.kernels import fp8
 from tilewright.ops.moe.kernels import gate as gating
 from tilewright.ops.moe.problem import Combined, Gate, Gated, Options, Tensors
 from tilewright.runtime.arguments import as_4d
@@ -31,9 +33,11 @@ class Layer:
     loop: MainLoop
 
     def why_not(self, tensors: tuple[Tensor, ...], options: object) -> str | None:
-        return self.loop.why_not(tensors[0].dtype)
+        return self.loop.why_not(FP8 if isinstance(options, Options) and options.fp8 else tensors[0].dtype)
 
     def forward(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+        if options.fp8:
+            return fp8.forward(self.loop, plan, t, options)
         products = _Products(self.loop, plan, t, options.tf32)
         pre = plan.empty([t.tokens.shape[0], t.up.shape[1]], t.x.dtype) if options.keep_pre else None
         finish = expert_finish(t.up_bias, pre, options.activation)
@@ -43,6 +47,8 @@ class Layer:
 
     def backward(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
         assert t.pre is not None and t.grad is not None
+        if options.fp8:
+            return fp8.backward(self.loop, plan, t, options)
         want_x, want_weights, want_up, want_down, want_up_bias, want_down_bias = options.wanted
         grads: list[Tensor | None] = [None] * 6
         products, slots = _Products(self.loop, plan, t, options.tf32), combining.slots_of(t.rows, t.weights, t.offsets)

@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
-from tilewright.ops.gemm.kernels.entries import MainLoop
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
+from tilewright.ops.gemm.kernels.main_loop import MainLoop
 from tilewright.ops.gemm.kernels.product import Operand, Product
 from tilewright.ops.gemm.kernels.schedulers.dense import Dense
 from tilewright.ops.gemm.kernels.schedulers.sparse_operand import SparseOperand

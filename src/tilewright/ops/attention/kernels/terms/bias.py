@@ -1,4 +1,4 @@
-"""`score + bias`. `bias_gradient` has its gradient."""
+"""`score + bias`. `broadcast_gradient` has its gradient."""
 
 import triton
 import triton.language as tl

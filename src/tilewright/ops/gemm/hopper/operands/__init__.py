@@ -13,4 +13,4 @@ class Source(NamedTuple):
     look_ahead: Function  # takes `(state, tile, k, CONFIG)`, and loads what `fetch` will need for the step at `k`
     fetch: Function  # takes `(state, ahead, tile, place, work, stages, slot, SIDE, CONFIG)`; A's side is 0
     tma_bytes: Int  # of a step, which the stage's barrier must expect
-    by_threads: bool = False  # whether it takes a whole warpgroup, each of whose threads arrives on that barrier
+    by_threads: bool = False  # whether the producer's threads copy some of it, and each arrives on that barrier

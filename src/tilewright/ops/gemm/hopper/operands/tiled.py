@@ -42,11 +42,12 @@ def fetch(
     HALVES: gl.constexpr = CONFIG.columns // CONFIG.width if SIDE == 1 else 1
     K_IS_ROWS: gl.constexpr = not CONFIG.b_transposed if SIDE == 1 else CONFIG.a_transposed
     inner, across, k = place
-    blocks = as_blocks(stages.buffers[SIDE], tiles, CONFIG.stages * HALVES)
+    EACH: gl.constexpr = stages.buffers[SIDE].numel // CONFIG.stages // tiles.block_type.numel
+    blocks = as_blocks(stages.buffers[SIDE], tiles, CONFIG.stages * EACH)
     for half in gl.static_range(HALVES):
         row, column = (k, across + half * work.n) if K_IS_ROWS else (across + half * work.n, k)
         if CONFIG.ragged == "k":
             coordinates = descriptors.bounded((), row, tile.k_end, column)
         else:
             coordinates = descriptors.broadcasting(tiles, tile.outer, inner, row, column)
-        tma_load(tiles, coordinates, stages.full.index(slot), blocks.index(slot * HALVES + half))
+        tma_load(tiles, coordinates, stages.full.index(slot), blocks.index(slot * EACH + half))

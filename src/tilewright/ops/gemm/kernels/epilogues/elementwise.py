@@ -47,6 +47,11 @@ class Elementwise:
     def halves(self) -> int:
         return 1 + (self.steps.get("activation") in GATES)
 
+    @property
+    def light(self) -> bool:
+        """Whether it is known to need hardly a register beside the sums."""
+        return all(x is None or name in ("bias", "activation") for name, x in self.steps.items())
+
     def epilogue(self, plan: Plan, product: Product, config: Config, memory: Memory) -> Epilogue:
         wanted = {name: x for name, x in self.steps.items() if x is not None}
         adder = memory.adder(product.out) if "accumulate" in wanted else None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.ops.gemm.kernels.choice import Split
+from tilewright.ops.gemm.kernels.choice import Split, Stream
 from tilewright.runtime.types import Bool, Function, Int, State
 
 
@@ -29,6 +29,7 @@ class Scheduler(NamedTuple):
     a_at: Function  # takes a work tile and `k`, a scalar or a tensor of them. Gives where the operand holds that:
     b_at: Function  # its inner batch index, the tile's start on its other axis, and the index along K
     split: Split | None = None  # of K, which `split_k` lays over a scheduler whose tiles are the dense ones
+    stream: Stream | None = None  # which `stream_k` lays over it instead
 
 
 class WorkTile(NamedTuple):

@@ -29,6 +29,26 @@ class RaggedK(dense.Dense):
         return super().scheduler(plan, product, tiling, config)._replace(state=groups, tile_at=tile_at)
 
 
+@dataclass(frozen=True)
+class PaddedK(dense.Dense):
+    """The same where each group was moved to the start of a block, and its last block filled with zeros."""
+
+    groups: ragged.Ragged  # cut into those blocks, each of which is one step
+
+    def steps(self, product: Product, block_k: int) -> int:
+        return cdiv(cdiv(product.k, block_k), product.out.shape[1])
+
+    def scheduler(self, plan: Plan, product: Product, tiling: Tiling, config: Config) -> Scheduler:
+        return super().scheduler(plan, product, tiling, config)._replace(state=self.groups, tile_at=padded_tile_at)
+
+
+@triton.jit
+def padded_tile_at(work: Scheduler, index: tl.tensor, CONFIG: tl.constexpr) -> WorkTile:
+    tile = dense.tile_at(work, index, CONFIG)
+    first = work.state.first_tiles + tile.inner
+    return over(tile, tl.load(first) * CONFIG.block_k, tl.load(first + 1) * CONFIG.block_k, CONFIG)
+
+
 @triton.jit
 def tile_at(work: Scheduler, index: tl.tensor, CONFIG: tl.constexpr) -> WorkTile:
     tile = dense.tile_at(work, index, CONFIG)

@@ -1,8 +1,10 @@
-"""The running softmax of the Hopper forward pass, which most of the time takes no maximum and rescales nothing.
+"""The running softmax of the Gluon kernels, which most of the time moves no shift and rescales nothing.
 
-Any shift near a row's maximum will do. So after a tile's first block, the weights are computed with the shift that the
-row already has, at one multiply-add and one exponential for each score. Only if they turn out large is the block done
-again with a new shift. A row's shift depends on its own scores alone, and so do its bits.
+Any shift near a row's maximum will do. So the weights are computed with the shift that the row already has, at one
+multiply-add and one exponential for each score, unless they would be large. A row's shift depends on its own scores
+alone, and so do its bits.
+
+With the registers to keep the scores, a kernel can `attempt` a block and `retry` it. Otherwise `advance` looks first.
 """
 
 from typing import NamedTuple
@@ -10,7 +12,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewright.gluon.sm90.warp import any_in_warp, pinned
+from tilewright.gluon.warp import any_in_warp, pinned
 from tilewright.ops.attention.kernels import softmax
 from tilewright.ops.attention.kernels.scheduler import Sequence, Work
 from tilewright.ops.attention.kernels.score import HIDDEN
@@ -18,17 +20,18 @@ from tilewright.ops.attention.kernels.softmax import MODEST
 from tilewright.runtime.types import Registers
 
 LARGEST_SUM = gl.constexpr(1024.0)  # of one thread's weights in a row of a block; far from float16's limit
+LARGEST_EXPONENT = gl.constexpr(8.0)
 
 
 class Running(NamedTuple):
     shift: Registers
     offset: Registers  # -shift * unit, or NaN if the shift is missing or too large to be rounded like that
-    sums: Registers  # [64, 4]: the four threads that share a row add their parts only at the end
+    sums: Registers  # [rows, 4]: the four threads that share a row add their parts only at the end
 
 
 @gluon.jit
 def by_thread(weights: gl.tensor) -> gl.tensor:
-    return gl.sum(gl.sum(weights.reshape([64, weights.shape[1] // 8, 4, 2]), 3), 1)
+    return gl.sum(gl.sum(weights.reshape([weights.shape[0], weights.shape[1] // 8, 4, 2]), 3), 1)
 
 
 @gluon.jit
@@ -38,13 +41,33 @@ def by_row(values: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def before_any_key(work: Work, sequence: Sequence, heads: gl.tensor, like: gl.tensor) -> Running:
+    shift, row_sum = softmax.begin(work, sequence, heads, gl.float32)
+    sums = gl.zeros_like(by_thread(like))
+    return Running(shift, gl.full_like(shift, float("nan")), sums + by_row(row_sum, sums) * 0.25)
+
+
+@gluon.jit
 def begin(work: Work, sequence: Sequence, heads: gl.tensor, scores: gl.tensor) -> tuple[Running, gl.tensor]:
     """A tile's first block, and its weights."""
-    shift, row_sum = softmax.begin(work, sequence, heads, gl.float32)
-    sums = gl.zeros_like(by_thread(scores))
-    running = Running(shift, shift, sums + by_row(row_sum, sums) * 0.25)
-    running, weights, _shrink = move(work, running, gl.maximum(shift, gl.max(scores, 1)), scores)
+    running = before_any_key(work, sequence, heads, scores)
+    running, weights, _shrink = move(work, running, gl.maximum(running.shift, gl.max(scores, 1)), scores)
     return running, weights
+
+
+@gluon.jit
+def advance(work: Work, running: Running, scores: gl.tensor, total: gl.tensor) -> tuple[Running, gl.tensor, gl.tensor]:
+    """A block's weights, and the output so far under their shifts."""
+    peaks = gl.max(gl.max(scores.reshape([scores.shape[0], scores.shape[1] // 8, 4, 2]), 3), 1)
+    offset = running.offset
+    if any_in_warp(~(gl.fma(peaks, work.score.unit, by_row(offset, peaks)) <= LARGEST_EXPONENT)):
+        peak = gl.convert_layout(gl.max(peaks, 1), offset.type.layout, True)
+        stays = gl.fma(peak, work.score.unit, offset) <= LARGEST_EXPONENT
+        shift = gl.where(stays, running.shift, gl.maximum(running.shift, peak))
+        running, scores, offset, shrink = rebase(work, running, shift, scores)
+        total *= by_row(shrink, total)
+    weights = gl.exp2(gl.fma(scores, work.score.unit, offset[:, None]))
+    return accept(running, by_thread(weights)), weights, total
 
 
 @gluon.jit
@@ -74,15 +97,24 @@ def retry(work: Work, running: Running, scores: gl.tensor, sums: gl.tensor) -> t
 
 @gluon.jit
 def move(work: Work, running: Running, shift: gl.tensor, scores: gl.tensor) -> tuple[Running, gl.tensor, gl.tensor]:
+    running, scores, offset, shrink = rebase(work, running, shift, scores)
+    weights = gl.exp2(gl.fma(scores, work.score.unit, offset[:, None]))
+    return accept(running, by_thread(weights)), weights, shrink
+
+
+@gluon.jit
+def rebase(
+    work: Work, running: Running, shift: gl.tensor, scores: gl.tensor
+) -> tuple[Running, gl.tensor, gl.tensor, gl.tensor]:
+    """Under new shifts: the scores less any large one, the offset to use with those, and the factor for the output."""
     shrink = gl.where(shift == running.shift, 1.0, gl.exp2((running.shift - shift) * work.score.unit))
     offset = shift * work.score.unit * -1
     modest = gl.abs(offset) < MODEST
     large = ~modest & (shift != HIDDEN)
     if any_in_warp(large):
         scores -= pinned(gl.where(large, shift, 0.0))[:, None]
-    weights = gl.exp2(gl.fma(scores, work.score.unit, gl.where(modest, offset, 0.0)[:, None]))
-    sums = running.sums * by_row(shrink, running.sums) + by_thread(weights)
-    return Running(shift, gl.where(modest, offset, float("nan")), sums), weights, shrink
+    running = Running(shift, gl.where(modest, offset, float("nan")), running.sums * by_row(shrink, running.sums))
+    return running, scores, gl.where(modest, offset, 0.0), shrink
 
 
 @gluon.jit

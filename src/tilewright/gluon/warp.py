@@ -13,15 +13,17 @@ def uniform(value: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def any_in_warp(flags: gl.tensor) -> gl.tensor:
-    """For a tensor with two elements in each thread. Warps may disagree, so a branch on this must hold no barrier.
+    """Warps may disagree, so a branch on this must hold no barrier. Each thread has an even number of the flags.
 
-    Inline assembly returns the shape that it was given. The vote therefore goes into a register of a scope that the
-    first statement opens and the second, a scalar one, reads and closes.
+    Inline assembly returns the shape that it was given. The flags therefore go into a register of a scope that the
+    first statement opens and the last, a scalar one, reads and closes.
     """
-    VOTE: gl.constexpr = "{ .reg .pred any; or.b32 $0, $2, $3; setp.ne.b32 any, $0, 0; vote.sync.any.pred any, any, -1;"
-    gl.inline_asm_elementwise(VOTE, "=r,=r,r,r", [flags.to(gl.int32)], gl.int32, is_pure=False, pack=2)
-    READ: gl.constexpr = "selp.b32 $0, 1, 0, any; }"
-    return gl.inline_asm_elementwise(READ, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1) != 0
+    OPEN: gl.constexpr = "{ .reg .pred any; setp.ne.b32 any, $1, 0; mov.b32 $0, 0;"
+    ADD: gl.constexpr = "or.b32 $0, $2, $3; setp.ne.or.b32 any, $0, 0, any;"
+    VOTE: gl.constexpr = "vote.sync.any.pred any, any, -1; selp.b32 $0, 1, 0, any; }"
+    gl.inline_asm_elementwise(OPEN, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
+    gl.inline_asm_elementwise(ADD, "=r,=r,r,r", [flags.to(gl.int32)], gl.int32, is_pure=False, pack=2)
+    return gl.inline_asm_elementwise(VOTE, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1) != 0
 
 
 @gluon.jit

@@ -1,0 +1,48 @@
+"""A traced function. It travels as text through an operation's schema, and holds no name or value of the user's.
+
+Its tensors and numbers travel beside it, so new values give the same program, and so the same kernel.
+"""
+
+import functools
+import json
+from typing import NamedTuple
+
+# In the order of promotion. "float" has 32 bits, and "wide" is the type of the scores.
+KINDS = ("bool", "int", "long", "float", "wide")
+INPUTS = ("score", "batch", "head", "query", "key")
+
+
+class Node(NamedTuple):
+    operation: str
+    kind: str
+    inputs: tuple[int, ...] = ()  # earlier nodes
+    slot: int = 0  # which captured tensor a "read" takes, or which number a "number" is
+
+
+class Program(NamedTuple):
+    nodes: tuple[Node, ...]
+    value: int
+    slope: int | None = None  # its derivative by the score, unless that is 1
+    partials: tuple[tuple[int, int], ...] = ()  # each read that wants a gradient, with the derivative by it
+
+    def text(self) -> str:
+        return json.dumps(self, separators=(",", ":"))
+
+    def needed_by(self, node: int) -> list[int]:
+        """In their order, which ends with `node`."""
+        needed = {node}
+        for index in range(node, -1, -1):
+            needed.update(self.nodes[index].inputs if index in needed else ())
+        return sorted(needed)
+
+    def operations_in(self, node: int) -> set[str]:
+        return {self.nodes[index].operation for index in self.needed_by(node)}
+
+
+@functools.lru_cache(maxsize=1024)
+def parsed(text: str) -> Program:
+    nodes, value, slope, partials = json.loads(text)
+    nodes = tuple(Node(name, kind, tuple(map(int, inputs)), int(slot)) for name, kind, inputs, slot in nodes)
+    return Program(
+        nodes, int(value), slope if slope is None else int(slope), tuple((int(a), int(b)) for a, b in partials)
+    )

@@ -1,0 +1,162 @@
+"""What a user's function gets in place of its 0-d tensors. Each PyTorch function on one adds nodes to a program."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tilewright.core.functions.program import KINDS, Node
+from tilewright.runtime.torch_compat import tree_leaves
+
+KIND_OF = {torch.bool: "bool", torch.int64: "long", torch.float32: "float", torch.float64: "wide"}
+KIND_OF |= dict.fromkeys((torch.uint8, torch.int8, torch.int16, torch.int32), "int")
+ROUNDINGS = {torch.float16: "half", torch.bfloat16: "bfloat16"}
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
+
+@dataclass
+class Captured:
+    """By all the functions of one call."""
+
+    device: torch.device
+    tensors: list[Tensor] = field(default_factory=list)
+    numbers: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Trace:
+    name: str  # of the argument
+    captured: Captured
+    functions: dict[str, Callable[..., Any]]  # by PyTorch's names; each takes the trace first
+    nodes: list[Node] = field(default_factory=list)
+    quotients: dict[tuple[int, int], "Scalar"] = field(default_factory=dict)  # `//` and `%` share one
+
+    def add(self, operation: str, kind: str, *inputs: "Scalar", slot: int = 0) -> "Scalar":
+        self.nodes.append(Node(operation, kind, tuple(x.index for x in inputs), slot))
+        return Scalar(self, len(self.nodes) - 1)
+
+    def refuse(self, what: str) -> NoReturn:
+        raise ValueError(f"{self.name} cannot be translated into a kernel: it uses {what}")
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        bare = name.strip("_")
+        if bare not in self.functions and name.startswith("__r") and bare[1:] in self.functions:
+            bare, args = bare[1:], args[::-1]
+        if bare not in self.functions or (name.endswith("_") and not name.endswith("__")):
+            self.refuse(f"`{name}`")
+        try:
+            return self.functions[bare](self, *args, **kwargs)
+        except TypeError:
+            self.refuse(f"`{name}` with these arguments")
+
+    def read(self, tensor: Tensor, indices: tuple[Any, ...]) -> "Scalar | Row":
+        if len(indices) < tensor.ndim:
+            return Row(self, tensor, indices)
+        if len(indices) > tensor.ndim or not tensor.numel():
+            raise IndexError(f"{self.name} takes {len(indices)} indices into a tensor of shape {list(tensor.shape)}")
+        kind = "wide" if tensor.dtype in (*ROUNDINGS, torch.float32) else KIND_OF.get(tensor.dtype)
+        between_gpus = tensor.is_cuda and self.captured.device.type == "cuda"  # as in a model that is spread over them
+        if kind is None or (tensor.ndim and tensor.device != self.captured.device and not between_gpus):
+            self.refuse(f"a tensor of {tensor.dtype} on {tensor.device}, beside queries on {self.captured.device}")
+        positions = [self.scalar(x) for x in indices]
+        if any(x.kind not in ("int", "long") for x in positions):
+            self.refuse("an index that is not an integer")
+        tensors = self.captured.tensors
+        if (slot := next((i for i, x in enumerate(tensors) if x is tensor), None)) is None:
+            slot = len(tensors)
+            tensors.append((tensor if tensor.ndim else tensor[None]).to(self.captured.device))
+        return self.add("read", kind, *positions, slot=slot)
+
+    def scalar(self, x: Any, kind: str = "bool") -> "Scalar":
+        """Promoted to at least this kind."""
+        if isinstance(x, Tensor) and x.numel() == 1:
+            x = self.read(x.reshape(()), ())
+        if isinstance(x, Scalar):
+            return x.cast(max(x.kind, kind, key=KINDS.index))
+        if isinstance(x, (Tensor, Row)):
+            self.refuse("several elements of a tensor at once, where it may only index one")
+        if (own := kind_of_number(x)) is None or (own == "long" and abs(x) > 2**53):
+            self.refuse(f"{x!r}, which is no number that it can hold")
+        self.captured.numbers.append(float(x))
+        return self.add("number", max(own, kind, key=KINDS.index), slot=len(self.captured.numbers) - 1)
+
+    def promoted(self, operands: tuple[Any, ...], least: str = "bool") -> list["Scalar"]:
+        known = [x if kind_of_number(x) else self.scalar(x) for x in operands]
+        kind = max(least, *(kind_of_number(x) or x.kind for x in known), key=KINDS.index)
+        return [self.scalar(x, kind) for x in known]
+
+
+def kind_of_number(x: Any) -> str | None:
+    if isinstance(x, (Scalar, Row, Tensor)) or not isinstance(x, (bool, Real)):
+        return None
+    if isinstance(x, Integral):
+        return "bool" if isinstance(x, bool) else "int" if abs(int(x)) < 2**31 else "long"
+    return "float"
+
+
+class Traced:
+    __array_ufunc__ = None  # so that a NumPy number leaves its operators to ours
+    trace: Trace
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        trace = next(x.trace for x in tree_leaves((args, kwargs)) if isinstance(x, Traced))
+        return trace.call(function.__name__, *args, **(kwargs or {}))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.trace.call("getitem", self, index)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return functools.partial(self.trace.call, name, self)
+
+    def _in_python(self) -> NoReturn:
+        self.trace.refuse(
+            "a value in Python: in `if`, `and`, `or`, `min`, `max`, `math` or a list's index. "
+            "Write it with torch.where, &, | and tensors"
+        )
+
+    __bool__ = __index__ = __float__ = __iter__ = _in_python
+
+
+class Row(Traced):
+    """A captured tensor with some of its indices."""
+
+    def __init__(self, trace: Trace, tensor: Tensor, indices: tuple[Any, ...]) -> None:
+        self.trace, self.tensor, self.indices = trace, tensor, indices
+
+
+class Scalar(Traced):
+    shape, ndim = torch.Size(), 0
+
+    def __init__(self, trace: Trace, index: int) -> None:
+        self.trace, self.index, self.kind = trace, index, trace.nodes[index].kind
+
+    @property
+    def is_real(self) -> bool:
+        return self.kind in ("float", "wide")
+
+    @property
+    def device(self) -> torch.device:
+        return self.trace.captured.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return {"bool": torch.bool, "int": torch.int32, "long": torch.int64}.get(self.kind, torch.float32)
+
+    def cast(self, kind: str) -> "Scalar":
+        return self if kind == self.kind else self.trace.add("cast", kind, self)
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    return lambda self, *others: self.trace.call(name, self, *others)
+
+
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift", "matmul")
+for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *COMPARISONS, "neg", "pos", "abs", "invert"):
+    setattr(Traced, f"__{_name}__", _operator(f"__{_name}__"))

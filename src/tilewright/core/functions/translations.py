@@ -1,0 +1,185 @@
+"""The PyTorch functions that a user's function may call, each in terms of a program's few operations."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tilewright.core.functions.program import INPUTS
+from tilewright.core.functions.scalar import COMPARISONS, KIND_OF, ROUNDINGS, Row, Scalar, Trace, kind_of_number
+
+REAL_FUNCTIONS = (
+    "exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "sqrt", "rsqrt",
+)  # fmt: skip
+
+
+def _primitive(name: str, least: str = "bool", result: str = "", count: int = 2) -> Callable[..., Scalar]:
+    def apply(trace: Trace, *args: Any) -> Scalar:
+        operands = trace.promoted(args, least)
+        if len(args) != count or (operands[0].is_real and name in ("and", "or", "xor", "lshift", "rshift")):
+            raise TypeError
+        return trace.add(name, result or operands[0].kind, *operands)
+
+    return apply
+
+
+def _add(trace: Trace, a: Any, b: Any) -> Scalar:
+    a, b = trace.promoted((a, b))
+    return trace.add("or" if a.kind == "bool" else "add", a.kind, a, b)
+
+
+def _multiply(trace: Trace, a: Any, b: Any) -> Scalar:
+    a, b = trace.promoted((a, b))
+    return trace.add("and" if a.kind == "bool" else "mul", a.kind, a, b)
+
+
+def _floor_quotient(trace: Trace, a: Any, divisor: int) -> Any:
+    """By Granlund and Montgomery's multiplication. A GPU takes thirty instructions to divide by a variable."""
+    if (key := (a.index, divisor)) not in trace.quotients:
+        shift = 31 + (divisor - 1).bit_length()
+
+        def of_natural(x: Any) -> Any:
+            return (x.long() * -(-(2**shift) // divisor) >> shift).int()
+
+        if trace.nodes[a.index].operation in INPUTS:
+            trace.quotients[key] = of_natural(a)
+        else:
+            sign = a >> 31
+            trace.quotients[key] = of_natural(a ^ sign) ^ sign
+    return trace.quotients[key]
+
+
+def _divide(trace: Trace, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is None and isinstance(a, Scalar) and a.kind == "wide" and kind_of_number(b) and b:
+        return _multiply(trace, a, 1 / b)  # as PyTorch does on a GPU. What may become an index is divided exactly
+    if rounding_mode == "floor" and isinstance(a, Scalar) and a.kind == kind_of_number(b) == "int" and b > 0:
+        return _floor_quotient(trace, a, int(b))
+    a, b = trace.promoted((a, b), "int" if rounding_mode else "float")
+    if not a.is_real:
+        return trace.add("floordiv" if rounding_mode == "floor" else "truncdiv", a.kind, a, b)
+    quotient = trace.add("div", a.kind, a, b)
+    return trace.call(rounding_mode, quotient) if rounding_mode else quotient
+
+
+def _remainder(trace: Trace, a: Any, b: Any, rounding_mode: str = "floor") -> Any:
+    a = trace.scalar(a, "int")
+    return trace.call("sub", a, _multiply(trace, _divide(trace, a, b, rounding_mode), b))
+
+
+def _power(trace: Trace, base: Any, exponent: Any) -> Any:
+    if kind_of_number(exponent) and float(exponent).is_integer() and abs(exponent) <= 64:
+        x = trace.promoted((base, exponent), "int")[0]
+        product = functools.reduce(operator.mul, [x] * abs(int(exponent)) or [trace.scalar(1, x.kind)])
+        return _divide(trace, 1, product) if exponent < 0 else product
+    x, y = trace.promoted((base, exponent))
+    if kind_of_number(base) and base <= 0:
+        trace.refuse(f"`pow` with the base {base}")
+    power = _multiply(trace, y, math.log2(base) if kind_of_number(base) else x.log2()).exp2()
+    return power if x.is_real else (power + 0.5).cast(x.kind)
+
+
+def _where(trace: Trace, condition: Any, input: Any, other: Any) -> Scalar:
+    if isinstance(input, Scalar) and input.kind == "bool" and trace.scalar(condition).kind != "bool":
+        condition, input = input, condition  # `x.where(condition, other)`
+    a, b = trace.promoted((input, other))
+    return trace.add("where", a.kind, trace.scalar(condition).cast("bool"), a, b)
+
+
+def _clamp(trace: Trace, x: Any, min: Any = None, max: Any = None) -> Any:
+    x = x if min is None else trace.call("clamp_min", x, min)
+    return x if max is None else trace.call("clamp_max", x, max)
+
+
+def _converted(trace: Trace, x: Scalar, *targets: Any, dtype: Any = None, **_: Any) -> Scalar:
+    types = (getattr(target, "dtype", target) for target in (dtype, *targets))
+    if (to := next((x for x in types if isinstance(x, torch.dtype)), None)) is None:
+        return x
+    if to in ROUNDINGS:
+        return trace.add(ROUNDINGS[to], "wide", x.cast("wide"))
+    if to not in KIND_OF or (KIND_OF[to] == "int" and to != torch.int32):
+        trace.refuse(f"a cast to {to}")
+    return x if (x.kind, to) == ("wide", torch.float32) else x.cast(KIND_OF[to])
+
+
+def _filled(trace: Trace, like: Scalar, value: Any, dtype: Any = None, **_: Any) -> Scalar:
+    return _converted(trace, trace.scalar(value, like.kind), dtype or like.dtype)
+
+
+def _indexed(trace: Trace, source: Any, index: Any) -> Any:
+    indices = index if isinstance(index, tuple) else (index,)
+    if isinstance(source, Scalar) or any(x is None or x is ... or isinstance(x, slice) for x in indices):
+        trace.refuse("`getitem` with a slice, or on a scalar")
+    if isinstance(source, Row):
+        return trace.read(source.tensor, source.indices + indices)
+    return trace.read(source, indices)
+
+
+def _logical(name: str) -> Callable[..., Scalar]:
+    return lambda trace, a, b: trace.add(name, "bool", trace.scalar(a).cast("bool"), trace.scalar(b).cast("bool"))
+
+
+def _to_integer(name: str) -> Callable[..., Scalar]:
+    return lambda trace, x: trace.add(name, x.kind, x) if x.is_real else x
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: _primitive(name) for name in ("and", "or", "xor")},
+    **{
+        name: _primitive(name, "int")
+        for name in ("sub", "minimum", "maximum", "clamp_min", "clamp_max", "lshift", "rshift")
+    },
+    **{name: _primitive(name, "int", "bool") for name in COMPARISONS},
+    **{name: _primitive(name, "int", count=1) for name in ("neg", "abs")},
+    **{name: _primitive(name, "float", count=1) for name in REAL_FUNCTIONS},
+    **{name: _to_integer(name) for name in ("floor", "ceil")},
+    **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor")},
+    **{
+        name: functools.partial(_converted, dtype=getattr(torch, name))
+        for name in ("bool", "int", "long", "float", "double", "half", "bfloat16")
+    },
+    "add": _add,
+    "mul": _multiply,
+    "div": _divide,
+    "floordiv": functools.partial(_divide, rounding_mode="floor"),
+    "mod": _remainder,
+    "fmod": functools.partial(_remainder, rounding_mode="trunc"),
+    "pow": _power,
+    "where": _where,
+    "clamp": _clamp,
+    "to": _converted,
+    "getitem": _indexed,
+    "full_like": _filled,
+    "zeros_like": functools.partial(_filled, value=0),
+    "ones_like": functools.partial(_filled, value=1),
+    "new_full": lambda trace, x, size, value, **types: _filled(trace, x, value, **types),
+    "new_zeros": lambda trace, x, size, **types: _filled(trace, x, 0, **types),
+    "new_ones": lambda trace, x, size, **types: _filled(trace, x, 1, **types),
+    "detach": lambda trace, x: trace.add("detach", x.kind, x),
+    "invert": lambda trace, x: x ^ (True if x.kind == "bool" else -1),
+    "logical_not": lambda trace, x: x.cast("bool") ^ True,
+    "masked_fill": lambda trace, x, mask, value: _where(trace, mask, value, x),
+    "trunc": lambda trace, x: _where(trace, x < 0, x.ceil(), x.floor()),
+    "sign": lambda trace, x: (x > 0).cast(x.kind) - (x < 0).cast(x.kind),
+    "pos": lambda trace, x: x,
+    "square": lambda trace, x: x * x,
+    "reciprocal": lambda trace, x: 1 / x,
+    "log10": lambda trace, x: x.log2() * math.log10(2),
+    "tan": lambda trace, x: x.sin() / x.cos(),
+    "sinh": lambda trace, x: (x.expm1() - (-x).expm1()) * 0.5,
+    "cosh": lambda trace, x: (x.exp() + (-x).exp()) * 0.5,
+    "relu": lambda trace, x, inplace=False: _where(trace, x <= 0, 0, x),
+    "silu": lambda trace, x, inplace=False: x * x.sigmoid(),
+    "softplus": lambda trace, x: x.maximum(0) + (-x.abs()).exp().log1p(),
+    "log_sigmoid": lambda trace, x: -(-x).softplus(),
+}
+ALIASES = {
+    "truediv": "div", "true_divide": "div", "divide": "div", "floor_divide": "floordiv", "remainder": "mod",
+    "subtract": "sub", "multiply": "mul", "negative": "neg", "absolute": "abs", "clip": "clamp", "type_as": "to",
+    "as_tensor": "to", "clone": "pos", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor",
+    "bitwise_not": "invert", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge",
+    "not_equal": "ne", "min": "minimum", "max": "maximum",
+}  # fmt: skip
+FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in ALIASES.items()}

@@ -1,0 +1,93 @@
+"""dQ as a float32 sum in global memory, which every tile of keys adds to. That makes five products in place of seven.
+
+A block of it lies in the order of the threads that add to it, and a last kernel undoes that.
+
+The additions come in any order, or are an *ordered reduction*, which repeats bit for bit. A semaphore then counts the
+tiles that are done with a block, and the first tile stores its part, so only the semaphores are cleared. Tiles walk
+from the last queries to the first: under causal all then start at the same block, and follow one step apart. They are
+drawn from the counter in the order of their keys, so a tile only ever waits for one that is running.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright.ops.attention.kernels import delta, planning, scheduler, softmax
+from tilewright.ops.attention.kernels.scheduler import View, Work, WorkTile
+from tilewright.ops.attention.kernels.softmax import Rows
+from tilewright.ops.attention.problem import Options, Tensors, hides_blocks, sequence_count
+from tilewright.runtime.arguments import Constant
+from tilewright.runtime.integers import cdiv
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.types import Function, Int, Pointer
+
+SEMAPHORES = tl.constexpr(2)  # for each block, since two warpgroups may share one
+
+
+class QuerySum(NamedTuple):
+    pointer: Pointer  # [H, blocks, queries * width]
+    blocks: Int
+    queries: Int
+    width: Int
+    semaphores: Pointer  # None for any order
+    as_matrix: Function  # takes a block, `queries` and `width`
+
+    @property
+    def to_clear(self) -> Tensor:
+        return self.pointer if self.semaphores is None else self.semaphores
+
+
+def can_be_ordered(t: Tensors, options: Options) -> bool:
+    """A tile must know which tiles precede it at a block, and so walk a band."""
+    return not hides_blocks(t, options)
+
+
+def allocate(plan: Plan, t: Tensors, queries: int, width: int, ordered: bool, as_matrix: Function) -> QuerySum:
+    sequences, (_, heads, length, _) = sequence_count(t), t.q.shape
+    blocks = sequences * cdiv(length, queries) if t.cu_q is None else length // queries + sequences + 1
+    semaphores = delta.cleared_later(plan, heads * blocks * SEMAPHORES.value, torch.int32) if ordered else None
+    total = delta.cleared_later(plan, heads * blocks * queries * width, torch.float32)
+    return QuerySum(total, blocks, Constant(queries), Constant(width), semaphores, as_matrix)
+
+
+def convert(plan: Plan, t: Tensors, options: Options, total: QuerySum, rows: Rows, out: Tensor) -> None:
+    work, config = planning.blocks_of_queries(plan, t, options, total.queries.value)
+    plan.launch(convert_kernel, work.tiles, work, total, rows, planning.view(out), config)
+
+
+@triton.jit
+def block_number(
+    total: QuerySum, work: Work, tile: WorkTile, head: tl.tensor, block: tl.tensor, CONFIG: tl.constexpr
+) -> tl.tensor:
+    if CONFIG.packed:  # one spare block for each sequence leaves room for its ragged end
+        first = tile.sequence.q_start // CONFIG.queries + tile.sequence.index
+    else:
+        first = tile.sequence.index * tl.cdiv(work.q_len, CONFIG.queries)
+    return (head * total.blocks + first + block).to(tl.int64)
+
+
+@triton.jit
+def is_first(work: Work, tile: WorkTile, block: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    """Whether no earlier tile of keys visits this block of queries."""
+    key = tile.block * CONFIG.keys
+    first = key == 0
+    if work.left is not None:
+        first |= block * CONFIG.queries + tile.sequence.offset - work.left >= key
+    return first
+
+
+@triton.jit
+def convert_kernel(work: Work, total: QuerySum, rows: Rows, out: View, CONFIG: tl.constexpr) -> None:
+    AREA: tl.constexpr = total.queries * total.width
+    if tl.program_id(0) < scheduler.tile_count(work, CONFIG):
+        tile = scheduler.tile_at(work, tl.program_id(0), CONFIG)
+        block = block_number(total, work, tile, tile.head, tile.block, CONFIG)
+        values = total.as_matrix(tl.load(total.pointer + block * AREA + tl.arange(0, AREA)), total.queries, total.width)
+        if total.semaphores is not None:  # a block that no tile visited was never written
+            values = tl.where(tl.load(total.semaphores + block * SEMAPHORES) == 0, 0.0, values)
+        values *= softmax.gradient_factor(work, rows, work.score.scale)
+        queries = tile.block * CONFIG.queries + tl.arange(0, CONFIG.queries)[:, None]
+        scheduler.store(out, tile.sequence, tile.head, queries, tl.arange(0, total.width)[None, :], values, False)

@@ -1,0 +1,100 @@
+"""A few queries cannot fill the GPU, so their keys are split among programs, as in Flash-Decoding.
+
+The parts have a fixed size, counted from the first key, and are merged in a fixed order. An empty part adds exact
+zeros, and one part alone keeps its bits. So a sequence's bits depend on neither its batch nor its cache's capacity.
+"""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright.ops.attention.kernels import planning, scheduler
+from tilewright.ops.attention.kernels.scheduler import View
+from tilewright.ops.attention.kernels.score import HIDDEN
+from tilewright.ops.attention.kernels.softmax import LN_2, Rows
+from tilewright.ops.attention.problem import Options, Tensors, key_count
+from tilewright.runtime.arguments import Constant, Stride
+from tilewright.runtime.integers import next_power_of_two
+from tilewright.runtime.plan import Plan
+
+FEW_QUERIES, KEYS = 16, 1024
+PARTS = tl.constexpr(32)  # merged at a time
+
+Attend = Callable[[Plan, Tensors, Options, Tensor, Rows], None]
+
+
+def attend(whole: Attend, plan: Plan, t: Tensors, options: Options, out: Tensor, rows: Rows) -> None:
+    """As `whole`, a backend's forward pass, but with the keys split where that applies."""
+    if t.cu_q is not None or t.q.shape[2] > FEW_QUERIES or key_count(t) <= KEYS:
+        return whole(plan, t, options, out, rows)
+    options = options._replace(split=KEYS)
+    (batch, heads, length, width), parts = out.shape, planning.split_parts(t, options)
+    partial = plan.empty((batch * parts, heads, length, width), rows.stats.dtype)
+    stats = plan.empty((3, *partial.shape[:3]), partial.dtype)
+    of_parts = Rows(stats, Stride(stats[0].numel()), stats[2], None, None, None)
+    whole(plan, t, options, partial, of_parts)
+    sizes = planning.unit_of(t, options), parts, heads, length, Constant(max(next_power_of_two(width), 16))
+    views = planning.view(partial), of_parts, planning.view(out), rows
+    early = plan.target.arch == 90 and not torch.version.hip  # it may be launched before the parts are done
+    settings = planning.COMPILE | ({"launch_pdl": True} if early else {})
+    plan.launch(merge_kernel, batch * heads * length, *views, *sizes, early, **settings)
+
+
+@triton.jit
+def merge_kernel(
+    partial: View,
+    of_parts: Rows,
+    out: View,
+    rows: Rows,
+    unit: tl.tensor,
+    parts: tl.tensor,
+    heads: tl.tensor,
+    length: tl.tensor,
+    WIDTH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A program has one row."""
+    SUM: tl.constexpr = rows.stats.dtype.element_ty
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+    sequence, head, query = scheduler.plain_rows(heads, length, 1)
+    first, step = sequence.index.to(tl.int64) * parts, tl.cast(heads, tl.int64) * length
+    own = first * step + tl.program_id(0) % step
+    shifts, lses = tl.full([PARTS], HIDDEN, SUM), tl.full([PARTS], HIDDEN, SUM)
+    for start in range(0, parts, PARTS):
+        part, shift, log_sum = read(of_parts, own, step, start, parts)
+        shifts = tl.maximum(shifts, tl.where(log_sum == HIDDEN, HIDDEN, shift))
+        lses = tl.maximum(lses, tl.load(of_parts.lse + own + part * step, part < parts, other=HIDDEN))
+    common = tl.max(shifts)
+    common, tops = tl.where(common == HIDDEN, 0.0, common), tl.full([PARTS], HIDDEN, SUM)
+    for start in range(0, parts, PARTS):
+        part, shift, log_sum = read(of_parts, own, step, start, parts)
+        tops = tl.maximum(tops, (shift - common) * unit + log_sum)
+    top, columns = tl.max(tops), tl.arange(0, WIDTH)[None, :]
+    sums, totals = tl.zeros([PARTS], SUM), tl.zeros([PARTS, WIDTH], SUM)
+    for start in range(0, parts, PARTS):
+        part, shift, log_sum = read(of_parts, own, step, start, parts)
+        weights = tl.where(log_sum == HIDDEN, 0.0, tl.exp2((shift - common) * unit + log_sum - top))
+        pointers = partial.pointer + (own + part * step)[:, None] * partial.width + columns
+        totals += weights[:, None] * tl.load(pointers, (log_sum != HIDDEN)[:, None] & (columns < out.width), other=0.0)
+        sums += weights
+    total = tl.sum(sums)
+    rest, factor = tl.log2(total), tl.where(total == 0, 0.0, 1 / total)
+    tl.store(rows.stats + tl.program_id(0), common)
+    tl.store(rows.stats + rows.count + tl.program_id(0), tl.where(total == 0, -HIDDEN, top + rest))
+    tl.store(rows.lse + tl.program_id(0), (tl.max(lses) + rest * LN_2).to(rows.lse.dtype.element_ty))
+    scheduler.store(out, sequence, head, query[:, None], columns, tl.sum(totals, 0, keep_dims=True) * factor, False)
+
+
+@triton.jit
+def read(
+    of_parts: Rows, own: tl.tensor, step: tl.tensor, start: tl.tensor, parts: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Some parts' numbers, shifts and logarithms. That of a part without keys is `HIDDEN`."""
+    part = start + tl.arange(0, PARTS)
+    shift = tl.load(of_parts.stats + own + part * step, part < parts, other=0.0)
+    log_sum = tl.load(of_parts.stats + of_parts.count + own + part * step, part < parts, other=-HIDDEN)
+    return part, shift, tl.where(log_sum == -HIDDEN, HIDDEN, log_sum)

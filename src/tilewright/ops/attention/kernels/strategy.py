@@ -1,0 +1,101 @@
+"""Chooses how the backward pass runs, from a model of its products, its waves of tiles and its traffic.
+
+dQ is either added up by the tiles of keys, which makes five products but needs a float32 sum in memory, or left to a
+kernel of its own, which makes seven. And a tile of keys either serves a whole group of query heads, or a part of one,
+which gives more tiles but needs float32 parts of dK and dV.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+from tilewright.ops.attention.kernels.planning import L2_BYTES, LAST_WAVES
+from tilewright.ops.attention.problem import Options, Tensors, sequence_count
+from tilewright.runtime.integers import cdiv
+from tilewright.runtime.lengths import computed
+from tilewright.runtime.target import Target
+
+SAMPLES = 8  # tiles whose walks stand for all
+BYTES_PER_MICROSECOND = 2.2e4  # for each SM; A100s, H100s and RTX cards are within a factor of three
+LAUNCH_MICROSECONDS = 2.0
+CROWDING = 0.5  # what a tile loses when all that it walks comes from DRAM
+
+
+class Rates(NamedTuple):
+    """A backend's kernels for one call. Times are microseconds on one SM, for a tile's rows against 64 others."""
+
+    rows: int  # that a tile owns
+    keys: float  # the kernel for dK and dV
+    queries: float  # the one for dQ; infinite if there is none
+    together: float = math.inf  # the one for all three
+    start: float = 4.0  # of a tile, with its end
+
+
+class _Shape(NamedTuple):
+    sequences: int
+    key_heads: int
+    group: int
+    q_len: int
+    k_len: int
+    behind: int
+    ahead: int
+    channels: int  # of Q and V together
+
+
+def choose(target: Target, t: Tensors, options: Options, rates: Rates) -> tuple[bool, int]:
+    """Whether to make five products, and the parts of a group. Packed sequences count as equally long."""
+    sequences, key_heads = sequence_count(t), t.k.shape[1]
+    q_len, k_len = (x.shape[2] if t.cu_q is None else x.shape[2] // (sequences or 1) for x in t[:2])
+    offset = k_len - q_len if options.q_offset is None else options.q_offset
+    behind = q_len if options.left is None else options.left - offset
+    ahead = k_len if options.right is None else options.right + offset
+    shape = sequences, key_heads, t.q.shape[1] // key_heads, q_len, k_len, behind, ahead, t.q.shape[3] + t.v.shape[3]
+    five, parts = computed(fastest, rates, target.sms, options.wanted[1] or options.wanted[2], shape)
+    return bool(five), parts
+
+
+@functools.lru_cache(maxsize=4096)
+def fastest(rates: Rates, sms: int, may_divide: bool, sizes: tuple[int, ...]) -> tuple[int, int]:
+    shape = _Shape(*sizes)
+    divisors = [n for n in range(1, shape.group + 1) if shape.group % n == 0 and (may_divide or n == 1)]
+    choices = [(five, n) for five in (0, 1) for n in divisors]
+    return min(choices, key=lambda choice: microseconds(rates, sms, shape, *choice))
+
+
+def microseconds(rates: Rates, sms: int, shape: _Shape, five: int, parts: int) -> float:
+    lanes = shape.sequences * shape.key_heads
+
+    def kernel(step: float, lanes: int, own: int, other: int, behind: int, ahead: int) -> float:
+        """Row `i` of the tiles' own side sees the other from `i - behind` to `i + ahead`."""
+        blocks = max(cdiv(own, rates.rows), 1)
+        firsts = {round(i * (blocks - 1) / (SAMPLES - 1)) * rates.rows for i in range(SAMPLES)}
+        spans = [max(min(i + rates.rows + ahead, other) - max(i - behind, 0), 1) for i in firsts]
+        return _makespan([cdiv(span, 64) * step + rates.start for span in spans], lanes * blocks / sms)
+
+    def stream(rows: int, bytes_each: float) -> float:
+        return lanes * rows * shape.channels * bytes_each / (BYTES_PER_MICROSECOND * sms) + LAUNCH_MICROSECONDS
+
+    step = (rates.together if five else rates.keys) * (shape.group // parts)
+    if math.isinf(step if five else rates.queries):
+        return math.inf
+    total = kernel(step, lanes * parts, shape.k_len, shape.q_len, shape.ahead, shape.behind)
+    if five:
+        total = total * _crowding(rates, sms, shape, parts) + stream(shape.group * shape.q_len, 5)
+    else:
+        total += kernel(rates.queries, lanes * shape.group, shape.q_len, shape.k_len, shape.behind, shape.ahead)
+    return total + (stream(parts * shape.k_len, 8) if parts > 1 else 0)
+
+
+def _crowding(rates: Rates, sms: int, shape: _Shape, parts: int) -> float:
+    """To end together, the last waves of unequal tiles mix many heads, whose sums of dQ then leave L2."""
+    if shape.ahead >= shape.k_len:
+        return 1.0
+    tiles = shape.sequences * shape.key_heads * parts * max(cdiv(shape.k_len, rates.rows), 1)
+    walked = 4 * shape.group // parts * shape.q_len * shape.channels
+    return 1 + CROWDING * min(LAST_WAVES * sms / max(tiles, 1), 1) * min(walked / L2_BYTES / 2, 1)
+
+
+def _makespan(tiles: list[float], waves: float) -> float:
+    """Equal tiles leave part of their last wave idle. Unequal ones, longest first, fill it."""
+    idle = (math.ceil(waves) - waves) * min(tiles) / max(tiles)
+    return max(max(tiles), (waves + idle) * sum(tiles) / len(tiles))

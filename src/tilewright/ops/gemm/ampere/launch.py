@@ -1,0 +1,65 @@
+"""Fits a product to the Ampere kernel: a tiling, its warps, and the stages that fit the chip."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tilewright.gluon.sm80 import copies
+from tilewright.ops.gemm.ampere import kernel, operands
+from tilewright.ops.gemm.kernels import assembly, choice
+from tilewright.ops.gemm.kernels.choice import Tiling
+from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Output
+from tilewright.ops.gemm.kernels.loadable import loadable, why_not
+from tilewright.ops.gemm.kernels.product import Config, Product
+from tilewright.ops.gemm.kernels.schedulers import Scheduler
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.target import Target
+
+__all__ = ["built_in", "multiply", "why_not"]
+
+BLOCK_K, MOST_STAGES = 64, 4
+RESERVED_BYTES = 1024  # by the driver, for each program
+GATHER_AHEAD_FROM = 4096  # uses of each element
+TILINGS = (Tiling(128, 128, 440, 8), Tiling(128, 256, 435, 8), Tiling(64, 128, 380, 8), Tiling(64, 64, 285, 8))
+
+
+@dataclass(frozen=True)
+class Coalesced(Memory):
+    def output(self, tensor: Tensor) -> Output:
+        return super().output(tensor)._replace(store=kernel.store)
+
+
+def built_in(target: Target, dtype: torch.dtype) -> Sequence[Tiling]:
+    return TILINGS
+
+
+def multiply(plan: Plan, product: Product, only: Tiling | None = None) -> Epilogue:
+    product, heavy = loadable(plan, product, copies.made_copyable, GATHER_AHEAD_FROM), product.finish.heavy
+    tilings = [only] if only else choice.tilings_for(plan.target, "ampere", product, TILINGS)
+    if product.schedule.block:
+        tilings = [product.schedule.block_tiling(product, (128, 64), TILINGS[0].tflops)]
+    resident = 2 if plan.target.shared_memory > 2**17 else 1
+    slots = dataclasses.replace(plan.target, sms=resident * plan.target.sms)
+    tiling, split = choice.choose(slots, product, [x for x in tilings if not heavy or x.columns <= 128], BLOCK_K)
+    warps = 8 if tiling.rows * tiling.columns >= (2**14 if heavy else 2**15) else 4
+    stages = stages_that_fit(plan.target, 2 * BLOCK_K * (tiling.rows + tiling.columns), 8 // warps)
+    config = Config(**assembly.common_config(product, tiling, BLOCK_K, stages))
+    a, b = product.a, product.b
+    sources = [operands.source(x.matrix, t, x.gather) for x, t in ((a, config.a_transposed), (b, config.b_transposed))]
+    second = None if b.second is None else operands.source(b.second, config.b_transposed)
+
+    def main_loop(work: Scheduler, epilogue: Epilogue) -> None:
+        plan.launch(kernel.gemm_kernel, work.items, *sources, second, epilogue, work, config, num_warps=warps)
+
+    return assembly.launch(plan, product, tiling, split, config, lambda out: Coalesced(), main_loop)
+
+
+def stages_that_fit(target: Target, stage_bytes: int, programs: int) -> int:
+    """With this many programs on an SM, if each can then have two."""
+    each = (target.shared_memory + RESERVED_BYTES) // programs - RESERVED_BYTES
+    if each < 2 * stage_bytes and programs > 1:
+        return stages_that_fit(target, stage_bytes, 1)
+    return min(each // stage_bytes, MOST_STAGES)

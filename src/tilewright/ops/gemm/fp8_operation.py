@@ -1,0 +1,116 @@
+"""The registered quantizer and FP8 linear layer, dense or grouped, and its gradients."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.core.checks import check_length, check_offsets, sum_type
+from tilewright.core.operation import Operation, spread_over
+from tilewright.ops.gemm import fp8_reference
+from tilewright.ops.gemm.grouped_operation import group_sum
+from tilewright.ops.gemm.operation import activation_backward, family
+from tilewright.ops.gemm.problem import (
+    BLOCK,
+    FP8,
+    Activated,
+    Grouped,
+    Options,
+    ScaledLinear,
+    Unquantized,
+    blocks_of,
+    column_major,
+    width_after,
+)
+
+
+def _check_lengths(t: Unquantized | ScaledLinear, options: Options) -> None:
+    check_length("an axis of an operand", max(t[0].shape))
+
+
+_quantizer = family.entry(fp8_reference.quantize, lambda backend: backend.quantize, _check_lengths)
+_forward_pass = family.entry(fp8_reference.linear, lambda backend: backend.fp8_linear, _check_lengths)
+_backward_pass = family.entry(fp8_reference.linear_backward, lambda backend: backend.fp8_linear_backward)
+
+
+def _quantize(t: Unquantized, options: Options) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The values and scales by row, and then by column if a weight wants a gradient."""
+    if t.offsets is not None:
+        check_offsets("offsets", t.offsets, t.x.shape[0])
+    return _quantizer(t, options._replace(dtype=FP8))  # type: ignore[return-value]
+
+
+def _quantize_fake(t: Unquantized, options: Options) -> tuple[Tensor | None, ...]:
+    def form(rows: int, blocks: int) -> tuple[Tensor, Tensor]:
+        return t.x.new_empty(rows, blocks * BLOCK, dtype=FP8), t.x.new_empty(blocks, rows, dtype=torch.float32)
+
+    rows, columns = t.x.shape
+    by_column = form(columns, blocks_of(rows, t.offsets)) if options.wanted[1] else (None, None)
+    return *form(rows, blocks_of(columns)), *by_column
+
+
+def _linear(t: ScaledLinear, options: Options) -> tuple[Tensor, Tensor | None]:
+    return _forward_pass(t, options._replace(dtype=FP8))
+
+
+def _linear_fake(t: ScaledLinear, options: Options) -> tuple[Tensor, Tensor | None]:
+    assert t.x is not None
+    out = t.x.new_empty(t.x.shape[0], width_after(options.activation, t.weight.shape[-2]), dtype=options.out_dtype)
+    return out, out.new_empty(t.x.shape[0], t.weight.shape[-2]) if options.keep_pre else None
+
+
+def _backward(t: ScaledLinear, options: Options) -> list[Tensor]:
+    return list(_backward_pass(t, options._replace(dtype=FP8)))
+
+
+def _backward_fake(t: ScaledLinear, options: Options) -> list[Tensor]:
+    assert t.grad is not None
+    weight = t.weight.new_empty(t.weight.mT.shape).mT if column_major(t.weight) else t.weight.new_empty(t.weight.shape)
+    x = t.grad.new_empty(t.grad.shape[0], weight.shape[-1], dtype=options.out_dtype)
+    return list(itertools.compress((x, weight), options.wanted))
+
+
+def _flop(t: ScaledLinear, options: Options) -> int:
+    rows = t.x if t.grad is None else t.grad
+    assert rows is not None
+    return 2 * rows.shape[0] * t.weight.shape[-2:].numel() * (sum(options.wanted) or 1)
+
+
+quantize = Operation("fp8_quantize", "x offsets wanted backend", _quantize, _quantize_fake)
+linear = Operation(
+    "fp8_linear",
+    "weight x bias offsets values scales kept_values kept_scales activation keep_pre dtype out_dtype backend"
+    " | extra_names extra_numbers extras",
+    _linear,
+    _linear_fake,
+    _flop,
+)
+linear_backward = Operation(
+    "fp8_linear_backward", "tensors activation out_dtype wanted backend", _backward, _backward_fake, _flop
+)
+
+
+def _save(t: ScaledLinear, options: Options, results: Any) -> ScaledLinear:
+    pre = results[1] if options.keep_pre else None
+    return ScaledLinear(t.weight, offsets=t.offsets, kept_values=t.kept_values, kept_scales=t.kept_scales, pre=pre)
+
+
+def _gradients(
+    t: ScaledLinear, options: Options, grads: Sequence[Tensor], wanted: tuple[bool, ...]
+) -> list[Tensor | None]:
+    """The only extra is a residual."""
+    (grad,), bias_grad = grads, None
+    if t.pre is not None:
+        grad = activation_backward(Activated(grad, t.pre), options)
+    if wanted[2] and t.offsets is not None:
+        bias_grad = group_sum(Grouped(grad, t.offsets), Options(grad.dtype, sum_type(grad.dtype), options.backend))
+    elif wanted[2]:
+        bias_grad = grad.sum(0, dtype=sum_type(grad.dtype))
+    settings = Options(options.dtype, options.dtype, options.backend, activation=options.activation, wanted=wanted[:2])
+    found = linear_backward(t._replace(pre=None, grad=grad), settings) if wanted[0] or wanted[1] else []
+    return [*spread_over(wanted[:2], found), bias_grad, *[grads[0]] * len(wanted[3:])]
+
+
+linear.differentiate("x weight bias", _save, _gradients)

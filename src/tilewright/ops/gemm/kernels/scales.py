@@ -1,0 +1,48 @@
+"""FP8's scales: how one follows from its block, how the values are then rounded, and where a main loop finds it."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright.ops.gemm import problem
+from tilewright.runtime.arguments import table
+from tilewright.runtime.types import Int, Pointer
+
+BLOCK, LARGEST_FP8, LEAST_PEAK = map(tl.constexpr, (problem.BLOCK, problem.LARGEST_FP8, problem.LEAST_PEAK))
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+TO_E4M3 = tl.constexpr("cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;")
+
+
+class Scales(NamedTuple):
+    pointer: Pointer
+    batch_stride: Int
+    block_stride: Int
+    rows: Int
+
+
+def scales_of(tensor: Tensor) -> Scales:
+    """From `[1, batch, blocks, rows]`."""
+    return Scales(tensor, table(tensor).strides[1], table(tensor).strides[2], tensor.shape[3])
+
+
+@triton.jit
+def addresses(scales: Scales, inner: tl.tensor, block: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return scales.pointer + (inner * scales.batch_stride + block * scales.block_stride) + rows, rows < scales.rows
+
+
+@triton.jit
+def scale_and_inverse(peak: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """An infinite peak times its inverse is NaN, which E4M3 holds. A NaN stays one, whether or not it is the peak."""
+    peak = tl.maximum(peak, LEAST_PEAK)
+    return peak * (1 / LARGEST_FP8), tl.div_rn(LARGEST_FP8, peak)
+
+
+@triton.jit
+def rounded(values: tl.tensor) -> tl.tensor:
+    """To the nearest E4M3. For compute capability 8.9, Triton 3.6's own cast rounds twice, through float16."""
+    if INTERPRETED:
+        return values.to(tl.float8e4nv)
+    else:
+        return tl.inline_asm_elementwise(TO_E4M3, "=h,f,f", [values], tl.float8e4nv, is_pure=True, pack=2)

@@ -1,0 +1,127 @@
+"""The registered operations and their gradient, and the family's backends."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from tilewright.core import dispatch
+from tilewright.core.checks import may_read, sum_type
+from tilewright.core.operation import Operation
+from tilewright.ops.attention.problem import LONGEST, empty_like
+from tilewright.ops.indexed import reference
+from tilewright.ops.indexed.problem import Options, Tensors
+from tilewright.runtime.integers import cdiv
+from tilewright.runtime.plan import Plan
+
+
+class Backend(dispatch.Backend[Tensors, Options], Protocol):
+    def forward(self, plan: Plan, t: Tensors, options: Options, /) -> tuple[Tensor, Tensor]: ...
+    def backward(self, plan: Plan, t: Tensors, options: Options, /) -> tuple[Tensor, Tensor, Tensor, Tensor]: ...
+
+
+def _hopper() -> Backend:
+    from tilewright.ops.indexed import hopper
+
+    return hopper
+
+
+def _portable() -> Backend:
+    from tilewright.ops.indexed import portable
+
+    return portable
+
+
+def _check_lengths(t: Tensors, options: Options) -> None:
+    if (longest := max(t.q.shape[2], t.k.shape[2], max(t.indices.shape[3], 1) * options.block)) > LONGEST:
+        raise ValueError(f"attention takes at most 2^28 queries or keys, got {longest}")
+
+
+family = dispatch.Family("indexed", hopper=_hopper, ampere=_portable, portable=_portable)
+_forward_pass = family.entry(reference.forward, lambda backend: backend.forward, _check_lengths)
+_backward_pass = family.entry(reference.backward, lambda backend: backend.backward)
+
+
+def _check_distinct(indices: Tensor) -> None:
+    if may_read(indices):
+        ordered = indices.sort().values
+        if len(twice := ordered[..., 1:][(ordered.diff() == 0) & (ordered[..., 1:] >= 0)]):
+            raise ValueError(f"the entries in a row of indices must be distinct, but one has {twice[0].item()} twice")
+
+
+def _as_found(t: Tensors, options: Options) -> Options:
+    shared = t.v.data_ptr() == t.k.data_ptr() and t.v.stride() == t.k.stride() and t.v.shape[3] <= t.k.shape[3]
+    repeats = torch.are_deterministic_algorithms_enabled() if options.deterministic is None else options.deterministic
+    return options._replace(shared=shared, deterministic=repeats)
+
+
+def _forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    _check_distinct(t.indices)
+    out, stats = _forward_pass(t, _as_found(t, options))
+    return out, stats.sum(0), stats
+
+
+def _forward_fake(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    lse = t.q.new_empty(t.q.shape[:3], dtype=sum_type(t.q.dtype))
+    return empty_like(t.q, width=t.v.shape[3]), lse, lse.new_empty(2, *lse.shape)
+
+
+def _backward(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of q, k and v, and each row's `dO . O` less the gradient of its LSE."""
+    return _backward_pass(t, _as_found(t, options))
+
+
+def _backward_fake(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    delta = t.q.new_empty(t.q.shape[:3], dtype=sum_type(t.q.dtype))
+    return empty_like(t.q), t.k.new_empty(t.k.shape), t.v.new_empty(t.v.shape), delta
+
+
+def _as_mask(t: Tensors, options: Options) -> Tensor:
+    _check_distinct(t.indices)
+    keys, blocks = t.k.shape[2], cdiv(t.k.shape[2], options.block)
+    chosen = t.indices.new_zeros((*t.indices.shape[:3], blocks + 1), dtype=torch.bool)
+    chosen.scatter_(3, t.indices.long().clamp(-1, blocks) % (blocks + 1), True)
+    return chosen.index_select(3, torch.arange(keys, device=chosen.device) // options.block)
+
+
+def _flop(t: Tensors, options: Options, heads: int = 1, values: int = 1) -> int:
+    return (
+        2 * t.q.shape[:3].numel() * t.indices.shape[3] * options.block * (heads * t.q.shape[3] + values * t.v.shape[3])
+    )
+
+
+_OPTIONS = "scale block causal deterministic backend"
+attention_indexed = Operation("attention_indexed", f"q k v indices sinks {_OPTIONS}", _forward, _forward_fake, _flop)
+attention_indexed_backward = Operation(
+    "attention_indexed_backward",
+    f"tensors {_OPTIONS}",
+    _backward,
+    _backward_fake,
+    lambda t, options: _flop(t, options, 3, 2),
+)
+as_mask = Operation(
+    "indices_as_mask",
+    f"q k v indices {_OPTIONS}",
+    _as_mask,
+    lambda t, options: t.indices.new_empty((*t.indices.shape[:3], t.k.shape[2]), dtype=torch.bool),
+)
+
+
+def _gradients(
+    t: Tensors, options: Options, grads: Sequence[Tensor | None], wanted: tuple[bool, ...]
+) -> list[Tensor | None]:
+    assert t.out is not None and t.stats is not None
+    grad, lse_grad = grads
+    *found, delta = attention_indexed_backward(
+        t._replace(grad=torch.zeros_like(t.out) if grad is None else grad, lse_grad=lse_grad), options
+    )
+    if t.sinks is None or not wanted[3]:
+        return [*found, None]
+    shares = (t.sinks.to(delta.dtype)[:, None] - t.stats[0] - t.stats[1]).exp().nan_to_num(0)
+    return [*found, -(shares * delta).sum((0, 2))]
+
+
+attention_indexed.differentiate(
+    "q k v sinks", lambda t, _, results: t._replace(out=results[0], stats=results[2]), _gradients, outputs=2
+)

@@ -1,0 +1,60 @@
+"""The layer in FP8. The quantizer gathers the tokens, and runs the activation backwards.
+
+`x` is kept as it is: gathered into FP8, it would take `top_k / 2` times the memory.
+"""
+
+from torch import Tensor
+
+from tilewright.ops.gemm.kernels import rowwise
+from tilewright.ops.gemm.kernels.entries import expert_finish
+from tilewright.ops.gemm.kernels.fp8 import Products
+from tilewright.ops.gemm.kernels.main_loop import MainLoop
+from tilewright.ops.gemm.kernels.quantize import Quantizer
+from tilewright.ops.gemm.problem import halves_of
+from tilewright.ops.moe.kernels import combine as combining
+from tilewright.ops.moe.problem import Options, Tensors
+from tilewright.runtime.plan import Plan
+
+
+def forward(loop: MainLoop, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+    rows, dtype = t.tokens.shape[0], t.x.dtype
+    products = Products(loop, Quantizer(plan, rows, t.offsets))
+    pre = plan.empty([rows, t.up.shape[1]], dtype) if options.keep_pre else None
+    x, finish = products.quantize([t.x], True, False, t.tokens), expert_finish(t.up_bias, pre, options.activation)
+    activated = products.forward_to_fp8(x.by_row, t.up.chunk(finish.halves, 1), finish)
+    values = products.forward(activated, [t.down], plan.empty([rows, t.x.shape[1]], dtype), expert_finish(t.down_bias))
+    return combining.combine(plan, values, combining.slots_of(t.rows, t.weights, t.offsets)), pre
+
+
+def backward(loop: MainLoop, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
+    assert t.pre is not None and t.grad is not None
+    want_x, want_weights, want_up, want_down, want_up_bias, want_down_bias = options.wanted
+    rows, dtype, grads = t.tokens.shape[0], t.x.dtype, list[Tensor | None]([None] * 6)
+    products = Products(loop, Quantizer(plan, rows, t.offsets))
+    slots = combining.slots_of(t.rows, t.weights, t.offsets)
+    row_weights, grad = (
+        combining.weights_by_row(plan, slots, dtype),
+        products.quantize([t.grad], True, want_down, t.tokens),
+    )
+    through_down = products.input_grad(grad.by_row, [t.down], plan.empty([rows, t.down.shape[2]], dtype))
+    unquantized = plan.empty(t.pre.shape, dtype) if want_up_bias else None
+    pre_grad, weighted, dots = products.quantize.through_activation(
+        through_down, t.pre, options.activation, (want_x, want_up, want_down), row_weights, unquantized
+    )
+    if want_weights:
+        grads[1] = combining.weight_gradient(plan, slots, t.grad, values=t.down_bias, ids=t.ids, row_dots=dots)
+    if want_x:
+        x_rows = plan.empty([rows, t.x.shape[1]], dtype)
+        products.input_grad(pre_grad.by_row, t.up.chunk(halves_of(options.activation), 1), x_rows)
+        grads[0] = combining.combine(plan, x_rows, slots._replace(weights=None))
+    if want_down:
+        grads[3] = products.weight_grad(grad.by_column, weighted.by_column, t.down)
+    if want_up:
+        grads[2] = products.weight_grad(
+            pre_grad.by_column, products.quantize([t.x], False, True, t.tokens).by_column, t.up
+        )
+    if unquantized is not None and t.up_bias is not None:
+        grads[4] = rowwise.group_sum(plan, unquantized, t.offsets, t.up_bias.dtype)
+    if want_down_bias and t.down_bias is not None:
+        grads[5] = rowwise.group_sum(plan, t.grad, t.offsets, t.down_bias.dtype, t.tokens, row_weights)
+    return tuple(grads)

@@ -1,0 +1,143 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import flex_attention as flex
+
+import tilewright as tw
+from tests.support import DEVICE
+from tilewright.runtime import launch
+from tilewright.verify.attention import plain_attention
+
+
+def operands(length=20, dtype=torch.float64, heads=2):
+    return [torch.randn(1, heads, length, 16, device=DEVICE, dtype=dtype, requires_grad=True) for _ in range(3)]
+
+
+def with_gradients(out, leaves):
+    return [out, *torch.autograd.grad(out.square().sum(), leaves, materialize_grads=True)]
+
+
+FUNCTIONS = {
+    "arithmetic": lambda s, w, i, j: (2 - s) * w / (1 + s * s) - (-s) ** 3 / 7 + s.square() * (i / (j + 1)).float(),
+    "integers": lambda s, w, i, j: (
+        s + (i - j) // 3 + (i - j) % -4 + torch.fmod(j - i, 3) + ((i ^ j) & 3) + (~i >> 2) + 2 ** (j % 3)
+    ),
+    "choices": lambda s, w, i, j: torch.where(
+        (i > j) | ~(s < w), s.clamp(max=w.abs()).clamp(-0.5), s.maximum(w)
+    ).masked_fill(j == 3, -math.inf),
+    "exponentials": lambda s, w, i, j: (
+        (s * w).exp().log1p() + (s / 4).expm1() + s.sigmoid().log2() + F.silu(s) + F.softplus(s)
+    ),
+    "roots": lambda s, w, i, j: (
+        (s * s + 1).sqrt() + (w * w + 1).rsqrt() * s + (s.abs() + 1) ** 1.5 + torch.erf(s) + F.relu(s)
+    ),
+    "angles": lambda s, w, i, j: s.sin() * w.cos() + torch.tanh(s * w) + (s / 3).sinh() + s.detach().floor() * s,
+    "not-finite-where-hidden": lambda s, w, i, j: s * (i - j + 1).double().sqrt() * w,
+    "without-the-score": lambda s, w, i, j: w * (i - j),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_and_its_derivatives_are_pytorchs(float32_backend, name):
+    leaves = [*operands(), torch.randn(2, 5, device=DEVICE, dtype=torch.float64, requires_grad=True)]
+
+    def score_mod(s, b, h, i, j):
+        return FUNCTIONS[name](s, leaves[3][h, j % 5], i, j)
+
+    def dense(s, b, h, i, j):
+        return FUNCTIONS[name](s, leaves[3][h, j % 5], i, j.minimum(i))
+
+    ours = tw.attention(*leaves[:3], score_mod=score_mod, causal=True)
+    expected = plain_attention(*leaves[:3], score_mod=dense, causal=True)
+    torch.testing.assert_close(with_gradients(ours, leaves), with_gradients(expected, leaves), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "named"),
+    [
+        (lambda s, b, h, i, j: torch.lgamma(s), "lgamma"),
+        (lambda s, b, h, i, j: s.cumsum(0), "cumsum"),
+        (lambda s, b, h, i, j: s if i > j else -s, "a value in Python"),
+        (lambda s, b, h, i, j: s + math.exp(i), "a value in Python"),
+        (lambda s, b, h, i, j: s + torch.ones(3, device=DEVICE), "several elements"),
+        (lambda s, b, h, i, j: s.add_(1), "add_"),
+        (lambda s, b, h, i, j: torch.add(s, i, alpha=2), "`add` with these arguments"),
+    ],
+)
+def test_what_cannot_be_translated_is_named(score_mod, named):
+    with pytest.raises(ValueError, match=f"score_mod cannot be translated.*{named}"):
+        tw.attention(*operands(), score_mod=score_mod)
+
+
+def test_new_values_and_lengths_are_never_stale_and_compile_nothing(backend):
+    def run(length, number, table):
+        given = operands(length, torch.float16)
+        options = {
+            "score_mod": lambda s, b, h, i, j: s * number + table[h],
+            "mask_mod": lambda b, h, i, j: j <= i + reach,
+        }
+        torch.testing.assert_close(
+            tw.attention(*given, **options), plain_attention(*given, **options), atol=2e-2, rtol=0
+        )
+        return len(launch.binaries)
+
+    reach, compiled = 3, None
+    compiled, reach = run(150, 0.5, torch.randn(2, device=DEVICE)), 40
+    assert run(170, 0.25, torch.randn(2, device=DEVICE)) == compiled
+
+
+def test_an_index_out_of_range_reads_the_nearest_element(float32_backend):
+    given, table = operands(), torch.randn(5, device=DEVICE, dtype=torch.float64)
+    ours = tw.attention(*given, score_mod=lambda s, b, h, i, j: s + table[(j - i) * 10**6])
+    nearest = plain_attention(*given, score_mod=lambda s, b, h, i, j: s + table[((j - i) * 10**6).clamp(0, 4)])
+    torch.testing.assert_close(ours, nearest)
+
+
+def test_a_captured_gradient_that_cannot_repeat_is_refused(kernels):
+    slope = torch.ones((), device=DEVICE, requires_grad=True)
+    out = tw.attention(*operands(20, torch.float16), score_mod=lambda s, b, h, i, j: s * slope, deterministic=True)
+    with pytest.raises(ValueError, match="cannot repeat bit for bit"):
+        out.sum().backward()
+
+
+def test_a_layout_from_a_function_keeps_the_blocks_that_it_sees():
+    def mask_mod(b, h, i, j):
+        return (j <= i) & (i - j < 20 * (h + 1))
+
+    layout = tw.BlockLayout.from_mask_mod(mask_mod, 100, 70, 16, heads=2, device=DEVICE)
+    expected = flex.create_block_mask(mask_mod, 1, 2, 100, 70, device=DEVICE, BLOCK_SIZE=16).to_dense()
+    assert torch.equal(layout.keep, expected.bool())
+
+
+@pytest.mark.parametrize("size", [128, (32, 16)])
+def test_flex_attention_takes_pytorchs_block_mask(float32_backend, size):
+    (q, _, _), (_, k, v) = operands(70, torch.float32, 4), operands(70, torch.float32)
+    mask_mod = flex.or_masks(
+        flex.and_masks(lambda b, h, i, j: j <= i, lambda b, h, i, j: i - j < 9), lambda b, h, i, j: j < 2
+    )
+    options = {"score_mod": lambda s, b, h, i, j: s + 0.1 * h * (j - i)}
+    blocks = flex.create_block_mask(mask_mod, None, None, 70, 70, device=DEVICE, BLOCK_SIZE=size)
+    ours = tw.compat.flex_attention(q, k, v, block_mask=blocks, enable_gqa=True, return_lse=True, **options)
+    torch.testing.assert_close(ours, plain_attention(q, k, v, mask_mod=mask_mod, return_lse=True, **options))
+
+
+def test_under_compilation_the_results_are_the_same():
+    leaves = [*operands(20, torch.float32), torch.randn(2, device=DEVICE, requires_grad=True)]
+
+    def layer(q, k, v, slopes):
+        return tw.attention(q * 2, k, v, score_mod=lambda s, b, h, i, j: s + slopes[h] * (j - i)) + 1
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="aot_eager")
+    torch.testing.assert_close(*(with_gradients(f(*leaves), leaves) for f in (compiled, layer)), rtol=1e-4, atol=1e-4)
+
+
+def test_a_layout_may_have_one_head_for_each_key_head(backend):
+    (q, _, _), (_, k, v) = operands(128, torch.float16, 4), operands(128, torch.float16)
+    keep = torch.tensor([[[1, 0], [1, 1]], [[0, 1], [0, 1]]])
+    found, expected = (
+        tw.attention(q, k, v, layout=tw.BlockLayout(x, 64)) for x in (keep, keep.repeat_interleave(2, 0))
+    )
+    assert torch.equal(found, expected)
