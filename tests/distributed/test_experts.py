@@ -1,12 +1,14 @@
 """Expert parallelism on 2 and 4 ranks against one process."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 import tilewright as tw
 from tests.distributed.ranks import summed
+from tilewright.distributed.groups import Transfers
 
 pytestmark = pytest.mark.xdist_group("ranks")
 both_sizes = pytest.mark.parametrize("size", [2, 4])
@@ -19,6 +21,9 @@ CASES = {
     "no-tokens-at-all": {"tokens": (0, 0, 0, 0)},
     "a-rank-gets-no-token": {"ids": (0, 2)},
     "ids-out-of-range": {"ids": (-3, EXPERTS + 3)},
+    "one-expert-each": {"held": 1},
+    "three-experts-each": {"held": 3},
+    "fp8": {"fp8": True},
     "biases": {"biases": True, "activation": "geglu"},
     "callable": {"ids": (4, 8), "activation": partial(torch.nn.functional.glu, dim=-1)},
 }
@@ -26,11 +31,13 @@ CASES = {
 
 def equals_one_process(group, case, dtype=torch.float64, backend="reference"):
     rank, size = group.rank(), group.size()
-    options = {"tokens": (7, 7, 7, 7), "ids": (0, EXPERTS), "biases": False} | CASES[case]
+    experts = CASES[case].get("held", EXPERTS // size) * size
+    options = {"tokens": (7, 7, 7, 7), "ids": (0, experts), "biases": False} | CASES[case]
+    options.pop("held", None)
     counts, ids = options.pop("tokens")[:size], options.pop("ids")
     ids, grad = torch.randint(*ids, (sum(counts), 3)), torch.randn(sum(counts), HIDDEN, dtype=dtype)
     by_token = {"x": (sum(counts), HIDDEN), "expert_weights": ids.shape}
-    by_expert = {"up": (EXPERTS, 24, HIDDEN), "down": (EXPERTS, HIDDEN, 12)}
+    by_expert = {"up": (experts, 24, HIDDEN), "down": (experts, HIDDEN, 12)}
     by_expert |= {"up_bias": (EXPERTS, 24), "down_bias": (EXPERTS, HIDDEN)} if options.pop("biases") else {}
     whole = {
         name: (torch.randn(shape, dtype=dtype) / 2).requires_grad_() for name, shape in (by_token | by_expert).items()
@@ -47,6 +54,9 @@ def equals_one_process(group, case, dtype=torch.float64, backend="reference"):
     out.backward(own("grad", grad))
     torch.testing.assert_close(out, own("out", expected))
     for name, x in whole.items():
+        if "fp8" in options:  # the routing weights join the gradient before it is quantized, and not after
+            assert (local[name].grad - own(name, x.grad)).norm() < 0.1 * own(name, x.grad).norm(), name
+            continue
         torch.testing.assert_close(local[name].grad, own(name, x.grad), msg=lambda text, name=name: f"{name}: {text}")
 
 
@@ -60,6 +70,35 @@ def test_equals_one_process(ranks, size, case):
 @pytest.mark.parametrize("case", ["a-rank-gets-no-token", "a-rank-has-no-token"])
 def test_the_kernels_serve_it(ranks, case):
     ranks.run(2, equals_one_process, case, torch.float32, "portable")
+
+
+def order_of_events(group):
+    events, exchange, finish = [], torch.distributed.all_to_all_single, Transfers.finish
+    x, up, down = (torch.randn(shape, requires_grad=True) for shape in ((30, 8), (2, 8, 8), (2, 8, 8)))
+
+    def noting(name, function):
+        return lambda *args, **kwargs: events.append(name) or function(*args, **kwargs)
+
+    def activation(pre):
+        pre.register_hook(lambda grad: events.append("products"))
+        return noting("products", torch.relu)(pre)
+
+    with (
+        mock.patch.object(torch.distributed, "all_to_all_single", noting("start", exchange)),
+        mock.patch.object(Transfers, "finish", noting("wait", finish)),
+    ):
+        out = tw.distributed.moe(
+            x, torch.randint(4, (30, 2)), torch.ones(30, 2), up, down, group=group, activation=activation
+        )
+        out.sum().backward()
+    under_way = [
+        events[:i].count("start") - events[:i].count("wait") for i, name in enumerate(events) if name == "products"
+    ]
+    assert len(under_way) == 4 and min(under_way) > 0, events
+
+
+def test_an_exchange_is_under_way_during_all_products_of_both_passes(ranks):
+    ranks.run(2, order_of_events)
 
 
 def module_equals_one_process(group, compile_it):
