@@ -70,8 +70,8 @@ def test_a_gate_that_was_replaced_is_called():
 @pytest.mark.parametrize("rows", [0, 301])
 @pytest.mark.oldest
 def test_gpt_oss_gets_one_operation_for_its_gate(backend, dtype, rows):
-    if backend == "hopper" and dtype != torch.bfloat16:
-        pytest.skip("hopper takes half precision")
+    if backend in ("hopper", "ampere") and dtype != torch.bfloat16:
+        pytest.skip("it takes half precision")
     layer = next(module for module in build("gpt_oss").modules() if hasattr(module, "_apply_gate"))
     pre, grad = 5 * randn(rows, 26, dtype=dtype), randn(rows, 13, dtype=dtype)
     pre[:1, :6] = torch.tensor([7, 7, -7, -7, torch.nan, 1])

@@ -59,7 +59,7 @@ def test_a_model_that_takes_the_name_and_ignores_it_fails_loudly(padding):
 
 @pytest.mark.parametrize(
     "keyword",
-    [{"output_attentions": True}, {"indices": torch.zeros(1)}, {"block_indices": torch.zeros(1)}, {"read_index": []}],
+    [{"output_attentions": True}, {"head_mask": torch.zeros(1)}],
     ids=lambda keyword: next(iter(keyword)),
 )
 def test_a_keyword_that_cannot_be_honoured_is_named(keyword):

@@ -41,6 +41,7 @@ OTHERS = {
     "glm": GROUPS,
     "olmo2": GROUPS,
     "llama4_text": GROUPS | {"num_local_experts": 2, "intermediate_size_mlp": 48, "attention_chunk_size": 6},
+    "deepseek_v32": FAMILIES["deepseek_v3"] | {"index_topk": 6, "index_head_dim": 16, "index_n_heads": 8},
     "bloom": {"hidden_size": 64, "n_layer": 1, "n_head": 4},
 }
 DECODERS = [name for name in FAMILIES if name not in ("bert", "t5")]

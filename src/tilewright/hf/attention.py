@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from tilewright.hf.batching import attend_to_cache
+from tilewright.hf.chosen import attend_to_chosen
 from tilewright.hf.documents import Marks, Packed, settle
 from tilewright.hf.masks import Keys, Mask
 from tilewright.hf.parts.deferred import real
@@ -15,9 +17,7 @@ from tilewright.runtime.arguments import as_4d
 REFUSED = {
     "output_attentions": "it never stores the probabilities",
     "head_mask": "it never stores the probabilities",
-    "indices": "it cannot attend to a list of keys for each query",
-    "block_indices": "it cannot attend to a list of blocks for each query",
-    **dict.fromkeys(("read_index", "write_index", "block_table"), "it has no paged cache for continuous batching"),
+    "block_table": "it reads the cache by read_index",
 }
 
 
@@ -42,7 +42,17 @@ def attend(
                 f"{type(module).__name__} passes {name}, which tilewright's attention cannot honour, because "
                 f'{reason}: use attn_implementation="eager" for this call'
             )
-    query, key, value = real(query), real(key), real(value)
+    query = real(query)
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap or None}
+    indexed = keywords.get("indices") is not None or keywords.get("block_indices") is not None
+    options["sinks"], own_sinks = _sinks(module, query, s_aux, sinks)
+    if indexed and (position_bias is not None or own_sinks is not None):
+        raise ValueError(f"{type(module).__name__} chooses keys for each query, and cannot have a bias as well")
+    if keywords.get("read_index") is not None:
+        if position_bias is not None or own_sinks is not None or indexed:
+            raise ValueError(f"tilewright's continuous batching cannot serve {type(module).__name__}: use generate")
+        return attend_to_cache(module, query, key, value, keywords, **options), None
+    key, value = real(key), real(value)
     shape = (query.shape[0], 1, query.shape[2], key.shape[2])
     positions = keywords.get("position_ids")
     bias = None if position_bias is None else as_4d(position_bias)
@@ -60,9 +70,11 @@ def attend(
         raise TypeError(f"a 4-D attention_mask must be boolean or additive floats, got {attention_mask.dtype}")
     positions = positions if isinstance(positions, Tensor) and _attends_to_itself(module, mask) else None
     marks = Marks(positions, keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k"))
-    found = settle(mask, marks, query.device, bias is None, getattr(module, "config", None))
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "dropout": dropout}
-    options["sinks"], own_sinks = _sinks(module, query, s_aux, sinks)
+    found = settle(mask, marks, query.device, bias is None and not indexed, getattr(module, "config", None))
+    options["dropout"] = dropout
+    if indexed and isinstance(found, Keys):
+        out = attend_to_chosen(module, query, key, value, Keys(**_on(query.device, found)), bias, keywords, **options)
+        return out.transpose(1, 2).contiguous(), None
     if isinstance(found, Packed):
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
         out, lse = attention_varlen(
@@ -112,7 +124,9 @@ def _on(device: torch.device, keys: Keys) -> dict[str, Any]:
 
 def _check_lengths(module: Module, mask: Mask, shape: tuple[int, ...]) -> None:
     """A tensor of the wrong shape would not broadcast, but a band fits any lengths."""
-    if (mask.keys.causal or mask.keys.window or mask.keys.key_range) and mask.shape[2:] != shape[2:]:
+    if (mask.keys.causal or mask.keys.window or mask.keys.key_range or mask.keys.mask_mod) and mask.shape[2:] != shape[
+        2:
+    ]:
         raise ValueError(
             f"{type(module).__name__} has {shape[2]} queries and {shape[3]} keys, but its mask was made for "
             f"{mask.shape[2]} and {mask.shape[3]}"

@@ -53,7 +53,9 @@ def settle(mask: Mask, marks: Marks, device: torch.device, may_pack: bool, confi
 def _is_one_packed_row(mask: Mask, marks: Marks) -> bool:
     """As a vision tower's windows are, with nothing else hidden. Such offsets need no reading."""
     offsets, keys = marks.cu_seq_lens_q, mask.keys
-    plain = not keys.causal and keys.window is None and keys.key_range is None and keys.mask is None
+    plain = (
+        not keys.causal and keys.window is None and keys.key_range is None and keys.mask is None and not keys.mask_mod
+    )
     one_row = mask.shape[0] == 1 and mask.shape[2] == mask.shape[3]
     return plain and one_row and offsets is not None and offsets.ndim == 1 and marks.cu_seq_lens_k is offsets
 
@@ -71,6 +73,9 @@ def _warn_of_new_cuts(mask: Mask, keys: Keys, config: object) -> None:
     cut = (start == own) & (own > 0)
     if mask.keys.key_range is not None:
         cut = cut & (mask.keys.key_range[0].to(start.device) < own)
+    elif mask.keys.mask_mod is not None:
+        b, i = torch.arange(mask.shape[0], device=own.device)[:, None], torch.arange(len(own), device=own.device)
+        cut = cut & mask.keys.mask_mod(b, b.new_zeros(()), i, (own - 1).clamp(0, mask.shape[3] - 1))
     elif mask.keys.mask is not None and mask.keys.mask.shape[2] > 1:
         cut = (
             cut
@@ -145,7 +150,13 @@ def _from_positions(mask: Mask, positions: Tensor) -> Range | None:
 
 def _as_packed(keys: Keys, mask: Mask) -> Packed | None:
     batch, _, q_len, k_len = mask.shape
-    if keys.key_range is None or keys.mask is not None or q_len != k_len or isinstance(keys.q_offset, Tensor):
+    if (
+        keys.key_range is None
+        or keys.mask is not None
+        or keys.mask_mod
+        or q_len != k_len
+        or isinstance(keys.q_offset, Tensor)
+    ):
         return None
     start, end = (bound.expand(batch, q_len) for bound in keys.key_range)
     if keys.q_offset or not may_read(start) or (keys.window is not None and not keys.causal):

@@ -10,6 +10,7 @@ from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
 
 from tilewright.core.backends import forced_backend
+from tilewright.hf.fp8 import FLAG
 from tilewright.ops.moe.api import moe
 from tilewright.ops.moe.gate import clamped_gate
 from tilewright.ops.moe.problem import Gate, Gated
@@ -32,7 +33,7 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     first = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, first), module.down_proj
     up, down = (up.mT, down.mT) if module.is_transposed else (up, down)
-    options: dict[str, Any] = {"activation": _activation(module)}
+    options: dict[str, Any] = {"activation": _activation(module), "fp8": getattr(module, FLAG, False)}
     if module.has_bias:
         options |= {"up_bias": getattr(module, f"{first}_bias"), "down_bias": module.down_proj_bias}
     if not getattr(module, "has_post_expert_norm", False):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch.nn import Module
 
+from tilewright.hf import fp8
 from tilewright.hf.parts import (
     Kind,
     Part,
@@ -56,8 +57,19 @@ def enable(modules: list[Module], losses: dict[Module, loss.Loss | str], layers:
             loss.install(model, found, logits)
 
 
+def choose_fp8(model: Module, wanted: bool, experts: bool) -> None:
+    chosen = set(fp8.covered(model)) if wanted else set()
+    for module in model.modules():
+        vars(module).pop(fp8.FLAG, None)
+        if isinstance(part_of(module), linear.Linear):
+            switch(module, linear.Linear(fp8=module in chosen))
+        elif experts and module in chosen and hasattr(module, "_apply_gate"):
+            vars(module)[fp8.FLAG] = True
+
+
 def disable(modules: list[Module]) -> None:
     for module in modules:
         switch_back(module)
         loss.remove(module)
+        vars(module).pop(fp8.FLAG, None)
         deferred.forget(module)

@@ -1,7 +1,8 @@
 """Turns Transformers' rule for a mask into options of `tw.attention`, without spelling it out for every pair.
 
 A rule is a function of index tensors `(batch, head, query, key)`, which count from the start of the whole text.
-Nearly all of them let a query see one run of keys around its own position, so a search finds that run's ends.
+Nearly all of them let a query see one run of keys around its own position, so a search finds that run's ends. Any
+other becomes a `mask_mod`, or if it cannot, a dense mask.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from tilewright.core.functions.scalar import Captured
+from tilewright.core.functions.tracing import traced_mask
 from tilewright.ops.attention.api import Window
 from tilewright.runtime.torch_compat import tree_leaves
 
@@ -33,15 +36,29 @@ class Keys(NamedTuple):
     q_offset: int | Tensor = 0
     key_range: tuple[Tensor, Tensor] | None = None
     mask: Tensor | None = None
+    mask_mod: Rule | None = None
 
     def rows(self, first: int, count: int) -> "Keys":
         def cut(x: Tensor, axis: int) -> Tensor:
             return x if x.shape[axis] == 1 else x.narrow(axis, first, count)
 
         key_range = self.key_range and (cut(self.key_range[0], -1), cut(self.key_range[1], -1))
-        return Keys(
-            self.causal, self.window, self.q_offset + first, key_range, None if self.mask is None else cut(self.mask, 2)
-        )
+        mask, rule = None if self.mask is None else cut(self.mask, 2), self.mask_mod and _moved(self.mask_mod, first, 0)
+        return Keys(self.causal, self.window, self.q_offset + first, key_range, mask, rule)
+
+
+def _moved(rule: Rule, q_offset: int | Tensor, kv_offset: int | Tensor) -> Rule:
+    return lambda b, h, i, j: rule(b, h.new_zeros(()), i + q_offset, j + kv_offset)
+
+
+def _translates(rule: Rule, device: torch.device | str) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    try:
+        traced_mask(rule, Captured(torch.empty(0, device=device).device))
+    except Exception:  # the model's own code, which may do anything with what is no tensor
+        return False
+    return True
 
 
 class Mask:
@@ -116,10 +133,15 @@ def make_mask(
     config: Any = None,
     device: torch.device | str = "cpu",
     **unrelated: Any,
-) -> Mask:
+) -> Mask | Tensor:
     """The function for Transformers' `AttentionMaskInterface`."""
     if isinstance(attention_mask, Mask):  # `generate` makes it, and the model then asks again
         return attention_mask
+    if getattr(config, "index_topk", None):  # DeepSeek-V3.2's indexer scores every pair, and reads the mask itself
+        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        options = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
+        dense: Tensor = masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **options)
+        return dense
     offset = q_offset - kv_offset  # a new tensor, if any: a static cache goes on to change its own in place
     offset = offset.reshape(()) if isinstance(offset, Tensor) else offset
     real = _real_keys(attention_mask, kv_length, kv_offset, q_length > 1)
@@ -136,6 +158,12 @@ def make_mask(
     elif q_length > 1 and not use_vmap and _keeps_runs_whole(mask_function, device):
         queries = torch.arange(q_length, device=device) + q_offset
         keys = Keys(key_range=_key_range(mask_function, batch_size, queries, kv_length, kv_offset))
+    elif (
+        q_length > 1
+        and isinstance(offset, int)
+        and _translates(moved := _moved(mask_function, q_offset, kv_offset), device)
+    ):
+        keys = Keys(mask_mod=moved)
     else:
         sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
         options = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 from torch.nn import Module
 
 from tilewright.core.checks import FLOATS
+from tilewright.hf import batching
 from tilewright.hf import layers as switching
 from tilewright.hf.source import a_method_mentions, asks_for_attention, passes_keyword, takes_its_mask_for_a_tensor
+from tilewright.ops.gemm.checks import check_fp8
 
 NAME = "tilewright"
 WITHOUT_PACKING = "tilewright_without_packing"
@@ -55,6 +57,8 @@ def register() -> None:
     ):
         transformers.AttentionInterface.register(name, function)
         transformers.AttentionMaskInterface.register(name, make_mask)
+    for name in (batching.NAME, f"paged|{NAME}"):
+        transformers.AttentionInterface.register(name, attend)
     ExpertsInterface.register(NAME, run_experts)
 
 
@@ -66,6 +70,7 @@ def enable(
     layers: bool = True,
     logits: bool = True,
     packing: bool = True,
+    fp8: bool = False,
 ) -> Model:
     """Put a Transformers model on tilewright's kernels, and return it. `explain` shows what was switched.
 
@@ -80,6 +85,8 @@ def enable(
             `labels`, the result's `logits` is then `None`.
         packing: Whether `position_ids` that start again keep documents apart even where Transformers' own backends
             would not. `cu_seq_lens_q` always does.
+        fp8: Whether the projections, MLPs and experts inside the layers multiply in FP8. Embeddings, routers,
+            adapters, the output layer and attention itself keep their types.
 
     Raises:
         ValueError: The model would not use the kernels, or with `logits=False` its loss cannot be kept. It is then
@@ -93,6 +100,10 @@ def enable(
         _check_attention(parts)
     if experts:
         _check_experts(parts[0], modules, required=not attention and not others)
+    if fp8 and not (layers or (experts and any(map(has_experts_backend, modules)))):
+        raise ValueError("fp8=True needs layers=True, or experts to switch")
+    for device in {x.device for x in model.parameters()} if fp8 else ():
+        check_fp8(device)
     losses = switching.recognise_losses(modules)
     if not logits:
         switching.check_losses(parts[0], losses)
@@ -103,6 +114,7 @@ def enable(
             stacklevel=2,
         )
     switching.enable(modules, losses, layers, logits)
+    switching.choose_fp8(model, fp8, experts)
     register()
     configured = _with_own_configs(modules)
     for module in configured:
@@ -115,6 +127,8 @@ def enable(
             module.config._experts_implementation = NAME
     for config in _taking_offsets(configured) if attention else ():
         config._attn_implementation = FOR_OFFSETS
+    for part in parts if attention else ():
+        batching.install(part)
     return model
 
 
@@ -122,6 +136,7 @@ def disable(model: Model) -> Model:
     """Give a model back what it had before `enable`, and return it."""
     switching.disable(modules := modules_of(model)[0])
     for module in _with_own_configs(modules):
+        batching.remove(module)
         if before := vars(module).pop(RECORD, None):
             module.config._attn_implementation, module.config._experts_implementation = before
     return model
@@ -185,14 +200,10 @@ def _check_attention(parts: list[Any]) -> None:
         )
     layers = [module for part in parts for module in part.modules() if asks_for_attention(type(module))]
     for kind in {type(layer) for layer in layers}:
-        cause = takes_its_mask_for_a_tensor(kind) and "works on its mask as a tensor, which is never built"
-        indexed = any(type(x) is kind and getattr(x, "indexer", None) is not None for x in layers)
-        if indexed and passes_keyword(kind, "indices", "block_indices"):
-            cause = "chooses keys for each query"
-        if cause:
+        if takes_its_mask_for_a_tensor(kind) and not passes_keyword(kind, "indices", "block_indices"):
             raise ValueError(
-                f"{type(parts[0]).__name__} cannot use tilewright's attention: an attention layer {cause}. "
-                "attention=False switches the rest"
+                f"{type(parts[0]).__name__} cannot use tilewright's attention: an attention layer works on its mask as "
+                "a tensor, which is never built. attention=False switches the rest"
             )
 
 

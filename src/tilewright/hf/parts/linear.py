@@ -11,6 +11,7 @@ from torch.nn import Module
 from tilewright.core import backends
 from tilewright.core.checks import HALVES, autocast_type, is_dtensor
 from tilewright.core.dispatch import failed_backends
+from tilewright.hf.fp8 import in_fp8
 from tilewright.hf.parts import Stock, is_ordinary, only_input, stock_forward
 from tilewright.hf.parts.deferred import Logits, is_asked
 from tilewright.ops.gemm.api import linear
@@ -22,16 +23,22 @@ FEWEST_ROWS, NARROWEST = 1024, 256  # below these, cuBLAS has better tiles and i
 
 @dataclass(frozen=True)
 class Linear:
+    fp8: bool = False
+
     def run(self, module: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         x, weight, bias = only_input(args, kwargs), module.weight, module.bias
         if x is None or not takes(x, weight, bias):
             return stock(*args, **kwargs)
         if is_asked(module):
             return Logits(lambda: stock(x), x, weight, bias)
-        return linear(x, weight, bias) if pays(x, weight) else stock(x)
+        if self.fp8:
+            return in_fp8(module, x, weight, bias)
+        return linear(x, weight, bias) if pays(module, x, weight) else stock(x)
 
     def why_not(self, module: Any, /) -> str | None:
         weight = module.weight
+        if self.fp8:
+            return why_not_weight(weight)
         return why_not_weight(weight) or why_slower(weight, torch.bfloat16 if weight.dtype == torch.float32 else None)
 
 
@@ -62,7 +69,10 @@ def takes(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     return weight.dtype == x.dtype or (autocast_type(x) is not None and weight.dtype != torch.float64)
 
 
-def pays(x: Tensor, weight: Tensor) -> bool:
+def pays(module: Module, x: Tensor, weight: Tensor) -> bool:
+    """In evaluation mode ours serves for every size, so that a row's bits do not depend on its batch."""
+    if not module.training and weight.shape[1] % 8 == 0 and _is_hopper(weight.device):
+        return (autocast_type(x) or weight.dtype) in HALVES
     many = x.numel() >= FEWEST_ROWS * x.shape[-1]
     return (many or bool(backends.forced_backend())) and why_slower(weight, autocast_type(x)) is None
 

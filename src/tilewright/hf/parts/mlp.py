@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.hf.parts import Stock, is_ordinary, linear, only_input, probe, stock_forward
+from tilewright.hf.parts import Stock, is_ordinary, linear, only_input, part_of, probe, stock_forward
 from tilewright.ops.gemm.problem import GATES
 from tilewright.ops.gemm.reference import FUNCTIONS
 from tilewright.ops.mlp.api import gated, gated_mlp
@@ -32,10 +32,11 @@ class MLP:
         if self._why_only_the_gate(module):
             return self.around_the_gate(module, x)
         weights = [getattr(module, name).weight for name in self.projections]
-        if not all([linear.takes(x, weight) for weight in weights]) or not linear.pays(x, weights[-1]):  # noqa: C419
+        fp8 = self._is_fp8(module)
+        if not all([linear.takes(x, weight) for weight in weights]) or not (fp8 or linear.pays(module, x, weights[-1])):  # noqa: C419
             return self.around_the_gate(module, x)
         gate, up = weights[0].chunk(2) if len(weights) == 2 else weights[:2]
-        return gated_mlp(x, gate, up, weights[-1], activation=self.activation)
+        return gated_mlp(x, gate, up, weights[-1], activation=self.activation, fp8=fp8)
 
     def around_the_gate(self, module: Any, x: Tensor) -> Any:
         *first, down = [getattr(module, name) for name in self.projections]
@@ -47,8 +48,13 @@ class MLP:
     def why_not(self, module: Any, /) -> str | None:
         if reason := self._why_stock(module):
             return reason
-        reason = self._why_only_the_gate(module) or linear.Linear().why_not(getattr(module, self.projections[-1]))
+        reason = self._why_only_the_gate(module) or linear.Linear(self._is_fp8(module)).why_not(
+            getattr(module, self.projections[-1])
+        )
         return reason and f"{ONLY_THE_GATE}{reason}"
+
+    def _is_fp8(self, module: Any) -> bool:
+        return getattr(part_of(getattr(module, self.projections[-1])), "fp8", False)
 
     def _why_stock(self, module: Any) -> str | None:
         for name, kind in self.others:

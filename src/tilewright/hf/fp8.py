@@ -1,0 +1,51 @@
+"""Which of a model's layers run in FP8, and how those with one input quantize it once."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, ModuleList
+
+from tilewright.core.backends import forced_backend
+from tilewright.core.checks import autocast_type
+from tilewright.ops.gemm.api import fp8_linear, linear, quantized
+from tilewright.ops.gemm.checks import needs_gradient
+from tilewright.ops.gemm.problem import Options
+from tilewright.runtime.torch_compat import version_of
+
+FLAG = "_tilewright_fp8"  # on experts
+KEPT_WIDE = ("router", "indexer", "lora_", "embed")  # in the name of a child: what chooses, adapts or embeds
+
+
+def covered(module: Module, in_layer: bool = False) -> Iterator[Module]:
+    """The modules inside the items of its lists. A linear layer beside experts is their router."""
+    routes = any("experts" in name for name, _ in module.named_children())
+    for name, child in module.named_children():
+        if not any(word in name for word in KEPT_WIDE) and not (routes and hasattr(child, "in_features")):
+            yield from [child] * in_layer
+            yield from covered(child, in_layer or isinstance(module, ModuleList))
+
+
+class _Last(threading.local):
+    """The last input, for as long as it lives, with its forms and the layers that have used them."""
+
+    def __init__(self) -> None:
+        self.entry: list[Any] = []
+
+
+_last = _Last()
+
+
+def in_fp8(module: Module, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A layer that meets the same tensor again is in another forward pass, and quantizes it anew."""
+    if torch.compiler.is_compiling() or x.is_inference() or x.shape[-1] != weight.shape[1]:
+        return linear(x, weight, bias, fp8=True)
+    entry, key = _last.entry, (version_of(x), needs_gradient(weight))
+    if not entry or entry[0]() is not x or entry[1] != key or id(module) in entry[2]:
+        entry[:] = weakref.ref(x, lambda _: entry.clear()), key, set(), quantized(x, key[1])
+    entry[2].add(id(module))
+    dtype = autocast_type(x) or x.dtype
+    return fp8_linear(x, weight, bias, Options(dtype, dtype, forced_backend()), forms=entry[3])

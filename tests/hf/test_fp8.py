@@ -1,0 +1,33 @@
+import copy
+
+import pytest
+import torch
+
+import tilewright as tw
+from tests.hf import tiny
+from tests.ops.gemm.test_fp8 import pytestmark  # noqa: F401
+
+
+def operations(model):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        found = tiny.run(model, {"input_ids": tiny.tokens()})
+    return found, {x.key.removeprefix("tilewright::"): x.count for x in profile.key_averages()}
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_layers_run_in_fp8_and_quantize_a_shared_input_once(family):
+    model = tw.hf.enable(copy.deepcopy(stock := tiny.build(family)), fp8=True)
+    (found, counts), expected = operations(model), tiny.run(stock, {"input_ids": tiny.tokens()})
+    assert counts["fp8_linear"] == 2 * 4  # not the output layer, and no router
+    assert counts["fp8_quantize"] == 2 * (3 if family == "llama" else 2)
+    assert 0.01 < (found["logits"] - expected["logits"]).norm() / expected["logits"].norm() < 0.3
+    assert model.state_dict().keys() == stock.state_dict().keys()
+    for undo in (tw.hf.enable, tw.hf.disable):
+        tiny.assert_same(operations(undo(tw.hf.enable(model, fp8=True)))[0], expected)
+
+
+def test_checkpointing_gives_the_same_gradients():
+    model = tw.hf.enable(tiny.build("llama").train(), fp8=True)
+    expected = tiny.run(model, {"input_ids": tiny.tokens()})
+    model.gradient_checkpointing_enable()
+    tiny.assert_same(tiny.run(model, {"input_ids": tiny.tokens()}), expected)
