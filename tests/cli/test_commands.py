@@ -13,6 +13,7 @@ from tilewright.cli.bench import command, models
 from tilewright.cli.bench.contest import LARGEST_ERROR, Result, relative_error
 from tilewright.cli.bench.labels import label
 from tilewright.cli.main import app
+from tilewright.runtime import target
 
 without_gpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="describes a machine without a GPU")
 
@@ -66,7 +67,7 @@ def test_bench_and_tune_without_a_gpu_say_so(tmp_path):
         (["bench", "--json", "no/such/folder/results.json"], "cannot write --json"),
         (["bench", "--plot", "speed.txt"], "--plot must name a picture"),
         (["bench", "--plot", "no/such/folder/speed.png"], "cannot write --plot"),
-        (["check", "--backend", "cudnn"], "--backend must be hopper or portable"),
+        (["check", "--backend", "cudnn"], "--backend must be hopper, ampere or portable"),
     ],
 )
 def test_bad_arguments_get_one_line(arguments, message):
@@ -79,7 +80,8 @@ def test_bench_reports_and_draws_what_was_measured(tmp_path, monkeypatch):
     times = {"tilewright": 2.0, "slow": 8.0, "quick": 3.0}
     monkeypatch.setattr(command, "measure", lambda name, *_: Result(name, 4e11, 0.0, times, missing=["absent"]))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Some GPU")
+    monkeypatch.setattr("tilewright.cli.console.device", lambda: None)
+    monkeypatch.setattr("tilewright.cli.console.target_of", lambda device: target.Target(device, "Some GPU", 90, 1, 0))
     result = run("bench", "moe/8-", "--plot", tmp_path / "speed.svg")
     assert result.exit_code == 0 and " 1.50         200  slow 50, quick 133" in result.output
     picture = (tmp_path / "speed.svg").read_text()

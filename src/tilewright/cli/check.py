@@ -20,11 +20,14 @@ DID_NOT_BUILD = "It does not build"
 
 
 def check(
+    context: typer.Context,
     filters: Annotated[list[str] | None, typer.Argument(help="Run the cases whose names contain any of these.")] = None,
     every: Annotated[bool, typer.Option("--all", help="Run every case, not only one for each kernel.")] = False,
-    backend: Annotated[str | None, typer.Option(help="Check only hopper or only portable.")] = None,
+    backend: Annotated[str | None, typer.Option(help="Check only hopper, ampere or portable.")] = None,
+    as_chip: shared.Chip = None,
 ) -> None:
     """Verify the kernels on this machine against the float64 reference, forward and backward."""
+    shared.run_as(context, as_chip)
     start, device = time.perf_counter(), shared.device()
     backends, names = shared.kernel_backends(backend), shared.matching(CASES, filters)
     console.print(shared.describe_machine())
@@ -42,18 +45,18 @@ def check(
     runs = [(case.name, name) for case in cases for name in backends or ["reference"] if case.serves(name)]
     if not runs:
         shared.fail("none of these cases can run on this machine")
-    failed, unbuilt = 0, False
+    failed, unbuilt = 0, set()
     workers = 1 if slow else _workers(len(runs))
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         results = pool.map(_run, runs) if workers > 1 else map(_run, runs)
         for (case, name), problems in zip(shared.progress(runs, "Checking"), results, strict=True):
             failed += bool(problems)
-            unbuilt |= name == "hopper" and any(problem.startswith(DID_NOT_BUILD) for problem in problems)
+            unbuilt |= {name for problem in problems if problem.startswith(DID_NOT_BUILD)} - {"portable"}
             console.print(f"{'FAILED' if problems else 'ok':6} {name:9} {case}", style="red" if problems else None)
             for problem in problems:
                 console.print(f"       {problem}", soft_wrap=True)
-    if unbuilt:
-        console.print(failed_build("hopper"), style="red", soft_wrap=True)
+    for name in sorted(unbuilt):
+        console.print(failed_build(name), style="red", soft_wrap=True)
     console.print(f"{len(runs) - failed} passed, {failed} failed, in {time.perf_counter() - start:.0f} s")
     raise typer.Exit(1 if failed else 0)
 

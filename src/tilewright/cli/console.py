@@ -3,7 +3,7 @@
 import importlib.metadata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Annotated, NoReturn, TypeVar
 
 import torch
 import typer
@@ -12,9 +12,11 @@ from rich.progress import track
 
 import tilewright as tw
 from tilewright.core.backends import BACKENDS, why_not_here
-from tilewright.runtime.target import has_triton
+from tilewright.core.dispatch import as_chip
+from tilewright.runtime.target import has_triton, target_of
 
 T = TypeVar("T")
+Chip = Annotated[str | None, typer.Option(help="Run the code of compute capability 8.0, 8.6 or 8.9 on this GPU.")]
 
 console = Console(highlight=False, markup=False)
 errors = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
@@ -33,9 +35,23 @@ def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def run_as(context: typer.Context, chip: str | None) -> None:
+    """Until the command ends."""
+    if chip is None:
+        return
+    if device().type != "cuda":
+        fail("--as-chip needs a GPU to run that chip's code")
+    context.with_resource(as_chip(chip))
+    try:
+        target_of(device())
+    except ValueError as error:
+        fail(str(error))
+
+
 def machine() -> dict[str, str]:
+    target = target_of(device())
     return {
-        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
+        "device": target.name if target and torch.cuda.is_available() else "CPU",
         "tilewright": tw.__version__,
         "PyTorch": str(torch.__version__),
         "Triton": importlib.import_module("triton").__version__ if has_triton() else "absent",
@@ -50,9 +66,9 @@ def describe_machine() -> str:
 def kernel_backends(asked: str | None) -> list[str]:
     """The backends with kernels that can run here, fastest first, or just the one asked for."""
     if asked is None:
-        return [name for name in BACKENDS[:2] if why_not_here(name, device()) is None]
-    if asked not in BACKENDS[:2]:
-        fail(f"--backend must be hopper or portable, got {asked!r}")
+        return [name for name in BACKENDS[:-1] if why_not_here(name, device()) is None]
+    if asked not in BACKENDS[:-1]:
+        fail(f"--backend must be hopper, ampere or portable, got {asked!r}")
     if reason := why_not_here(asked, device()):
         fail(f"the {asked} backend cannot run here: {reason}")
     return [asked]

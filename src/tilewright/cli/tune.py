@@ -56,13 +56,13 @@ def search(target: Target, backend: str, dtype: torch.dtype, layout: str) -> tup
     a, b = operand(m, k, layout[0] == "t"), operand(k, n, layout[1] == "t")
     with tw.backend("reference"):
         expected = tw.matmul(a, b, out_dtype=torch.float32)
-    calls = {tiling: candidates.bind(loop, tiling, a, b) for tiling in candidates.legal(loop, dtype)}
+    calls = {tiling: candidates.bind(loop, tiling, a, b) for tiling in candidates.legal(loop, target, dtype)}
     for tiling, call in calls.items():
         error = ((call() - expected).norm() / expected.norm()).item()
         if not error < LARGEST_ERROR[dtype]:
             shared.fail(f"{backend} computes wrong results with {tiling} (error {error:.2g}); no table was written")
     times, measured = {c: x.device for c, x in timing.side_by_side(dict(calls), rounds=6, round_ms=5.0).items()}, []
-    for usual in loop.built_in(dtype):
+    for usual in loop.built_in(target, dtype):
         best = min((c for c in times if (c.rows, c.columns) == (usual.rows, usual.columns)), key=times.__getitem__)
         best = best if times[best] * NOISE < times[usual] else usual
         measured.append(dataclasses.replace(best, tflops=round(2 * m * n * k / times[best] / 1e9, 1)))

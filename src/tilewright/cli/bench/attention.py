@@ -4,7 +4,6 @@ A causal pass counts half of the square, other masks what they keep, and a backw
 """
 
 import contextlib
-import dataclasses
 import itertools
 import os
 import subprocess
@@ -20,7 +19,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.cli.bench.contest import Contest, Prepare, backward, both_passes, forward, peak_bytes, random
-from tilewright.cli.bench.peers import SDPA, flash_attention, flex, sdpa
+from tilewright.cli.bench.peers import SDPA, flash_attention, flex, sdpa, varlen
 
 Attend = Callable[..., Any]
 DOCUMENTS = (37, 4096, 512, 1300, 2900, 128, 777, 3000, 1634, 2000)
@@ -56,6 +55,19 @@ def plain(shape: Shape, causal: bool, which: str) -> Contest:
     return contest(which, shape.flop(1 / (1 + causal)), shape.inputs(), partial(tw.attention, causal=causal), peers)
 
 
+def real_shape(shape: Shape, causal: bool, which: str) -> Contest:
+    """Beside whichever kernel PyTorch chooses."""
+    peer = partial(F.scaled_dot_product_attention, is_causal=causal, enable_gqa=shape.heads != shape.key_heads)
+    ours = partial(tw.attention, causal=causal)
+    return contest(which, shape.flop(1 / (1 + causal)), shape.inputs(), ours, {"SDPA": peer})
+
+
+def head_64(causal: bool, deterministic: bool | None) -> Contest:
+    shape, ours = Shape(4, 32, 32, d=64, dv=64), partial(tw.attention, causal=causal, deterministic=deterministic)
+    peers = sdpa("cuDNN", is_causal=causal) | flash_attention(causal=causal)
+    return contest("backward", shape.flop(1 / (1 + causal)), shape.inputs(), ours, peers)
+
+
 def _document_offsets() -> Tensor:
     return torch.tensor([0, *DOCUMENTS], device="cuda").cumsum(0).int()
 
@@ -63,21 +75,15 @@ def _document_offsets() -> Tensor:
 DOCUMENT_FLOP = sum(Shape(1, length=length).flop(0.5) for length in DOCUMENTS)
 
 
-def packed(which: str) -> Contest:
-    from torch.nn.attention.varlen import varlen_attn
-
+def packed(which: str, **options: Any) -> Contest:
     offsets, longest = _document_offsets(), max(DOCUMENTS)
     inputs = [random(sum(DOCUMENTS), 16, 128) for _ in range(3)]
-
-    def peer(*inputs: Tensor) -> Any:
-        return varlen_attn(inputs[0], inputs[1], inputs[2], offsets, offsets, longest, longest, window_size=(-1, 0))
-
     return contest(
         which,
         DOCUMENT_FLOP,
         inputs,
-        partial(tw.attention_varlen, cu_seqlens_q=offsets, causal=True),
-        {"varlen_attn": peer} | flash_attention(offsets=offsets, longest=longest, causal=True),
+        partial(tw.attention_varlen, cu_seqlens_q=offsets, causal=True, **options),
+        varlen(offsets, longest) | flash_attention(offsets=offsets, longest=longest, causal=True),
     )
 
 
@@ -220,17 +226,18 @@ def cold_start() -> Contest:
     return Contest(0, both_passes(attend, Shape().inputs(), Shape().inputs()[0]), {}, remark=first_call)
 
 
-def portable(shape: Shape, causal: bool, which: str) -> Contest:
-    """What other GPUs run, beside what PyTorch gives them."""
-    ours = partial(tw.attention, causal=causal)
-    row = contest(which, shape.flop(1 / (1 + causal)), shape.inputs(), ours, sdpa("FA2", is_causal=causal))
-    return dataclasses.replace(row, backend="portable")
-
-
 EIGHT = {
     f"{length}{'-causal' * causal}": (Shape(16384 // length, length=length), causal)
     for causal in (False, True)
     for length in (512, 2048, 8192, 16384)
+}
+REAL = {
+    "28:4-heads": (Shape(3, 28, 4, 3000), True),
+    "32:8-heads": (Shape(1, 32, 8, 2048), True),
+    "12:2-heads": (Shape(4, 12, 2, 2048), True),
+    "vit-b": (Shape(256, 12, 12, 197, 64, 64), False),
+    "whisper": (Shape(16, 20, 20, 1500, 64, 64), False),
+    "gpt-2": (Shape(16, 12, 12, 1024, 64, 64), True),
 }
 BOTH_PASSES: dict[str, Callable[[str], Contest]] = {
     **{f"plain-{name}": partial(plain, *arguments) for name, arguments in EIGHT.items()},
@@ -258,9 +265,14 @@ ROWS: dict[str, Callable[[], Contest]] = {
     "attention/deterministic/4096-causal": partial(deterministic, Shape(), True),
     **{f"attention/deterministic/{name}": partial(deterministic, *arguments) for name, arguments in EIGHT.items()},
     **{
-        f"attention/portable/{which}/{name}": partial(portable, *arguments, which)
+        f"attention/real/{which}/{name}": partial(real_shape, *arguments, which)
         for which in ("forward", "backward")
-        for name, arguments in EIGHT.items()
+        for name, arguments in REAL.items()
+    },
+    **{
+        f"attention/head-64/{order}{'-causal' * causal}": partial(head_64, causal, deterministic)
+        for order, deterministic in (("any-order", False), ("repeatable", None))
+        for causal in (False, True)
     },
     "attention/host-time": partial(against_sdpa, "host", (4, 2048, 12, 128), (4, 2048, 2, 128), True),
     "attention/new-length": new_length,

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import statistics
 from pathlib import Path
 from typing import Annotated
 
@@ -9,23 +11,63 @@ import torch
 import typer
 
 from tilewright.cli import console as shared
-from tilewright.cli.bench import attention, chart, gemm, layer, models, sparse
+from tilewright.cli.bench import (
+    ampere,
+    attention,
+    chart,
+    collective,
+    distributed,
+    fp8,
+    functions,
+    gemm,
+    generation,
+    layer,
+    models,
+    sparse,
+    sweep,
+)
 from tilewright.cli.bench.contest import OURS, Result, measure
 from tilewright.cli.console import console
 
-ROWS = attention.ROWS | gemm.ROWS | layer.ROWS | sparse.ROWS | models.ROWS
+ROWS = (
+    attention.ROWS
+    | gemm.ROWS
+    | layer.ROWS
+    | sparse.ROWS
+    | collective.ROWS
+    | ampere.ROWS
+    | generation.ROWS
+    | functions.ROWS
+    | fp8.ROWS
+    | models.ROWS
+)
 
 
 def bench(
+    context: typer.Context,
     filters: Annotated[list[str] | None, typer.Argument(help="Run the cases whose names contain any of these.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Also write the results to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Also draw the ratios into this picture.")] = None,
-    backend: Annotated[str | None, typer.Option(help="Force hopper or portable.")] = None,
+    backend: Annotated[str | None, typer.Option(help="Force hopper, ampere or portable.")] = None,
+    as_chip: shared.Chip = None,
+    swept: Annotated[bool, typer.Option("--sweep", help="Time shapes drawn over what real models use.")] = False,
+    seed: Annotated[int, typer.Option(help="Which shapes --sweep draws.")] = 0,
     without: Annotated[list[str] | None, typer.Option(metavar="PEER", help="Leave out a peer.")] = None,
     only_list: Annotated[bool, typer.Option("--list", help="Print the cases' names and stop.")] = False,
 ) -> None:
-    """Check each case against the reference, then time it beside its peers."""
-    names, results = shared.matching(ROWS, filters), []
+    """Check each case against the reference, then time it beside its peers.
+
+    Under torchrun, the cases are those of ring and Ulysses attention and of split experts.
+    """
+    shared.run_as(context, as_chip)
+    rows = sweep.rows(seed) if swept else ROWS
+    if distributed.is_launched():
+        rows = distributed.ROWS
+        if torch.cuda.is_available() and not only_list:
+            context.with_resource(distributed.process_group())
+        if os.environ["RANK"] != "0":
+            console.quiet, json_file, plot = True, None, None
+    names, results = shared.matching(rows, filters), []
     shared.check_writable("--json", json_file)
     chart.check_drawable(plot)
     if backend:
@@ -43,16 +85,25 @@ def bench(
     )
     for name in shared.progress(names, "Timing"):
         try:
-            results.append(measure(name, ROWS[name], backend, without or ()))
+            results.append(measure(name, rows[name], backend, without or ()))
             console.print(f"{name:{width}}  {describe(results[-1])}", soft_wrap=True)
         except (torch.OutOfMemoryError, ValueError) as error:  # too large for this GPU, or it cannot run here
             console.print(f"{name:{width}}  skipped: {str(error).split('. ')[0]}", soft_wrap=True)
         write(json_file, results)
+    for kind in sweep.COUNTS if swept else ():
+        summarise(kind, [x for x in results if x.name.startswith(f"sweep/{kind}/")])
     if missing := sorted({peer for result in results for peer in result.missing}):
         console.print(f"Peers that were missing, and may be faster: {', '.join(missing)}", soft_wrap=True)
     if plot:
         chart.draw(plot, results, shared.describe_machine())
     raise typer.Exit(0 if all(result.accurate for result in results) else 1)
+
+
+def summarise(kind: str, results: list[Result]) -> None:
+    if ratios := sorted((x.ratio, x.name) for x in results if x.ratio):
+        mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
+        console.print(f"{kind}: a geometric mean of {mean:.2f} over {len(ratios)} shapes. The worst:", style="bold")
+        console.print("\n".join(f"  {ratio:.2f}  {name}" for ratio, name in ratios[:3]), soft_wrap=True)
 
 
 def describe(result: Result) -> str:

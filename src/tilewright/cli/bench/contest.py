@@ -13,6 +13,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.cli import timing
+from tilewright.core.dispatch import as_chip
 
 OURS = "tilewright"
 WITH_LOGITS = "tilewright with logits"  # timed like a peer, but none
@@ -31,7 +32,9 @@ class Contest:
     checked: Prepare | None = None  # what is compared with the reference, if not `ours` itself
     remark: Callable[[], str] = str
     backend: str | None = None  # if the row is about one
+    chip: str | None = None  # whose code a Hopper or later GPU is to run in place of its own
     rounds: int = 12
+    repeats: int = 0  # in a round, if that may not follow the clock
 
 
 @dataclass
@@ -112,18 +115,22 @@ def peak_bytes(run: Callable[[], Any]) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
+def running_as(chip: str | None) -> contextlib.AbstractContextManager[None]:
+    return as_chip(chip) if chip and torch.cuda.get_device_capability()[0] > 8 else contextlib.nullcontext()
+
+
 def measure(name: str, build: Callable[[], Contest], backend: str | None = None, without: Sequence[str] = ()) -> Result:
     torch.manual_seed(0)
     torch.compiler.reset()
     gc.collect()  # the last row's memory
     contest = build()
     backend = contest.backend or backend
-    with tw.backend(backend) if backend else contextlib.nullcontext():
+    with running_as(contest.chip), tw.backend(backend) if backend else contextlib.nullcontext():
         result = Result(name, contest.flop, relative_error(contest.checked or contest.ours))
         if not result.accurate:
             return result
         calls = {OURS: contest.ours()} | _peers_that_run(contest, result, without)
-        times = timing.side_by_side(calls, rounds=contest.rounds)
+        times = timing.side_by_side(calls, rounds=contest.rounds, repeats=contest.repeats)
         result.clock, result.gpu_milliseconds = contest.clock, {who: x.device for who, x in times.items()}
         result.host_milliseconds = {who: x.host for who, x in times.items()}
         result.milliseconds = result.host_milliseconds if contest.clock == "host" else result.gpu_milliseconds

@@ -13,11 +13,15 @@ from tilewright.cli.bench.contest import OURS, Contest, Prepare, both_passes, fo
 from tilewright.cli.bench.peers import liger_swiglu, quack_matmul, quack_swiglu, sonic_moe
 
 
-def dense(m: int, n: int, k: int, which: str) -> Contest:
-    """One of the three products of a linear layer from `k` to `n` features over `m` tokens."""
+def factors(m: int, n: int, k: int, which: str) -> tuple[Tensor, Tensor]:
+    """Of one of the three products of a linear layer from `k` to `n` features over `m` tokens."""
     x, weight, grad = random(m, k), random(n, k), random(m, n)
-    a, b = {"forward": (x, weight.T), "dx": (grad, weight), "dw": (grad.T, x)}[which]
-    ours = forward(tw.linear, x, weight) if which == "forward" else forward(tw.matmul, a, b)
+    return {"forward": (x, weight.T), "dx": (grad, weight), "dw": (grad.T, x)}[which]
+
+
+def dense(m: int, n: int, k: int, which: str) -> Contest:
+    a, b = factors(m, n, k, which)
+    ours = forward(tw.linear, a, b.T) if which == "forward" else forward(tw.matmul, a, b)
     return Contest(2 * m * n * k, ours, {"cuBLAS": forward(torch.mm, a, b), "QuACK": forward(quack_matmul, a, b)})
 
 

@@ -86,8 +86,8 @@ class Training:
     def stock(self) -> Step:
         return partial(self.step, self.model)
 
-    def ours(self, logits: bool = False) -> Step:
-        return partial(self.step, tw.hf.enable(self.twin(), logits=logits))
+    def ours(self, logits: bool = False, fp8: bool = False) -> Step:
+        return partial(self.step, tw.hf.enable(self.twin(), logits=logits, fp8=fp8))
 
     def compiled(self) -> Step:
         model = self.twin()
@@ -150,12 +150,16 @@ def layers_that_fit(build: Callable[[int], Training], most: int) -> int:
     return max(1, min(most, 1 + int(room // (peaks[1] - peaks[0]))))
 
 
-def training_step(shape: Shape, rows: int, documents: tuple[int, ...], stock: str = "sdpa", rank: int = 0) -> Contest:
+def training_step(
+    shape: Shape, rows: int, documents: tuple[int, ...], stock: str = "sdpa", rank: int = 0, fp8: bool = False
+) -> Contest:
     build = partial(Training, shape, rows=rows, documents=documents, stock=stock, rank=rank)
     layers = layers_that_fit(build, shape.layers)
     training = build(layers)
     contenders = {OURS: training.ours, stock: training.stock, "compiled": training.compiled, "Liger": training.liger}
     contenders[WITH_LOGITS] = partial(training.ours, logits=True)
+    if fp8:
+        contenders = {OURS: partial(training.ours, fp8=True), "bfloat16": training.ours, "compiled": training.compiled}
     steps: dict[str, Any] = {who: functools.cache(prepare) for who, prepare in contenders.items()}
     memory: dict[str, Any] = {who: partial(peak, prepare) for who, prepare in steps.items()}
     return Contest(

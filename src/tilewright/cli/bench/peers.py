@@ -35,6 +35,16 @@ def sdpa(*names: str, **options: Any) -> dict[str, Peer]:
     return {name: functools.partial(attend, name) for name in names}
 
 
+def varlen(offsets: Tensor, longest: int, left: int = -1) -> dict[str, Peer]:
+    """PyTorch's FlashAttention-2 on causal packed sequences."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        return varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=(left, 0))
+
+    return {"varlen_attn": attend}
+
+
 def flash_attention(
     left: int | None = None, offsets: Tensor | None = None, longest: int = 0, **options: Any
 ) -> dict[str, Peer]:
