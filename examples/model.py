@@ -28,6 +28,7 @@ class Size:
     experts: int = 0
     pattern: str = ""  # of block-sparse attention
     block: int = 128
+    fp8: bool = False
 
     @property
     def top_k(self) -> int:
@@ -49,8 +50,10 @@ class TorchMLP(nn.Module):
 
 
 class FusedMLP(TorchMLP):
+    fp8 = False
+
     def forward(self, x: Tensor) -> Tensor:
-        return tw.gated_mlp(x, *self.up.weight.chunk(2), self.down.weight)
+        return tw.gated_mlp(x, *self.up.weight.chunk(2), self.down.weight, fp8=self.fp8)
 
 
 class TorchMoE(tw.nn.MoE):
@@ -100,6 +103,7 @@ class Block(nn.Module):
             )
         else:
             self.mlp = (TorchMLP if stock else FusedMLP)(size.width, size.inner)
+        self.qkv.fp8 = self.project.fp8 = self.mlp.fp8 = size.fp8
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, context_group: Group = None) -> Tensor:
         if context_group is not None:

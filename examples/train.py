@@ -37,10 +37,10 @@ class Run(NamedTuple):
     learning_rate: float
 
 
-def sized_for(device: torch.device, experts: int, pattern: str) -> Run:
+def sized_for(device: torch.device, experts: int, pattern: str, small: bool = False) -> Run:
     if device.type == "cpu":
         run = Run(Size(128, 2, 2, 1, 256, block=16), 8, 128, 200, 4e-3)
-    elif (gigabytes := torch.cuda.get_device_properties(device).total_memory / 1e9) < 15:
+    elif (gigabytes := torch.cuda.get_device_properties(device).total_memory / 1e9) < 15 or small:
         run = Run(Size(768, 8, 6, 2, 2048), 4, 1024, 200, 3e-4)
     else:
         run = Run(Size(1536, 12, 12, 4, 4096), 8 if gigabytes > 35 else 2, 2048, 100, 1e-4)
@@ -56,6 +56,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--encoding", metavar="NAME", help="of that text, such as cp1250 (default: detected)")
     parser.add_argument("--steps", type=at_least(1), metavar="N", help="default: 200 on a CPU, 100 on a large GPU")
     parser.add_argument("--kernels", choices=("tilewright", "torch"), default="tilewright")
+    parser.add_argument("--small", action="store_true", help="on a large GPU, train the model meant for a small one")
+    parser.add_argument("--fp8", action="store_true", help="multiply in FP8 in the projections, MLPs and experts")
     parser.add_argument("--experts", type=at_least(0), default=0, metavar="N", help="replace each MLP with N experts")
     parser.add_argument(
         "--sparse", choices=PATTERNS, metavar="PATTERN", help=f"block-sparse attention: {', '.join(PATTERNS)}"
@@ -86,6 +88,8 @@ def check_parallel(arguments: argparse.Namespace) -> None:
             raise SystemExit(f"error: {option} needs tilewright's kernels, not --kernels torch")
     if experts > 1 and (not arguments.experts or arguments.experts % experts):
         raise SystemExit(f"error: --expert-parallel {experts} needs --experts to be a multiple of {experts}")
+    if arguments.fp8 and arguments.kernels == "torch":
+        raise SystemExit("error: --fp8 needs tilewright's kernels, not --kernels torch")
     if context > 1 and arguments.sparse:
         raise SystemExit("error: --context-parallel cannot split block-sparse attention: leave out --sparse")
 
@@ -143,6 +147,13 @@ def optimizer_for(model: Model, run: Run, ranks: parallel.Alone) -> torch.optim.
     return optimizer
 
 
+def window_starts(length: int, run: Run, generator: torch.Generator) -> Tensor:
+    """No byte comes again before all the others have come."""
+    windows, needed = (length - 1) // run.length, run.steps * run.batch
+    order = torch.cat([torch.randperm(windows, generator=generator) for _ in range(0, needed, windows)])
+    return order[:needed].view(run.steps, run.batch, 1) * run.length
+
+
 def train(
     model: Model, tokens: Tensor, run: Run, arguments: argparse.Namespace, ranks: parallel.Alone
 ) -> tuple[list[float], float]:
@@ -152,7 +163,7 @@ def train(
     earlier = checkpoint.resume(arguments.resume, model, optimizer, settings) if arguments.resume else []
     if len(earlier) >= run.steps:
         raise SystemExit(f"error: {arguments.resume} has had {len(earlier)} steps already: pass a larger --steps")
-    starts = torch.randint(len(tokens) - run.length, (run.steps, run.batch, 1), generator=generator).to(device)
+    starts = window_starts(len(tokens), run, generator).to(device)
     positions, losses = ranks.own_positions(torch.arange(run.length, device=device)), []
     untimed = min(len(earlier) + UNTIMED_STEPS, run.steps - 1)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
@@ -186,7 +197,8 @@ def train(
 def settings_of(run: Run, seed: int, tokens: Tensor) -> dict[str, object]:
     """What a resumed run must share with the saved one to follow its curve."""
     text = hashlib.sha256(tokens.cpu().numpy()).hexdigest()[:12]
-    return dataclasses.asdict(run.size) | {"batch": run.batch, "length": run.length, "seed": seed, "text's hash": text}
+    size = {name: x for name, x in dataclasses.asdict(run.size).items() if name != "fp8"}  # which a run may switch
+    return size | {"batch": run.batch, "length": run.length, "seed": seed, "text's hash": text}
 
 
 @torch.no_grad()
@@ -225,7 +237,10 @@ def main() -> None:
 
 def run_on(ranks: parallel.Alone, arguments: argparse.Namespace) -> None:
     device, say = ranks.device, print if ranks.rank == 0 else lambda *_: None
-    run = sized_for(device, arguments.experts, arguments.sparse or "")
+    run = sized_for(device, arguments.experts, arguments.sparse or "", arguments.small)
+    if arguments.fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise SystemExit(f"error: --fp8 needs compute capability 8.9, which {torch.cuda.get_device_name(device)} lacks")
+    run = run._replace(size=dataclasses.replace(run.size, fp8=arguments.fp8))
     batch = run.batch + -run.batch % ranks.replicas
     length = run.length + -run.length % (2 * arguments.context_parallel)
     run = run._replace(steps=arguments.steps or run.steps, batch=batch, length=length)
