@@ -15,7 +15,12 @@ CHARTED = (
     r"attention/.*ward/(plain-(2048|8192)-causal|documents|bias|head-64)$|matmul/forward/(8192|16384x3072)|loss/|mlp/1024"
     r"|grouped/forward/128-experts-131072x1536|moe/128|sparse/(dsd|attention/forward)/block-128"
 )
-COMPARED = {"Attention, forward": "attention/forward", "Attention, backward": "attention/back", "Matmul": "matmul"}
+COMPARED = {
+    "Attention, forward": "attention/forward",
+    "Attention, backward": "attention/backward",
+    "Matmul": "matmul",
+    "Grouped matmul": "grouped",
+}
 STEPS = {OURS: chart.AHEAD, "compiled": "#e0a030", "Liger": "#6aa56e", "stock": "#999999"}
 
 
@@ -73,7 +78,16 @@ def steps(rows: list[Result]) -> str:
     return markdown(*lines)
 
 
-TABLES = {"table": table, "mean": mean, "steps": steps}
+def swept(rows: list[Result]) -> str:
+    lines = [["Work", "Shapes", "Geometric mean", "The worst"]]
+    for kind in dict.fromkeys(x.name.split("/")[1] for x in rows):
+        ratios = sorted((x.ratio, x.name.split("/")[2]) for x in rows if x.name.split("/")[1] == kind)
+        worst = "; ".join(f"{ratio:.2f} on {shape}" for ratio, shape in ratios[:3])
+        lines.append([kind, str(len(ratios)), f"{statistics.geometric_mean(x for x, _ in ratios):.2f}", worst])
+    return markdown(*lines)
+
+
+TABLES = {"swept": swept, "table": table, "mean": mean, "steps": steps}
 
 
 def releases(name: str) -> str:
@@ -87,10 +101,39 @@ def releases(name: str) -> str:
     return markdown(*lines)
 
 
+def curves(name: str) -> dict[str, dict[str, list[float]]]:
+    found: dict[str, dict[str, list[float]]] = {}
+    for title, curve in json.loads((DOCS / name).read_text()).items():
+        found.setdefault(title.split(", ")[0], {})[title.split(", ", 1)[1]] = curve
+    return found
+
+
+def losses(name: str) -> str:
+    lines = []
+    for kind, runs in curves(name).items():
+        first, *others = (statistics.mean(curve[-100:]) for curve in runs.values())
+        lines.append([kind, f"{first:.4f}", *(f"{x:.4f} ({x / first - 1:+.1%})" for x in others)])
+    return markdown(["Mean loss of the last 100 steps", *runs], *lines)
+
+
+def draw_losses(path: Path, name: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.4), dpi=110, layout="constrained")
+    for axes, (kind, runs) in zip(figure.subplots(1, 2, sharey=True), curves(name).items(), strict=True):
+        for (run, curve), style in zip(runs.items(), ("-", "--", ":"), strict=True):
+            steps = range(20, len(curve) + 1, 5)
+            axes.plot(steps, [statistics.mean(curve[i - 20 : i]) for i in steps], style, label=run)
+        axes.set(title=kind, xlabel="Step", ylabel="Loss, the mean of 20 steps")
+    axes.legend(frameon=False)
+    figure.savefig(path)
+
+
 def filled(page: str, results: list[Result]) -> str:
     def fill(block: re.Match[str]) -> str:
         rows = [x for x in results if re.match(block[3], x.name)]
-        text = releases(block[3]) if block[2] == "releases" else TABLES[block[2]](rows)
+        of_file = {"releases": releases, "losses": losses}.get(block[2])
+        text = of_file(block[3]) if of_file else TABLES[block[2]](rows)
         return f"{block[1]}\n{text}\n{block[4]}"
 
     return BLOCK.sub(fill, page)
@@ -116,8 +159,10 @@ def draw_steps(path: Path, rows: list[Result], title: str) -> None:
 
 
 if __name__ == "__main__":
-    (machine, results), page = load(), DOCS / "performance.md"
-    page.write_text(filled(page.read_text(), results))
+    machine, results = load()
+    for page in (DOCS / "performance.md", DOCS / "fp8.md"):
+        page.write_text(filled(page.read_text(), results))
+    draw_losses(DOCS / "fp8.png", "fp8-losses.json")
     models = [x for x in results if x.name.startswith("model/")]
     draw_steps(DOCS / "steps.png", models, f"A training step on 16,384 tokens; {machine['device']}")
     chart.draw(DOCS / "speed.png", [x for x in results if re.match(CHARTED, x.name)], machine["device"])
