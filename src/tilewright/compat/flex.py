@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from tilewright.core.layout import BLOCKS, BlockLayout
 from tilewright.ops.attention.api import attention, check_batches
 from tilewright.runtime.integers import cdiv
 from tilewright.runtime.torch_compat import never_compiled
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import AuxOutput, AuxRequest
 
 
 @never_compiled
@@ -24,17 +27,31 @@ def flex_attention(
     enable_gqa: bool = False,
     return_lse: bool = False,
     kernel_options: object = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """As PyTorch's, with its `BlockMask`, and with no need for `torch.compile`. `kernel_options` is ignored."""
+    *,
+    return_aux: "AuxRequest | None" = None,
+) -> "Tensor | tuple[Tensor, Tensor] | tuple[Tensor, AuxOutput]":
+    """As PyTorch's, with its `BlockMask`, and with no need for `torch.compile`.
+
+    `kernel_options` is ignored, and `return_aux` cannot ask for `max_scores`.
+    """
+    if return_aux is not None and return_lse:
+        raise ValueError("return_lse cannot be used with return_aux: pass AuxRequest(lse=True)")
+    if return_aux is not None and return_aux.max_scores:
+        raise ValueError("return_aux can ask for lse, but tilewright keeps no max_scores")
     key, value = (x.expand(len(query), -1, -1, -1) if x.ndim == 4 and len(x) == 1 else x for x in (key, value))
     check_batches(query, key, value)
     if not enable_gqa and query.shape[1] != key.shape[1]:
         raise ValueError(f"query has {query.shape[1]} heads and key {key.shape[1]}: pass enable_gqa=True")
     layout = None if block_mask is None else _layout(block_mask, query.shape[2], key.shape[2])
     mask_mod = None if block_mask is None else block_mask.mask_mod
-    return attention(
-        query, key, value, scale=scale, layout=layout, score_mod=score_mod, mask_mod=mask_mod, return_lse=return_lse
+    out, lse = attention(
+        query, key, value, scale=scale, layout=layout, score_mod=score_mod, mask_mod=mask_mod, return_lse=True
     )
+    if return_aux is None:
+        return (out, lse) if return_lse else out
+    from torch.nn.attention.flex_attention import AuxOutput  # slow to import
+
+    return out, AuxOutput(lse if return_aux.lse else None)
 
 
 def _layout(mask: Any, queries: int, keys: int) -> BlockLayout:

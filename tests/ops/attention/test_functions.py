@@ -34,6 +34,15 @@ FUNCTIONS = {
         (s * s + 1).sqrt() + (w * w + 1).rsqrt() * s + (s.abs() + 1) ** 1.5 + torch.erf(s) + F.relu(s)
     ),
     "angles": lambda s, w, i, j: s.sin() * w.cos() + torch.tanh(s * w) + (s / 3).sinh() + s.detach().floor() * s,
+    "learned-exponent": lambda s, w, i, j: s - w * (i - j) ** w.exp() + (i - j) ** (w - w.detach()) * s,
+    "negative-bases": lambda s, w, i, j: s ** (j % 3) * (-1) ** j + (j - i) ** (j % 4) / 1000 + (-2.0) ** (j % 3),
+    "large-integer-powers": lambda s, w, i, j: s + 3 ** (j.long() + 15) % 7 + (2 ** (j.long() + 64) + (-1) ** (j - i)),
+    "booleans": lambda s, w, i, j: (
+        s.where(i > j, other=w) + (i > j + 3).where(j % 2 == 0, i < 9) + (torch.minimum(i > j, j > 2) + (j > 1))
+    ),
+    "roundings": lambda s, w, i, j: s + ((j - i) / 2).round() + j.masked_fill(j % 3 == 0, 1.5).type(torch.float64),
+    "activations": lambda s, w, i, j: F.gelu(s) + F.gelu(s * w, approximate="tanh") + F.leaky_relu(s, 0.3),
+    "special-values": lambda s, w, i, j: s + (j / (i - j)).isnan() + 2 * (j / (i - j)).isinf() - (1 / j).isfinite() * s,
     "not-finite-where-hidden": lambda s, w, i, j: s * (i - j + 1).double().sqrt() * w,
     "without-the-score": lambda s, w, i, j: w * (i - j),
 }
@@ -62,6 +71,8 @@ def test_a_function_and_its_derivatives_are_pytorchs(float32_backend, name):
         (lambda s, b, h, i, j: s if i > j else -s, "a value in Python"),
         (lambda s, b, h, i, j: s + math.exp(i), "a value in Python"),
         (lambda s, b, h, i, j: s + torch.ones(3, device=DEVICE), "several elements"),
+        (lambda s, b, h, i, j: s + torch.ones(3, 3, device=DEVICE)[i].floor(), "`floor` on several elements"),
+        (lambda s, b, h, i, j: F.embedding(i, torch.ones(3, 3, device=DEVICE), 0)[h], "`embedding` with padding_idx"),
         (lambda s, b, h, i, j: s.add_(1), "add_"),
         (lambda s, b, h, i, j: torch.add(s, i, alpha=2), "`add` with these arguments"),
     ],
@@ -86,6 +97,40 @@ def test_new_values_and_lengths_are_never_stale_and_compile_nothing(backend):
     reach, compiled = 3, None
     compiled, reach = run(150, 0.5, torch.randn(2, device=DEVICE)), 40
     assert run(170, 0.25, torch.randn(2, device=DEVICE)) == compiled
+
+
+def test_an_embedding_is_a_table(float32_backend):
+    given, table = operands(), torch.nn.Embedding(9, 2, device=DEVICE, dtype=torch.float64)
+    ours = tw.attention(*given, score_mod=lambda s, b, h, i, j: s + table((i - j).clamp(0, 8))[h])
+    expected = plain_attention(*given, score_mod=lambda s, b, h, i, j: s + table.weight[(i - j).clamp(0, 8), h])
+    torch.testing.assert_close(*(with_gradients(out, [*given, table.weight]) for out in (ours, expected)))
+
+
+def test_a_captured_tensors_where_takes_the_condition_first(float32_backend):
+    given, always = operands(), torch.tensor(True, device=DEVICE)
+    ours = tw.attention(*given, mask_mod=lambda b, h, i, j: always.where(j <= i, j == 19))
+    torch.testing.assert_close(ours, plain_attention(*given, mask_mod=lambda b, h, i, j: (j <= i) | (j == 19)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
+def test_float64_keeps_its_digits_beside_half_precision_queries(backend, dtype):
+    given, seconds = operands(40, torch.float16), torch.arange(40, device=DEVICE, dtype=dtype) + 1_700_000_000
+    rate = torch.tensor(0.25, device=DEVICE, dtype=torch.float64, requires_grad=True)
+    options = {
+        "score_mod": lambda s, b, h, i, j: s - (rate * (seconds[i].double() - seconds[j])).float(),
+        "mask_mod": lambda b, h, i, j: (seconds[j].double() - 1_700_000_000.5 < i) & (i - j < 10),
+    }
+    layout = tw.BlockLayout.from_mask_mod(options["mask_mod"], 40, 40, 16, device=DEVICE)
+    assert layout.keep.flatten().tolist() == [1, 0, 0, 1, 1, 0, 0, 1, 1]
+    ours = with_gradients(tw.attention(*given, **options), [rate])
+    out = plain_attention(*(x.double() for x in given), **options)
+    torch.testing.assert_close(ours, with_gradients(out, [rate]), atol=4e-3, rtol=4e-3, check_dtype=False)
+
+
+def test_a_row_of_the_lowest_finite_score_is_averaged(backend):
+    q, k, v = operands(20, torch.float16)
+    ours = tw.attention(q, k, v, score_mod=lambda s, b, h, i, j: torch.where(j < i, s, torch.finfo(s.dtype).min))
+    torch.testing.assert_close(ours[:, :, 0], v.mean(2), atol=2e-3, rtol=0)
 
 
 def test_an_index_out_of_range_reads_the_nearest_element(float32_backend):
@@ -121,6 +166,15 @@ def test_flex_attention_takes_pytorchs_block_mask(float32_backend, size):
     blocks = flex.create_block_mask(mask_mod, None, None, 70, 70, device=DEVICE, BLOCK_SIZE=size)
     ours = tw.compat.flex_attention(q, k, v, block_mask=blocks, enable_gqa=True, return_lse=True, **options)
     torch.testing.assert_close(ours, plain_attention(q, k, v, mask_mod=mask_mod, return_lse=True, **options))
+
+
+def test_flex_attention_takes_pytorchs_request_for_the_lse():
+    given = operands()
+    out, aux = tw.compat.flex_attention(*given, return_aux=flex.AuxRequest(lse=True))
+    torch.testing.assert_close((out, aux.lse), plain_attention(*given, return_lse=True))
+    assert tw.compat.flex_attention(*given, return_aux=flex.AuxRequest())[1] == flex.AuxOutput()
+    with pytest.raises(ValueError, match="max_scores"):
+        tw.compat.flex_attention(*given, return_aux=flex.AuxRequest(max_scores=True))
 
 
 def test_under_compilation_the_results_are_the_same():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewright.core.functions.program import INPUTS, Program
 
-TYPES = {"bool": torch.bool, "int": torch.int32, "long": torch.int64, "float": torch.float32}
+TYPES = {"bool": torch.bool, "int": torch.int32, "long": torch.int64, "float": torch.float32, "double": torch.float64}
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("cast", "detach"), lambda x: x),
     "and": torch.bitwise_and,

@@ -7,8 +7,9 @@ import functools
 import json
 from typing import NamedTuple
 
-# In the order of promotion. "float" has 32 bits, and "wide" is the type of the scores.
-KINDS = ("bool", "int", "long", "float", "wide")
+# In the order of promotion. "float" has 32 bits, "wide" is the type of the scores, and "double" has 64 bits.
+KINDS = ("bool", "int", "long", "float", "wide", "double")
+REALS = KINDS[3:]
 INPUTS = ("score", "batch", "head", "query", "key")
 
 

@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tilewright.core.functions.program import KINDS, Node
+from tilewright.core.functions.evaluation import TYPES
+from tilewright.core.functions.program import KINDS, REALS, Node
 from tilewright.runtime.torch_compat import tree_leaves
 
-KIND_OF = {torch.bool: "bool", torch.int64: "long", torch.float32: "float", torch.float64: "wide"}
+KIND_OF = {torch.bool: "bool", torch.int64: "long", torch.float32: "float", torch.float64: "double"}
 KIND_OF |= dict.fromkeys((torch.uint8, torch.int8, torch.int16, torch.int32), "int")
 ROUNDINGS = {torch.float16: "half", torch.bfloat16: "bfloat16"}
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -48,6 +49,8 @@ class Trace:
             bare, args = bare[1:], args[::-1]
         if bare not in self.functions or (name.endswith("_") and not name.endswith("__")):
             self.refuse(f"`{name}`")
+        if bare != "getitem" and args and isinstance(args[0], Row):
+            self.refuse(f"`{name}` on several elements of a tensor at once, where it may only index one")
         try:
             return self.functions[bare](self, *args, **kwargs)
         except TypeError:
@@ -104,8 +107,14 @@ class Traced:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.where:
+            return Traced.where(*args, **(kwargs or {}))
         trace = next(x.trace for x in tree_leaves((args, kwargs)) if isinstance(x, Traced))
         return trace.call(function.__name__, *args, **(kwargs or {}))
+
+    def where(self: Any, condition: Any, other: Any) -> Any:
+        """The one method whose arguments are not in its function's order."""
+        return torch.where(condition, self, other)
 
     def __getitem__(self, index: Any) -> Any:
         return self.trace.call("getitem", self, index)
@@ -139,7 +148,7 @@ class Scalar(Traced):
 
     @property
     def is_real(self) -> bool:
-        return self.kind in ("float", "wide")
+        return self.kind in REALS
 
     @property
     def device(self) -> torch.device:
@@ -147,7 +156,7 @@ class Scalar(Traced):
 
     @property
     def dtype(self) -> torch.dtype:
-        return {"bool": torch.bool, "int": torch.int32, "long": torch.int64}.get(self.kind, torch.float32)
+        return TYPES.get(self.kind, torch.float32)
 
     def cast(self, kind: str) -> "Scalar":
         return self if kind == self.kind else self.trace.add("cast", kind, self)

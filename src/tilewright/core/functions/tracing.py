@@ -77,7 +77,7 @@ def traced_score(function: Any, captured: Captured) -> Program:
     reads = [i for i, x in enumerate(nodes) if x.operation == "read" and captured.tensors[x.slot].requires_grad]
     varying = {0, *reads}
     for index, node in enumerate(nodes):
-        if node.operation in GRADIENTS and node.kind == "wide" and varying.intersection(node.inputs):
+        if node.operation in GRADIENTS and node.kind in ("wide", "double") and varying.intersection(node.inputs):
             varying.add(index)
     one = trace.scalar(1.0, "wide")
     grads: dict[int, Any] = {result.index: one}
@@ -87,6 +87,6 @@ def traced_score(function: Any, captured: Captured) -> Program:
             for source, grad in zip(node.inputs, found, strict=True):
                 if source in varying:
                     grads[source] = grads[source] + grad if source in grads else grad
-    slope = grads[0] if 0 in grads else trace.scalar(0.0, "wide")
-    partials = tuple((read, grads[read].index) for read in reads if read in grads)
+    slope = grads[0].cast("wide") if 0 in grads else trace.scalar(0.0, "wide")
+    partials = tuple((read, grads[read].cast("wide").index) for read in reads if read in grads)
     return Program(tuple(trace.nodes), result.index, None if slope is one else slope.index, partials)

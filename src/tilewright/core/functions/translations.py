@@ -26,14 +26,15 @@ def _primitive(name: str, least: str = "bool", result: str = "", count: int = 2)
     return apply
 
 
-def _add(trace: Trace, a: Any, b: Any) -> Scalar:
-    a, b = trace.promoted((a, b))
-    return trace.add("or" if a.kind == "bool" else "add", a.kind, a, b)
+def _arithmetic(name: str, on_booleans: str) -> Callable[..., Scalar]:
+    def apply(trace: Trace, a: Any, b: Any) -> Scalar:
+        a, b = trace.promoted((a, b))
+        return trace.add(on_booleans if a.kind == "bool" else name, a.kind, a, b)
+
+    return apply
 
 
-def _multiply(trace: Trace, a: Any, b: Any) -> Scalar:
-    a, b = trace.promoted((a, b))
-    return trace.add("and" if a.kind == "bool" else "mul", a.kind, a, b)
+_multiply = _arithmetic("mul", "and")
 
 
 def _floor_quotient(trace: Trace, a: Any, divisor: int) -> Any:
@@ -74,18 +75,54 @@ def _power(trace: Trace, base: Any, exponent: Any) -> Any:
         x = trace.promoted((base, exponent), "int")[0]
         product = functools.reduce(operator.mul, [x] * abs(int(exponent)) or [trace.scalar(1, x.kind)])
         return _divide(trace, 1, product) if exponent < 0 else product
-    x, y = trace.promoted((base, exponent))
-    if kind_of_number(base) and base <= 0:
-        trace.refuse(f"`pow` with the base {base}")
-    power = _multiply(trace, y, math.log2(base) if kind_of_number(base) else x.log2()).exp2()
-    return power if x.is_real else (power + 0.5).cast(x.kind)
+    x, y = trace.promoted((base, exponent), "int")
+    if not x.is_real:
+        return _integer_power(x, y)
+    if kind_of_number(base) and base > 0:
+        return _multiply(trace, y, math.log2(base)).exp2()
+    if kind_of_number(exponent) and not float(exponent).is_integer():
+        return _multiply(trace, y, x.log2()).exp2()
+    return _signed_power(x, y)
+
+
+def _integer_power(x: Any, y: Any) -> Any:
+    """By squaring. Six bits of the exponent are enough, for past them an odd base other than 1 or -1 has overflowed."""
+    vanishes = ((y < 0) & (x.abs() != 1)) | ((y >= 64) & (x & 1 == 0))
+    power, square = torch.where(vanishes, 0, 1), x
+    for bit in range(6):
+        power, square = torch.where(y & (1 << bit) != 0, power * square, power), square * square
+    return power
+
+
+def _signed_power(x: Any, y: Any) -> Any:
+    """A negative base needs a whole exponent. No logarithm of 0 is taken, for its gradient would be NaN."""
+    size = (y * torch.where(x == 0, 1, x.abs()).log2()).exp2()
+    sign = torch.where(y.floor() == y, 1 - 2 * (y % 2).detach(), math.nan)
+    of_zero = torch.where(y == 1, x, torch.where(y < 0, math.inf, y == 0))
+    return torch.where(x == 0, of_zero, size * torch.where(x < 0, sign, 1))
+
+
+def _round(trace: Trace, x: Any) -> Any:
+    if not x.is_real:
+        return x
+    below = x.floor()
+    return below + ((x - below > 0.5) | ((x - below == 0.5) & (below % 2 == 1)))
+
+
+def _gelu(trace: Trace, x: Any, approximate: str = "none") -> Any:
+    if approximate == "tanh":
+        return x * (2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).sigmoid()
+    return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
 
 
 def _where(trace: Trace, condition: Any, input: Any, other: Any) -> Scalar:
-    if isinstance(input, Scalar) and input.kind == "bool" and trace.scalar(condition).kind != "bool":
-        condition, input = input, condition  # `x.where(condition, other)`
     a, b = trace.promoted((input, other))
     return trace.add("where", a.kind, trace.scalar(condition).cast("bool"), a, b)
+
+
+def _masked_fill(trace: Trace, input: Any, mask: Any, value: Any) -> Scalar:
+    x = trace.scalar(input)
+    return _where(trace, mask, value if x.is_real else trace.scalar(value).cast(x.kind), x)
 
 
 def _clamp(trace: Trace, x: Any, min: Any = None, max: Any = None) -> Any:
@@ -101,7 +138,7 @@ def _converted(trace: Trace, x: Scalar, *targets: Any, dtype: Any = None, **_: A
         return trace.add(ROUNDINGS[to], "wide", x.cast("wide"))
     if to not in KIND_OF or (KIND_OF[to] == "int" and to != torch.int32):
         trace.refuse(f"a cast to {to}")
-    return x if (x.kind, to) == ("wide", torch.float32) else x.cast(KIND_OF[to])
+    return x.cast("wide" if to == torch.float32 and x.kind in ("wide", "double") else KIND_OF[to])  # with its gradient
 
 
 def _filled(trace: Trace, like: Scalar, value: Any, dtype: Any = None, **_: Any) -> Scalar:
@@ -117,6 +154,12 @@ def _indexed(trace: Trace, source: Any, index: Any) -> Any:
     return trace.read(source, indices)
 
 
+def _embedding(trace: Trace, index: Any, weight: Any, norm_type: float = 2.0, **options: Any) -> Any:
+    if used := [name for name, value in options.items() if value is not None and value is not False]:
+        trace.refuse(f"`embedding` with {', '.join(used)}")
+    return trace.read(weight, (index,))
+
+
 def _logical(name: str) -> Callable[..., Scalar]:
     return lambda trace, a, b: trace.add(name, "bool", trace.scalar(a).cast("bool"), trace.scalar(b).cast("bool"))
 
@@ -127,10 +170,7 @@ def _to_integer(name: str) -> Callable[..., Scalar]:
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _primitive(name) for name in ("and", "or", "xor")},
-    **{
-        name: _primitive(name, "int")
-        for name in ("sub", "minimum", "maximum", "clamp_min", "clamp_max", "lshift", "rshift")
-    },
+    **{name: _primitive(name, "int") for name in ("sub", "clamp_min", "clamp_max", "lshift", "rshift")},
     **{name: _primitive(name, "int", "bool") for name in COMPARISONS},
     **{name: _primitive(name, "int", count=1) for name in ("neg", "abs")},
     **{name: _primitive(name, "float", count=1) for name in REAL_FUNCTIONS},
@@ -140,8 +180,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         name: functools.partial(_converted, dtype=getattr(torch, name))
         for name in ("bool", "int", "long", "float", "double", "half", "bfloat16")
     },
-    "add": _add,
+    "add": _arithmetic("add", "or"),
     "mul": _multiply,
+    "minimum": _arithmetic("minimum", "and"),
+    "maximum": _arithmetic("maximum", "or"),
     "div": _divide,
     "floordiv": functools.partial(_divide, rounding_mode="floor"),
     "mod": _remainder,
@@ -151,6 +193,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "to": _converted,
     "getitem": _indexed,
+    "embedding": _embedding,
     "full_like": _filled,
     "zeros_like": functools.partial(_filled, value=0),
     "ones_like": functools.partial(_filled, value=1),
@@ -160,7 +203,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "detach": lambda trace, x: trace.add("detach", x.kind, x),
     "invert": lambda trace, x: x ^ (True if x.kind == "bool" else -1),
     "logical_not": lambda trace, x: x.cast("bool") ^ True,
-    "masked_fill": lambda trace, x, mask, value: _where(trace, mask, value, x),
+    "masked_fill": _masked_fill,
+    "round": _round,
+    "isnan": lambda trace, x: x != x,
+    "isinf": lambda trace, x: x.abs() == math.inf,
+    "isfinite": lambda trace, x: x.abs() < math.inf,
     "trunc": lambda trace, x: _where(trace, x < 0, x.ceil(), x.floor()),
     "sign": lambda trace, x: (x > 0).cast(x.kind) - (x < 0).cast(x.kind),
     "pos": lambda trace, x: x,
@@ -171,6 +218,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sinh": lambda trace, x: (x.expm1() - (-x).expm1()) * 0.5,
     "cosh": lambda trace, x: (x.exp() + (-x).exp()) * 0.5,
     "relu": lambda trace, x, inplace=False: _where(trace, x <= 0, 0, x),
+    "leaky_relu": lambda trace, x, negative_slope=0.01, inplace=False: _where(trace, x > 0, x, x * negative_slope),
+    "gelu": _gelu,
     "silu": lambda trace, x, inplace=False: x * x.sigmoid(),
     "softplus": lambda trace, x: x.maximum(0) + (-x.abs()).exp().log1p(),
     "log_sigmoid": lambda trace, x: -(-x).softplus(),
@@ -180,6 +229,6 @@ ALIASES = {
     "subtract": "sub", "multiply": "mul", "negative": "neg", "absolute": "abs", "clip": "clamp", "type_as": "to",
     "as_tensor": "to", "clone": "pos", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor",
     "bitwise_not": "invert", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge",
-    "not_equal": "ne", "min": "minimum", "max": "maximum",
+    "not_equal": "ne", "min": "minimum", "max": "maximum", "type": "to",
 }  # fmt: skip
 FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in ALIASES.items()}

@@ -12,14 +12,15 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.core.functions.program import Program, parsed
+from tilewright.core.functions.program import REALS, Program, parsed
 from tilewright.ops.attention.kernels.terms import softcap
 from tilewright.ops.attention.problem import Options, Tensors, captured_by
 from tilewright.ops.common.elements import exact_tanh
 from tilewright.runtime.arguments import Constant, scalar, table
 from tilewright.runtime.types import Function
 
-TYPES = {"bool": "tl.int1", "int": "tl.int32", "long": "tl.int64", "float": "tl.float32", "wide": "scores.dtype"}
+TYPES = {"bool": "tl.int1", "int": "tl.int32", "long": "tl.int64"}
+TYPES |= {"float": "tl.float32", "wide": "scores.dtype", "double": "tl.float64"}
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>"}
 OPERATORS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 TEMPLATES = {
@@ -59,8 +60,8 @@ def state_of(text: str, t: Tensors, options: Options) -> tuple[Any, ...]:
             x = tensors[node.slot]
             items.append((x.view(torch.uint8) if x.dtype == torch.bool else x, _strides(x), tuple(x.shape)))
         elif node.operation == "number":
-            number = numbers[node.slot]
-            items.append(scalar(number, options.tile) if node.kind in ("float", "wide") else int(number))
+            number, dtype = numbers[node.slot], torch.float64 if node.kind == "double" else options.tile
+            items.append(scalar(number, dtype) if node.kind in REALS else int(number))
     return tuple(items)
 
 
@@ -112,8 +113,8 @@ def _expression(program: Program, index: int) -> str:
     if node.operation == "read":
         offsets = "".join(f" + {x} * {item}[1][{axis}]" for axis, x in enumerate(_indices(program, index)))
         return f"tl.load({item}[0] + (0{offsets}))"
-    if node.operation == "tanh" and "score" not in program.operations_in(index):  # it may decide what is hidden
-        return f"exact_tanh(x{node.inputs[0]})"
+    if node.operation == "tanh" and (node.kind == "double" or "score" not in program.operations_in(index)):
+        return f"exact_tanh(x{node.inputs[0]})"  # without the score, it may decide what is hidden
     return TEMPLATES[node.operation].format(*(f"x{x}" for x in node.inputs))
 
 
