@@ -90,8 +90,29 @@ def test_a_cache_is_appended_to_and_attended_to(float32_backend, form, causal):
     torch.testing.assert_close(given, caches)
 
 
-def test_a_full_cache_is_refused_and_left_as_it_was():
-    new, cache = torch.ones(1, 2, 1, 8), torch.zeros(1, 4, 1, 8)
-    with pytest.raises(ValueError, match="room for 4 keys, not 5"):
-        flash_attn.flash_attn_with_kvcache(new, cache, cache, new, new, cache_seqlens=3)
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"cache_seqlens": 3}, "cache_seqlens with the new keys holds 5, and a row of k_cache has room for 4"),
+        ({"cache_seqlens": -1}, "cache_seqlens holds -1"),
+        ({"cache_seqlens": 3, "block_table": torch.tensor([[0, -1]])}, "block_table holds -1"),
+        ({"cache_seqlens": 3, "block_table": torch.tensor([[0, 2]])}, "block_table holds 2"),
+        ({"cache_seqlens": 5, "block_table": torch.tensor([[9, 0]])}, "block_table holds 9"),
+        ({"cache_seqlens": 0, "cache_batch_idx": torch.tensor([-1])}, "cache_batch_idx holds -1"),
+        ({"rotary_cos": torch.ones(2, 4), "rotary_sin": torch.ones(2, 4)}, "rotary_cos has 2 rows, too few"),
+        ({"cache_seqlens": torch.tensor(1)}, r"cache_seqlens must have shape \[B\]"),
+    ],
+)
+def test_a_refused_call_leaves_the_cache_as_it_was(change, message):
+    new, cache = torch.ones(1, 2, 1, 8), torch.zeros(2, 4, 1, 8)
+    with pytest.raises(ValueError, match=message):
+        flash_attn.flash_attn_with_kvcache(new, cache, cache, new, new, **{"cache_seqlens": 1} | change)
     assert not cache.any()
+
+
+def test_under_autocast_a_float32_cache_is_appended_to(backend):
+    (q, k, v), caches = randn(3, 1, 1, 1, 64, dtype=torch.float32), randn(2, 1, 9, 1, 64, dtype=torch.float32)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        out = flash_attn.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=8)
+    assert torch.equal(caches[:, :, 8:], torch.stack([k, v]))
+    assert torch.equal(out, flash_attn.flash_attn_with_kvcache(q.bfloat16(), *caches.bfloat16()))

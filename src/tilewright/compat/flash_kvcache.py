@@ -42,47 +42,65 @@ def flash_attn_with_kvcache(
     The caches are `[B, capacity, Hk, D]`, or with `block_table` pages of any size. `num_splits` is a hint about speed
     that is not needed: the keys are always split in the one way that keeps a sequence's bits.
     """
-    for name, x in (("q", q), ("k_cache", k_cache)):
+    for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         check_tensor(name, x, FLOATS, q)
         check_shape(name, x, "[B, S, H, D]", (None,) * 4)
-    table = _table(q, k_cache, block_table, cache_batch_idx)
     if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
         raise ValueError("k and v must be given together, and so must rotary_cos and rotary_sin")
     if (k is not None and cache_seqlens is None) or (rotary_cos is not None and k is None):
         raise ValueError("appending k and v needs cache_seqlens, and a rotary embedding needs k and v")
-    lengths = cache_seqlens
-    if not isinstance(lengths, Tensor):
-        each = table.shape[-1] * k_cache.shape[1] if lengths is None else integer("cache_seqlens", lengths)
-        lengths = torch.full(q.shape[:1], each, dtype=torch.int32, device=q.device)
+    table = _table(q, k_cache, block_table, cache_batch_idx)
+    lengths = _lengths(q, table.shape[1] * k_cache.shape[1] if cache_seqlens is None else cache_seqlens)
     t, window = paged(q.transpose(1, 2), k_cache, v_cache, table, lengths), window_of(window_size)
     if cache_leftpad is not None:
-        check_tensor("cache_leftpad", cache_leftpad, INDICES, q)
-        check_shape("cache_leftpad", cache_leftpad, "[B]", (q.shape[0],))
+        _check_each_sequence("cache_leftpad", cache_leftpad, q)
         t = t._replace(key_start=cache_leftpad[:, None], key_end=cache_leftpad.new_full((1, 1), 2**30))
     t = t._replace(slopes=alibi_slopes)
     t, options = prepared(t, causal, window, softmax_scale, softcap if softcap > 0 else None, 0.0, None, None)
+    table_name = (
+        "block_table" if block_table is not None else "k_cache" if cache_batch_idx is None else "cache_batch_idx"
+    )
+    if _is_checked(table):
+        operation.check_pages(t, table_name, "cache_seqlens")
     if k is not None and v is not None:
-        for name, x, cache in (("k", k, k_cache), ("v", v, v_cache)):
-            check_tensor(name, x, (cache.dtype,), q)
-            check_shape(name, x, "[B, S, Hk, D]", (q.shape[0], k.shape[1], *cache.shape[2:]))
+        _check_new(q, k, v, k_cache, v_cache)
+        t = t._replace(key_lengths=lengths + k.shape[1])
+        if _is_checked(table):  # before a write can spoil another sequence's page
+            operation.check_pages(t, table_name, "cache_seqlens with the new keys")
         if rotary_cos is not None and rotary_sin is not None:
             tables = rotary_cos, rotary_sin, lengths, rotary_interleaved
             t = t._replace(q=_rotated(t.q, *tables, advances=causal or window != (None, None)))
             k = _rotated(k.transpose(1, 2), *tables, advances=True).transpose(1, 2)
         positions, size = lengths[:, None] + torch.arange(k.shape[1], device=q.device), k_cache.shape[1]
-        if (
-            not torch.compiler.is_compiling()
-            and may_read(positions)
-            and positions.numel()
-            and positions.max() >= table.shape[1] * size
-        ):
-            raise ValueError(f"the cache has room for {table.shape[1] * size} keys, not {int(positions.max()) + 1}")
         slots = table.gather(1, positions // size), positions % size
         k_cache[slots], v_cache[slots] = k, v
-        t = t._replace(k=k_cache.transpose(1, 2), v=v_cache.transpose(1, 2), key_lengths=lengths + k.shape[1])
+        t = t._replace(k=k_cache.transpose(1, 2).to(t.k.dtype), v=v_cache.transpose(1, 2).to(t.v.dtype))
     out, lse = operation.attention_paged(t, options)
     out = out.transpose(1, 2).contiguous()
     return (out, lse) if return_softmax_lse else out
+
+
+def _is_checked(values: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and may_read(values) and not values.is_meta
+
+
+def _check_each_sequence(name: str, values: Tensor, q: Tensor) -> None:
+    check_tensor(name, values, INDICES, q)
+    check_shape(name, values, "[B]", (q.shape[0],))
+
+
+def _check_new(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
+    check_tensor("k", k, (k_cache.dtype,), q)
+    check_shape("k", k, "[B, S, Hk, D]", (q.shape[0], None, *k_cache.shape[2:]))
+    check_tensor("v", v, (v_cache.dtype,), q)
+    check_shape("v", v, "[B, S, Hk, D]", (*k.shape[:2], *v_cache.shape[2:]))
+
+
+def _lengths(q: Tensor, cache_seqlens: int | Tensor) -> Tensor:
+    if not isinstance(cache_seqlens, Tensor):
+        return torch.full(q.shape[:1], integer("cache_seqlens", cache_seqlens), dtype=torch.int32, device=q.device)
+    _check_each_sequence("cache_seqlens", cache_seqlens, q)
+    return cache_seqlens
 
 
 def _table(q: Tensor, k_cache: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> Tensor:
@@ -90,16 +108,22 @@ def _table(q: Tensor, k_cache: Tensor, block_table: Tensor | None, cache_batch_i
     if block_table is not None:
         if cache_batch_idx is not None:
             raise ValueError("cache_batch_idx cannot be used with block_table")
+        check_tensor("block_table", block_table, INDICES, q)
+        check_shape("block_table", block_table, "[B, most]", (q.shape[0], None))
         return block_table
     if cache_batch_idx is None:
         if k_cache.shape[0] < q.shape[0]:
             raise ValueError(f"q has {q.shape[0]} sequences, and k_cache only {k_cache.shape[0]}")
         return torch.arange(q.shape[0], device=q.device)[:, None]
-    check_tensor("cache_batch_idx", cache_batch_idx, INDICES, q)
-    check_shape("cache_batch_idx", cache_batch_idx, "[B]", (q.shape[0],))
+    _check_each_sequence("cache_batch_idx", cache_batch_idx, q)
     return cache_batch_idx[:, None]
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, interleaved: bool, advances: bool) -> Tensor:
     positions = starts[:, None] + torch.arange(x.shape[2], device=x.device) * advances
+    for name, table in (("rotary_cos", cos), ("rotary_sin", sin)):
+        check_tensor(name, table, FLOATS, x)
+        check_shape(name, table, "[positions, R/2]", (None, None))
+        if _is_checked(positions) and (positions >= len(table)).any():
+            raise ValueError(f"{name} has {len(table)} rows, too few for position {int(positions.max())}")
     return rope(x, x[:, :0], cos[positions], sin[positions], interleaved=interleaved)[0]

@@ -56,16 +56,18 @@ def with_global_settings(options: Options) -> Options:
     return options._replace(tf32=True) if allows_tf32(options.tile) else options
 
 
-def _check_pages(t: Tensors) -> None:
-    assert t.page_table is not None and t.key_lengths is not None
-    if not may_read(t.page_table):
+def check_pages(t: Tensors, table_name: str = "page_table", lengths_name: str = "key_lengths") -> None:
+    table, lengths, room = t.page_table, t.key_lengths, key_count(t)
+    assert table is not None and lengths is not None
+    if not may_read(table):
         return
-    if len(bad := t.key_lengths[(t.key_lengths < 0) | (t.key_lengths > key_count(t))]):
-        raise ValueError(f"key_lengths holds {bad[0].item()}, and a row of page_table has room for {key_count(t)} keys")
-    firsts = torch.arange(t.page_table.shape[1], device=t.q.device) * t.k.shape[2]
-    used = t.page_table[firsts < t.key_lengths[:, None]]
+    if len(bad := lengths[(lengths < 0) | (lengths > room)]):
+        raise ValueError(f"{lengths_name} holds {bad[0].item()}, and a row of {table_name} has room for {room} keys")
+    used = table[torch.arange(table.shape[1], device=t.q.device) * t.k.shape[2] < lengths[:, None]]
     if len(bad := used[(used < 0) | (used >= t.k.shape[0])]):
-        raise ValueError(f"page_table holds {bad[0].item()} within a sequence's length, and there are {len(t.k)} pages")
+        raise ValueError(
+            f"{table_name} holds {bad[0].item()} within a sequence's length, and there are {len(t.k)} pages"
+        )
 
 
 def _forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -78,7 +80,7 @@ def _forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor, Tens
     if t.cu_q is not None:
         check_offsets("cu_seqlens_q", t.cu_q, t.q.shape[2])
     if t.page_table is not None:
-        _check_pages(t)
+        check_pages(t)
     elif t.cu_q is not None:
         check_offsets("cu_seqlens_k", t.cu_q if t.cu_k is None else t.cu_k, t.k.shape[2])
     out, lse, stats = forward(t, with_global_settings(options))
