@@ -46,3 +46,9 @@ def test_it_compiles_without_a_graph_break(heads):
         for f in (compiled, tw.attention_indexed)
     )
     torch.testing.assert_close(ours, eager, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("block", [0, 2**70])
+def test_a_block_past_the_limits_is_refused(block):
+    with pytest.raises(ValueError, match=r"block must be from 1 to 2\^28"):
+        tw.attention_indexed(*inputs(1), block=block)

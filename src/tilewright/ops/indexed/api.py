@@ -8,6 +8,7 @@ from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS, INDICES, check_shape, check_tensor, integer, real
 from tilewright.ops.attention.api import attention, check_batches
 from tilewright.ops.attention.precision import resolve
+from tilewright.ops.attention.problem import LONGEST
 from tilewright.ops.indexed import operation
 from tilewright.ops.indexed.problem import Options, Tensors
 
@@ -70,8 +71,8 @@ def attention_indexed(
     check_tensor("indices", indices, INDICES, q)
     per_head = (k.shape[1],) if indices.ndim == 4 and indices.shape[1] != 1 else (1,) * (indices.ndim == 4)
     check_shape("indices", indices, "[B, Sq, n] or [B, Hk, Sq, n]", (q.shape[0], *per_head, q.shape[2], None))
-    if (block := integer("block", block)) < 1:
-        raise ValueError(f"block must be at least 1, got {block}")
+    if not 1 <= (block := integer("block", block)) <= LONGEST:
+        raise ValueError(f"block must be from 1 to 2^28, got {block}")
     if sinks is not None:
         check_tensor("sinks", sinks, FLOATS, q)
         check_shape("sinks", sinks, "[H]", (q.shape[1],))
