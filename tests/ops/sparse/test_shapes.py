@@ -50,3 +50,24 @@ def test_its_state_dict_brings_the_layout_along():
     other.load_state_dict(saved.state_dict())
     x = random(5, 48).float()
     assert torch.equal(other(x), saved(x))
+
+
+def test_a_layout_that_does_not_fit_is_refused_and_changes_nothing():
+    layer, saved = (tw.nn.SparseLinear(tw.BlockLayout(keep, 16)) for keep in (KEEP, KEEP.T))
+    before = layer.values.clone()
+    with pytest.raises(ValueError, match=r"the saved layout, \[3, 2\] with 4 blocks, does not fit"):
+        layer.load_state_dict(saved.state_dict())
+    assert torch.equal(layer.values, before)
+
+
+def test_float32_values_serve_a_half_precision_input_as_under_autocast():
+    layer, x = tw.nn.SparseLinear(tw.BlockLayout(KEEP, 16), device=DEVICE), random(5, 48).bfloat16()
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        expected = layer(x)
+    found, expected = ([out, *torch.autograd.grad(out.sum(), layer.values)] for out in (layer(x), expected))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_only_a_linear_layer_can_be_made_sparse():
+    with pytest.raises(ValueError, match=r"linear must be a torch\.nn\.Linear.*got ReLU"):
+        tw.nn.SparseLinear.from_dense(torch.nn.ReLU(), 16, 0.5)
