@@ -31,3 +31,14 @@ def test_checkpointing_gives_the_same_gradients():
     expected = tiny.run(model, {"input_ids": tiny.tokens()})
     model.gradient_checkpointing_enable()
     tiny.assert_same(tiny.run(model, {"input_ids": tiny.tokens()}), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [("gpt2", {}, "GPT2LMHeadModel cannot take fp8=True"), ("llama", {"layers": False}, "fp8=True needs layers=True")],
+)
+def test_a_model_in_which_nothing_would_be_fp8_is_refused(family, options, message):
+    model = tiny.build(family)
+    with pytest.raises(ValueError, match=message):
+        tw.hf.enable(model, fp8=True, **options)
+    assert model.config._attn_implementation == "eager"

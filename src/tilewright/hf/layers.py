@@ -57,6 +57,17 @@ def enable(modules: list[Module], losses: dict[Module, loss.Loss | str], layers:
             loss.install(model, found, logits)
 
 
+def check_fp8_layers(model: Module, layers: bool, experts: bool) -> None:
+    """For `fp8=True`, which would otherwise change nothing."""
+    covered = list(fp8.covered(model))
+    if experts and any(hasattr(module, "_apply_gate") for module in covered):
+        return
+    if not layers:
+        raise ValueError("fp8=True needs layers=True, or experts to switch")
+    if not any(linear.is_candidate(x) and not isinstance(linear.recognise(x), str) for x in covered):
+        raise ValueError(f"{type(model).__name__} cannot take fp8=True: its layers hold no plain torch.nn.Linear")
+
+
 def choose_fp8(model: Module, wanted: bool, experts: bool) -> None:
     chosen = set(fp8.covered(model)) if wanted else set()
     for module in model.modules():

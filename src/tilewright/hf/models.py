@@ -89,8 +89,8 @@ def enable(
             adapters, the output layer and attention itself keep their types.
 
     Raises:
-        ValueError: The model would not use the kernels, or with `logits=False` its loss cannot be kept. It is then
-            left as it was.
+        ValueError: The model would not use the kernels, has no layer that `fp8` covers, or with `logits=False`
+            cannot keep its loss. It is then left as it was.
     """
     modules, parts = modules_of(model)
     others = layers or not logits
@@ -100,8 +100,8 @@ def enable(
         _check_attention(parts)
     if experts:
         _check_experts(parts[0], modules, required=not attention and not others)
-    if fp8 and not (layers or (experts and any(map(has_experts_backend, modules)))):
-        raise ValueError("fp8=True needs layers=True, or experts to switch")
+    if fp8:
+        switching.check_fp8_layers(model, layers, experts)
     for device in {x.device for x in model.parameters()} if fp8 else ():
         check_fp8(device)
     losses = switching.recognise_losses(modules)
