@@ -40,7 +40,7 @@ FUNCTIONS = {
     "booleans": lambda s, w, i, j: (
         s.where(i > j, other=w) + (i > j + 3).where(j % 2 == 0, i < 9) + (torch.minimum(i > j, j > 2) + (j > 1))
     ),
-    "roundings": lambda s, w, i, j: s + ((j - i) / 2).round() + j.masked_fill(j % 3 == 0, 1.5).type(torch.float64),
+    "roundings": lambda s, w, i, j: s + ((j - i) / 2).round() + j.masked_fill(j % 3 == 0, 1.5) + (j / 3).to(int),
     "activations": lambda s, w, i, j: F.gelu(s) + F.gelu(s * w, approximate="tanh") + F.leaky_relu(s, 0.3),
     "special-values": lambda s, w, i, j: s + (j / (i - j)).isnan() + 2 * (j / (i - j)).isinf() - (1 / j).isfinite() * s,
     "not-finite-where-hidden": lambda s, w, i, j: s * (i - j + 1).double().sqrt() * w,
@@ -73,6 +73,7 @@ def test_a_function_and_its_derivatives_are_pytorchs(float32_backend, name):
         (lambda s, b, h, i, j: s + torch.ones(3, device=DEVICE), "several elements"),
         (lambda s, b, h, i, j: s + torch.ones(3, 3, device=DEVICE)[i].floor(), "`floor` on several elements"),
         (lambda s, b, h, i, j: F.embedding(i, torch.ones(3, 3, device=DEVICE), 0)[h], "`embedding` with padding_idx"),
+        (lambda s, b, h, i, j: s.to(complex), "a cast to .*complex"),
         (lambda s, b, h, i, j: s.add_(1), "add_"),
         (lambda s, b, h, i, j: torch.add(s, i, alpha=2), "`add` with these arguments"),
     ],

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from tilewright.core.functions.scalar import COMPARISONS, KIND_OF, ROUNDINGS, Ro
 REAL_FUNCTIONS = (
     "exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "sqrt", "rsqrt",
 )  # fmt: skip
+PYTHON_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 def _primitive(name: str, least: str = "bool", result: str = "", count: int = 2) -> Callable[..., Scalar]:
@@ -131,8 +133,8 @@ def _clamp(trace: Trace, x: Any, min: Any = None, max: Any = None) -> Any:
 
 
 def _converted(trace: Trace, x: Scalar, *targets: Any, dtype: Any = None, **_: Any) -> Scalar:
-    types = (getattr(target, "dtype", target) for target in (dtype, *targets))
-    if (to := next((x for x in types if isinstance(x, torch.dtype)), None)) is None:
+    types = (PYTHON_TYPES.get(target) or getattr(target, "dtype", target) for target in (dtype, *targets))
+    if (to := next((x for x in types if not isinstance(x, (torch.device, str, int, NoneType))), None)) is None:
         return x
     if to in ROUNDINGS:
         return trace.add(ROUNDINGS[to], "wide", x.cast("wide"))
@@ -229,6 +231,6 @@ ALIASES = {
     "subtract": "sub", "multiply": "mul", "negative": "neg", "absolute": "abs", "clip": "clamp", "type_as": "to",
     "as_tensor": "to", "clone": "pos", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor",
     "bitwise_not": "invert", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge",
-    "not_equal": "ne", "min": "minimum", "max": "maximum", "type": "to",
+    "not_equal": "ne", "min": "minimum", "max": "maximum",
 }  # fmt: skip
 FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in ALIASES.items()}
