@@ -49,7 +49,7 @@ def flash_attn_with_kvcache(
         raise ValueError("k and v must be given together, and so must rotary_cos and rotary_sin")
     if (k is not None and cache_seqlens is None) or (rotary_cos is not None and k is None):
         raise ValueError("appending k and v needs cache_seqlens, and a rotary embedding needs k and v")
-    table = _table(q, k_cache, block_table, cache_batch_idx)
+    table, table_name = _table(q, k_cache, block_table, cache_batch_idx)
     lengths = _lengths(q, table.shape[1] * k_cache.shape[1] if cache_seqlens is None else cache_seqlens)
     t, window = paged(q.transpose(1, 2), k_cache, v_cache, table, lengths), window_of(window_size)
     if cache_leftpad is not None:
@@ -57,9 +57,6 @@ def flash_attn_with_kvcache(
         t = t._replace(key_start=cache_leftpad[:, None], key_end=cache_leftpad.new_full((1, 1), 2**30))
     t = t._replace(slopes=alibi_slopes)
     t, options = prepared(t, causal, window, softmax_scale, softcap if softcap > 0 else None, 0.0, None, None)
-    table_name = (
-        "block_table" if block_table is not None else "k_cache" if cache_batch_idx is None else "cache_batch_idx"
-    )
     if _is_checked(table):
         operation.check_pages(t, table_name, "cache_seqlens")
     if k is not None and v is not None:
@@ -103,20 +100,22 @@ def _lengths(q: Tensor, cache_seqlens: int | Tensor) -> Tensor:
     return cache_seqlens
 
 
-def _table(q: Tensor, k_cache: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> Tensor:
-    """A cache without a table has one page for each sequence."""
+def _table(
+    q: Tensor, k_cache: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None
+) -> tuple[Tensor, str]:
+    """With the argument that an error blames. A cache without a table has one page for each sequence."""
     if block_table is not None:
         if cache_batch_idx is not None:
             raise ValueError("cache_batch_idx cannot be used with block_table")
         check_tensor("block_table", block_table, INDICES, q)
         check_shape("block_table", block_table, "[B, most]", (q.shape[0], None))
-        return block_table
+        return block_table, "block_table"
     if cache_batch_idx is None:
         if k_cache.shape[0] < q.shape[0]:
             raise ValueError(f"q has {q.shape[0]} sequences, and k_cache only {k_cache.shape[0]}")
-        return torch.arange(q.shape[0], device=q.device)[:, None]
+        return torch.arange(q.shape[0], device=q.device)[:, None], "k_cache"
     _check_each_sequence("cache_batch_idx", cache_batch_idx, q)
-    return cache_batch_idx[:, None]
+    return cache_batch_idx[:, None], "cache_batch_idx"
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, interleaved: bool, advances: bool) -> Tensor:
