@@ -77,4 +77,4 @@ def broadcasting(
     tiles: gl.base_value, outer: gl.tensor, inner: gl.tensor, row: gl.tensor, column: gl.tensor
 ) -> gl.tuple:
     """Coordinates in a 4-D tensor whose first two axes may have size 1."""
-    return gl.minimum(outer, tiles.shape[0] - 1), gl.minimum(inner, tiles.shape[1] - 1), row, column
+    return gl.where(outer < tiles.shape[0], outer, 0), gl.where(inner < tiles.shape[1], inner, 0), row, column

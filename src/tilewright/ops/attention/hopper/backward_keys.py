@@ -233,10 +233,10 @@ def one_step(
     if given(context.dv):
         value_sum, value_operand = transfers.start_sums(kept, incoming, (totals[len(totals) - 1],))
         summing, operands = summing + value_sum, operands + value_operand
-    if late is not None:  # last, so that Q and dO go back to the producer sooner
-        query_grad = query_shares.start(context.scratch, step - 1, own[0], WHO)
     if given(context.dq):
         query_shares.publish(context.scratch, step)
+    if late is not None:  # last, so that Q and dO go back to the producer sooner
+        query_grad = query_shares.start(context.scratch, step - 1, own[0], WHO)
     totals = warpgroup_mma_wait(0 if late is None else CONFIG.consumers, deps=summing + operands)[: len(summing)]
     pipeline.release(context.pipelines.first, step)
     if given(context.dv):

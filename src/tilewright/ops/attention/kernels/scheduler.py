@@ -164,9 +164,10 @@ def place_of(work: Work, index: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.ten
             if CONFIG.by_keys
             else tl.cdiv(work.q_len, CONFIG.queries // CONFIG.pack_gqa)
         )
-        lane, block = in_bands_with_last(
-            index, work.sequences * work.parts * work.tile_heads, blocks, work.together, work.last
-        )
+        zero = index >> 31  # or what follows is worked out ahead of a producer's loop, in registers that it lacks
+        blocks, last = blocks + zero, work.last + zero
+        lanes = (work.sequences + zero) * work.parts * work.tile_heads
+        lane, block = in_bands_with_last(index, lanes, blocks, work.together, last)
         sequence, head = lane // work.tile_heads, lane % work.tile_heads
         block = block if CONFIG.by_keys else blocks - 1 - block
     if CONFIG.pack_gqa > 1:
@@ -202,10 +203,16 @@ def row_numbers(
     work: Work, sequence: Sequence, heads: tl.tensor, queries: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
     """Indices into a contiguous `[B, H, Sq]`."""
-    lanes = heads.to(tl.int64)
+    lanes = as_long(heads)
     if not CONFIG.packed:
-        lanes += sequence.slot.to(tl.int64) * work.heads
-    return lanes * work.q_len + (sequence.q_start + queries)
+        lanes += as_long(sequence.slot) * as_long(work.heads)
+    return lanes * as_long(work.q_len) + (sequence.q_start + queries)
+
+
+@triton.jit
+def as_long(count: tl.tensor) -> tl.tensor:
+    """Extended by its sign, it would keep a second register."""
+    return tl.cast(count, tl.uint32).to(tl.int64)
 
 
 @triton.jit
