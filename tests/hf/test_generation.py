@@ -44,6 +44,21 @@ def test_generate_batch_gives_eagers_text_and_reads_the_cache_in_place(family, m
     assert not tw.hf.disable(copy.deepcopy(ours))._forward_pre_hooks
 
 
+@pytest.mark.gpu
+def test_generate_batch_waits_for_its_buffers_on_a_busy_gpu(monkeypatch):
+    from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
+
+    model, reset = tw.hf.enable(build("llama", max_position_embeddings=8192).eval()), ContinuousBatchingIOs.reset
+    monkeypatch.setattr(ContinuousBatchingIOs, "reset", lambda self: (torch.cuda._sleep(10**8), reset(self)))
+    manager = model.init_continuous_batching(
+        transformers.GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1),
+        transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=32),
+    )
+    manager.warmup()
+    manager._create_batch_processor()
+    assert torch.cuda.default_stream().query()
+
+
 def test_an_enabled_model_is_freed_at_once():
     model = tw.hf.enable(build("llama"))
     gc.collect()

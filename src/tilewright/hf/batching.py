@@ -45,7 +45,17 @@ class Starter:
             model.config._attn_implementation = name
             raise
         manager._original_attn_impl = name  # which it restores when it stops
+        manager._create_batch_processor = functools.partial(_with_buffers_filled, weakref.proxy(manager), type(manager))
         return manager
+
+
+def _with_buffers_filled(manager: Any, kind: Any) -> Any:
+    """Transformers 5.17 resets its buffers on one stream and sends the first batch on another. On a busy GPU the
+    reset could come second, and the first tokens would be wrong."""
+    processor = kind._create_batch_processor(manager)
+    if manager.model.device.type == "cuda":
+        torch.cuda.synchronize(manager.model.device)
+    return processor
 
 
 def install(model: Module) -> None:
