@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tilewright.ops.attention.kernels import planning, query_sum
 from tilewright.ops.attention.kernels.scheduler import Config
 from tilewright.ops.attention.kernels.strategy import Rates
-from tilewright.ops.attention.problem import Options, Tensors, is_light
+from tilewright.ops.attention.problem import Options, Tensors, is_light_but_for_padding, sequence_count
 from tilewright.runtime.integers import next_power_of_two, round_up
 from tilewright.runtime.target import Target
 
@@ -48,9 +48,11 @@ class AmpereConfig(Config):
 
 def forward_config(target: Target, t: Tensors, options: Options) -> AmpereConfig:
     head, value = _padded(t)
-    shapes = (FORWARD if is_light(t, options) else FORWARD_WITH_OPTIONS)[max(head, value, 64)]
+    shapes = (FORWARD if is_light_but_for_padding(t, options) else FORWARD_WITH_OPTIONS)[max(head, value, 64)]
     shape = _first_that_fits(target, t, shapes, (head, head + value, 0))
     rows = min(shape.queries, options.block or 128, 64 if t.cu_q is None and t.q.shape[2] <= 64 else 128)
+    if rows == 64 and _is_bound_by_memory(target, t, options):
+        rows = 32
     shape = Shape(rows, min(shape.keys, options.block or 128), min(shape.warps, rows // 16))
     pack_gqa = planning.pack_gqa(t, options, rows) if planning.bias_matrix(t) is None else 1
     return dataclasses.replace(_config(t, shape), pack_gqa=pack_gqa)
@@ -73,6 +75,12 @@ def rates(target: Target, t: Tensors, options: Options) -> Rates:
     apart = Rates(rows, 0.8 * five, 0.8 * five, start=1.5 * five)
     may_add = options.deterministic is False or query_sum.can_be_ordered(t, options)
     return apart._replace(together=five) if may_add and options.wanted[0] else apart
+
+
+def _is_bound_by_memory(target: Target, t: Tensors, options: Options) -> bool:
+    """A group's queries take few rows, and there are enough tiles to gain from more programs on each SM."""
+    tiles = sequence_count(t) * t.k.shape[1] * planning.split_parts(t, options)
+    return t.cu_q is None and t.q.shape[2] * t.q.shape[1] <= 16 * t.k.shape[1] and tiles >= 4 * target.sms
 
 
 def _padded(t: Tensors) -> tuple[int, int]:
