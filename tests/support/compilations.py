@@ -139,6 +139,7 @@ ONLY = {
     "hopper": {
         "indexed-latent": lambda _: indexed(64, 576, 512, 1),
         "fp8": fp8,
+        "attention-80": lambda _: attention(80, causal=True),
         "attention-192": lambda _: attention(192, 128, causal=True),
         "attention-short-groups": lambda _: attention(heads=(4, 1), length=512, causal=True),
         "attention-generation": lambda _: attention(heads=(4, 1), queries=1, deterministic=True),

@@ -227,7 +227,7 @@ CASES = [
     dense("split-keys-long", (3, 32, 8, 1, 40000), "causal", "lse", d=128, large=True),
     *(
         dense(f"head-{d}-{dv}", (1, 2, 1, 140, 140), "causal", d=d, dv=dv)
-        for d, dv in ((1, 1), (20, 36), (96, 96), (64, 128))
+        for d, dv in ((1, 1), (20, 36), (72, 72), (80, 96), (96, 96), (64, 128))
     ),
     dense("head-192-128", (1, 2, 1, 140, 140), "causal", d=192, dv=128, essential=True),
     dense("head-256", (1, 2, 1, 140, 140), "causal", d=256, essential=True),

@@ -70,6 +70,17 @@ def halves(values: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def widened(values: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
+    """A narrower accumulator, with zeros on its right. No value leaves its thread."""
+    if values.shape[1] >= WIDTH:
+        return values
+    else:
+        TWICE: gl.constexpr = 2 * values.shape[1]
+        both = gl.join(values, gl.zeros_like(values)).permute(0, 2, 1).reshape([values.shape[0], TWICE])
+        return widened(gl.convert_layout(both, mma_layout(TWICE), True), WIDTH)
+
+
+@gluon.jit
 def packed(values: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """As `DTYPE`, in registers of their own. Carried round a loop as they are, they make ptxas serialize wgmma."""
     if DTYPE == gl.float32:

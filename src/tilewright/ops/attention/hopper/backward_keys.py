@@ -4,7 +4,7 @@ Scores are held transposed, keys by queries, so that P and dS feed the tensor co
 the same pass adds up dQ; without, `backward_queries` does. The largest heads take one launch for dK and one for dV.
 
 Warps
-    consumers   Two warpgroups with 64 keys each, whose dK and dV stay in registers. 240 registers a thread.
+    consumers   Two warpgroups with 64 keys each, whose dK and dV stay in registers. 232 or 240 registers a thread.
     producer    One warp that draws the tiles, drives TMA and copies the rows' `statistics`.
     assistants  With `ordered_reduction`, one warp for each consumer.
 
@@ -97,7 +97,7 @@ def keys_kernel(
         (Context(work, pipelines, planes, rows, dk, dv, dq, scratch), counter, sources, CONFIG),
         CONFIG.consumers,
         1,
-        24,
+        CONFIG.spared,
         assist if CONFIG.in_order else None,
     )
 
@@ -129,11 +129,11 @@ def consume(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.c
     tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
     while exists:
         path = walk.walk_of(context.work, tile, CONFIG)
-        totals = ()  # the pieces of dK, then dV
+        totals = ()  # the pieces of dK, then those of dV
         if given(context.dk):
-            totals += transfers.zeros_for(sources.first)
+            totals += transfers.zeros_for(CONFIG.head_used)
         if given(context.dv):
-            totals += transfers.zeros_for(sources.second)
+            totals += transfers.zeros_for(CONFIG.value_used)
         if path.steps > 0:
             keys = tile.block * CONFIG.keys + 64 * WHO + layouts.row_indices(64, CONFIG.queries)
             totals = sum_over_queries(context, Visit(tile, path, owned, step, shifted, keys), totals, CONFIG, WHO)
@@ -190,6 +190,8 @@ def one_step(
     Returns the totals, this step's pending and the share for `late`. The order of the lines is tuned: ptxas serializes
     the products at the slightest lack of registers, which the compile tests catch.
     """
+    VALUE_PIECES: gl.constexpr = transfers.piece_count(CONFIG.value_used)
+    KEY_PIECES: gl.constexpr = transfers.piece_count(CONFIG.head_used) if given(context.dk) else 0
     step, sequence = visit.first + i, visit.tile.sequence
     own, mine = pipeline.peek(context.pipelines.own, visit.owned, step), ()
     for piece in gl.static_range(len(own)):
@@ -197,14 +199,14 @@ def one_step(
     q, incoming = pipeline.acquire(context.pipelines.first, step), pipeline.acquire(context.pipelines.second, step)
     head, query_block, masked = walk.visit(context.work, visit.tile, visit.path, i, CONFIG)
     log_sum = statistics.read(context.planes, context.pipelines.first, step, statistics.LOG_SUM, CONFIG)
-    started = transfers.start_products(mine, q)
+    started = transfers.start_products(mine, q, CONFIG.head_used)
     if late is not None and i > 1:
         query_shares.add(context.dq, context.work, visit.tile, later, share, CONFIG, WHO)
     if given(context.dk):
-        weight_grad = transfers.start_products((mine[len(mine) - 1],), incoming)
+        weight_grad = transfers.start_products((mine[len(mine) - 1],), incoming, CONFIG.value_used)
     queries = layouts.columns_from(query_block * CONFIG.queries, CONFIG.queries)
     block = score.block_of(context.work, sequence, head, queries, visit.keys)
-    products = warpgroup_mma_wait(1 if given(context.dk) else 0, deps=(started,))
+    products = warpgroup_mma_wait(VALUE_PIECES if given(context.dk) else 0, deps=(started,))
 
     bias = transfers.take_bias(context.work, context.pipelines, step, block, products, CONFIG, WHO)
     scores, slopes = score.scores_of(context.work, block, products, bias, CONFIG)
@@ -229,9 +231,9 @@ def one_step(
     if given(context.dq):
         query_shares.put(context.scratch, step, score_grad, late is None, WHO)
     if given(context.dk):
-        summing, operands = transfers.start_sums(score_grad, q, totals[: len(q)])
+        summing, operands = transfers.start_sums(score_grad, q, totals[:KEY_PIECES], CONFIG.head_used)
     if given(context.dv):
-        value_sum, value_operand = transfers.start_sums(kept, incoming, (totals[len(totals) - 1],))
+        value_sum, value_operand = transfers.start_sums(kept, incoming, totals[KEY_PIECES:], CONFIG.value_used)
         summing, operands = summing + value_sum, operands + value_operand
     if given(context.dq):
         query_shares.publish(context.scratch, step)
@@ -260,18 +262,18 @@ def hidden_and_shifted(
 
 @gluon.jit
 def write_results(context: Context, tile: WorkTile, totals: gl.tuple, CONFIG: gl.constexpr, WHO: gl.constexpr) -> None:
-    KEY_PIECES: gl.constexpr = len(totals) - 1 if given(context.dv) else len(totals)
+    KEY_PIECES: gl.constexpr = transfers.piece_count(CONFIG.head_used) if given(context.dk) else 0
     drain_stores()
     if given(context.dk):
-        results = ()
-        for i in gl.static_range(KEY_PIECES):
-            results += (totals[i] * softmax.gradient_factor(context.work, context.rows, context.work.score.scale),)
+        factor = softmax.gradient_factor(context.work, context.rows, context.work.score.scale)
+        results = [total * factor for total in totals[:KEY_PIECES]]
         transfers.write(context.dk, results, context.work, tile, staging_for(context, context.dk, WHO), 0, CONFIG, WHO)
     if given(context.dv):
         EARLIER: gl.constexpr = transfers.store_count(context.dk.tiles, totals[:KEY_PIECES]) if given(context.dk) else 0
-        result = totals[KEY_PIECES] * softmax.gradient_factor(context.work, context.rows, 1.0)
+        factor = softmax.gradient_factor(context.work, context.rows, 1.0)
+        results = [total * factor for total in totals[KEY_PIECES:]]
         transfers.write(
-            context.dv, (result,), context.work, tile, staging_for(context, context.dv, WHO), EARLIER, CONFIG, WHO
+            context.dv, results, context.work, tile, staging_for(context, context.dv, WHO), EARLIER, CONFIG, WHO
         )
 
 

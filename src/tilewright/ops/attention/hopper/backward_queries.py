@@ -55,7 +55,7 @@ def consume(
     while exists:
         path = walk.walk_of(work, tile, CONFIG)
         totals = sum_over_keys(
-            work, pipelines, rows, tile, path, transfers.zeros_for(sources.first), shifted, nth, step, CONFIG, WHO
+            work, pipelines, rows, tile, path, transfers.zeros_for(CONFIG.head_used), shifted, nth, step, CONFIG, WHO
         )
         results = ()
         for i in gl.static_range(len(totals)):
@@ -92,9 +92,10 @@ def sum_over_keys(
             work, tile.sequence, head, queries, layouts.columns_from(key_block * CONFIG.keys, CONFIG.keys)
         )
         own, k = pipeline.peek(pipelines.own[WHO], nth, first + i), pipeline.acquire(pipelines.first, first + i)
-        started = transfers.start_products(own, k)
-        weight_grad = transfers.start_products((own[len(own) - 1],), pipeline.acquire(pipelines.second, first + i))
-        products = warpgroup_mma_wait(1, deps=(started,))
+        started = transfers.start_products(own, k, CONFIG.head_used)
+        v = pipeline.acquire(pipelines.second, first + i)
+        weight_grad = transfers.start_products((own[len(own) - 1],), v, CONFIG.value_used)
+        products = warpgroup_mma_wait(transfers.piece_count(CONFIG.value_used), deps=(started,))
         scores, slopes = score.scores_of(
             work, block, products, transfers.take_bias(work, pipelines, first + i, block, products, CONFIG, WHO), CONFIG
         )
@@ -108,7 +109,7 @@ def sum_over_keys(
         score_grad = softmax.score_gradient(
             work, weights, score.after_dropout(work, block, weights), weight_grad, delta
         )
-        summing, operands = transfers.start_sums(score_grad, k, totals)
+        summing, operands = transfers.start_sums(score_grad, k, totals, CONFIG.head_used)
         totals = warpgroup_mma_wait(0, deps=summing + operands)[: len(summing)]
         pipeline.release(pipelines.first, first + i)
     return totals

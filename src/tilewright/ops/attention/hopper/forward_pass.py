@@ -83,10 +83,8 @@ def consume(
     tile, exists = producer.next_tile(work, pipelines, nth, CONFIG)
     pipeline.wait(pipelines.own[WHO], nth, exists)
     pipeline.wait(pipelines.first, step, exists)
-    products = warpgroup_mma_wait(
-        0,
-        deps=(transfers.start_products(pipeline.peek(pipelines.own[WHO], nth), pipeline.peek(pipelines.first, step)),),
-    )
+    first_q, first_k = pipeline.peek(pipelines.own[WHO], nth), pipeline.peek(pipelines.first, step)
+    products = warpgroup_mma_wait(0, deps=(transfers.start_products(first_q, first_k, CONFIG.head_used),))
     while exists:
         path = walk.walk_of(work, tile, CONFIG)
         heads, queries = scheduler.queries_of(
@@ -99,19 +97,16 @@ def consume(
         v = pipeline.acquire(pipelines.second, step - 1)[0]
         roles.ping_pong_wait(WHO, CONFIG.consumers)
         summing = warpgroup_mma(operand, v, total, is_async=True)
-        pipeline.wait(
-            pipelines.own[WHO], nth, exists
-        )  # after the last tile, this product is of leftovers and is dropped
+        pipeline.wait(pipelines.own[WHO], nth, exists)  # after the last tile, this product is of leftovers
         pipeline.wait(pipelines.first, step, exists)
-        started = transfers.start_products(
-            pipeline.peek(pipelines.own[WHO], nth, step), pipeline.peek(pipelines.first, step)
-        )
+        q, k = pipeline.peek(pipelines.own[WHO], nth, step), pipeline.peek(pipelines.first, step)
+        started = transfers.start_products(q, k, CONFIG.head_used)
         roles.ping_pong_pass(WHO, CONFIG.consumers)
         factor = softmax.conclude(
             work, rows, tile.sequence, heads, queries, running.shift, lazy_softmax.row_sums(running), CONFIG
         )
         drain_stores()
-        total, operand = warpgroup_mma_wait(len(sources.first), deps=(summing, operand))
+        total, operand = warpgroup_mma_wait(transfers.piece_count(CONFIG.head_used), deps=(summing, operand))
         pipeline.release(pipelines.second, step - 1)
         transfers.write(out, (total * by_row(factor, total),), work, tile, staging[WHO], 0, CONFIG, WHO)
         tile, products = upcoming, warpgroup_mma_wait(0, deps=(started,))
@@ -144,7 +139,7 @@ def attend(
         block, masked = block_at(work, tile, path, i, heads, queries, CONFIG)
         k, v = pipeline.acquire(pipelines.first, step), pipeline.peek(pipelines.second, step - 1)[0]
         roles.ping_pong_wait(WHO, CONFIG.consumers)
-        started = transfers.start_products(pipeline.peek(pipelines.own[WHO], nth, step), k)
+        started = transfers.start_products(pipeline.peek(pipelines.own[WHO], nth, step), k, CONFIG.head_used)
         pipeline.wait(pipelines.second, step - 1)
         summing = warpgroup_mma(operand, v, total, is_async=True)
         roles.ping_pong_pass(WHO, CONFIG.consumers)

@@ -12,7 +12,7 @@ from tilewright.ops.attention.kernels.planning import bias_matrix
 from tilewright.ops.attention.kernels.scheduler import Config
 from tilewright.ops.attention.kernels.strategy import Rates
 from tilewright.ops.attention.problem import Options, Tensors, is_light, reads_by_key, sequence_count
-from tilewright.runtime.integers import next_power_of_two
+from tilewright.runtime.integers import next_power_of_two, round_up
 from tilewright.runtime.target import Target
 
 STAGING_BYTES = 8192  # one buffer: 64 rows of 128 bytes
@@ -28,6 +28,8 @@ class HopperConfig(Config):
     consumers: int = 2  # warpgroups, each with 64 of the tile's own rows
     spared: int = 24  # registers for the producer
     value_size: int = 0  # Dv, padded
+    head_used: int = 0  # D and Dv, as far as the products go along them
+    value_used: int = 0
     own_stages: int = 1  # for the tile's own rows: Q and dO, or K and V
     first_stages: int = 1  # for the walked side of the scores: K, or Q
     second_stages: int = 1  # for V, or dO
@@ -43,6 +45,11 @@ def pieces(size: int) -> tuple[int, ...]:
 
 def padded(size: int) -> int:
     return max(next_power_of_two(size), 64)
+
+
+def used(size: int) -> int:
+    """Heads of 72 to 96 lie in tiles of 128, whose last columns are left out of the products."""
+    return int(round_up(size, 16)) if 64 < size <= 96 else sum(pieces(size))
 
 
 def head_sizes(t: Tensors) -> tuple[int, int]:
@@ -83,6 +90,8 @@ def keys_config(target: Target, t: Tensors, options: Options, with_keys: bool, w
     planes = 3 if t.key_start is None and options.left is None else 5
     in_order = with_queries and not takes_any_order(t, options)
     config = HopperConfig(32 if crowded else 64, 128, by_keys=True, in_order=in_order, planes=planes)
+    if 64 < max(t.q.shape[3], t.v.shape[3]) <= 80:  # the consumers can do without
+        config = dataclasses.replace(config, spared=40)
     if needs_small_tiles(t, options):
         config = dataclasses.replace(config, keys=64, consumers=1)
     own = 2 * config.keys * (head + (value if with_keys else 0))
@@ -152,6 +161,8 @@ def fitted(
         half_precision=True,
         resident=resident,
         value_size=padded(t.v.shape[3]),
+        head_used=used(t.q.shape[3]),
+        value_used=used(t.v.shape[3]) if t.v.shape[3] <= 128 else 256,
         own_stages=counts["own"],
         first_stages=counts["first"],
         second_stages=counts["second"],

@@ -166,9 +166,25 @@ def take_bias(
         return bias
 
 
+@gluon.constexpr_function
+def piece_count(used: int) -> int:
+    """Each piece's product is one that `warpgroup_mma_wait` counts."""
+    return used.bit_count()
+
+
 @gluon.jit
-def start_products(own: gl.tuple, walked: gl.tuple) -> gl.base_value:
+def used_part(tiles: gl.tuple, USED: gl.constexpr) -> gl.tuple:
+    """A head's tiles, as the pieces that the products take."""
+    if 64 < USED and USED < 128:
+        return tiles[0].slice(0, 64, dim=1), tiles[0].slice(64, USED - 64, dim=1)
+    else:
+        return tiles
+
+
+@gluon.jit
+def start_products(own: gl.tuple, walked: gl.tuple, USED: gl.constexpr) -> gl.base_value:
     """Start `own @ walked.T`, summed over the pieces that `walked` has."""
+    own, walked = used_part(own, USED), used_part(walked, USED)
     total = warpgroup_mma(
         own[0], walked[0].permute((1, 0)), layouts.zeros(64, walked[0].shape[0]), use_acc=False, is_async=True
     )
@@ -178,18 +194,19 @@ def start_products(own: gl.tuple, walked: gl.tuple) -> gl.base_value:
 
 
 @gluon.jit
-def zeros_for(pieces: gl.tuple) -> gl.tuple:
-    """An accumulator for each descriptor's columns."""
-    totals = ()
-    for i in gl.static_range(len(pieces)):
-        totals += (layouts.zeros(64, pieces[i].block_type.shape[-1]),)
+def zeros_for(USED: gl.constexpr) -> gl.tuple:
+    """An accumulator for each piece of a head."""
+    FIRST: gl.constexpr = 1 << layouts.halvings(USED, 1)
+    totals = (layouts.zeros(64, FIRST),)
+    if FIRST < USED:
+        totals += (layouts.zeros(64, USED - FIRST),)
     return totals
 
 
 @gluon.jit
-def start_sums(left: gl.tensor, pieces: gl.tuple, totals: gl.tuple) -> tuple[gl.tuple, gl.tuple]:
-    """Start `totals += left @ pieces`. Also returns the operands, whose registers are in use until the wait."""
-    started, operands = (), ()
+def start_sums(left: gl.tensor, tiles: gl.tuple, totals: gl.tuple, USED: gl.constexpr) -> tuple[gl.tuple, gl.tuple]:
+    """Start `totals += left @ tiles`. Also returns the operands, whose registers are in use until the wait."""
+    pieces, started, operands = used_part(tiles, USED), (), ()
     for i in gl.static_range(len(totals)):
         operands += (layouts.as_operand(left, pieces[i].dtype, pieces[i].shape[1]),)
         started += (warpgroup_mma(operands[i], pieces[i], totals[i], is_async=True),)
@@ -199,7 +216,7 @@ def start_sums(left: gl.tensor, pieces: gl.tuple, totals: gl.tuple) -> tuple[gl.
 @gluon.constexpr_function
 def store_count(tiles: Any, pieces: Any) -> int:
     """How many staged stores `write` makes."""
-    return 0 if tiles is None else sum(piece.shape[1] for piece in pieces) // tiles.block_type.shape[-1]
+    return 0 if tiles is None else sum(-(-piece.shape[1] // tiles.block_type.shape[-1]) for piece in pieces)
 
 
 @gluon.jit
@@ -217,7 +234,7 @@ def write(
     WIDTH: gl.constexpr = 64 if output.tiles is None else output.tiles.block_type.shape[-1]
     chunks = ()
     for i in gl.static_range(len(pieces)):
-        chunks += layouts.column_chunks(pieces[i], WIDTH)
+        chunks += layouts.column_chunks(layouts.widened(pieces[i], WIDTH), WIDTH)
     head = tile.head // work.share if CONFIG.shared else tile.head
     row = tile.block * (CONFIG.keys if CONFIG.by_keys else CONFIG.queries) + 64 * WHO
     heads, rows = head, row + layouts.row_indices(64, WIDTH)
