@@ -63,30 +63,33 @@ def merge_kernel(
     sequence, head, query = scheduler.plain_rows(heads, length, 1)
     first, step = sequence.index.to(tl.int64) * parts, tl.cast(heads, tl.int64) * length
     own = first * step + tl.program_id(0) % step
-    shifts, lses = tl.full([PARTS], HIDDEN, SUM), tl.full([PARTS], HIDDEN, SUM)
-    for start in range(0, parts, PARTS):
-        part, shift, log_sum = read(of_parts, own, step, start, parts)
-        shifts = tl.maximum(shifts, tl.where(log_sum == HIDDEN, HIDDEN, shift))
-        lses = tl.maximum(lses, tl.load(of_parts.lse + own + part * step, part < parts, other=HIDDEN))
-    common = tl.max(shifts)
-    common, tops = tl.where(common == HIDDEN, 0.0, common), tl.full([PARTS], HIDDEN, SUM)
-    for start in range(0, parts, PARTS):
-        part, shift, log_sum = read(of_parts, own, step, start, parts)
-        tops = tl.maximum(tops, (shift - common) * unit + log_sum)
-    top, columns = tl.max(tops), tl.arange(0, WIDTH)[None, :]
+    columns, hidden = tl.arange(0, WIDTH)[None, :], tl.full([], HIDDEN, SUM)
+    largest, top, lse = hidden, hidden, hidden  # of the parts' shifts, their logarithms under that, and their LSEs
     sums, totals = tl.zeros([PARTS], SUM), tl.zeros([PARTS, WIDTH], SUM)
-    for start in range(0, parts, PARTS):
+    for start in range(0, parts, PARTS):  # all of a step's loads are under way at once
         part, shift, log_sum = read(of_parts, own, step, start, parts)
-        weights = tl.where(log_sum == HIDDEN, 0.0, tl.exp2((shift - common) * unit + log_sum - top))
+        lses = tl.load(of_parts.lse + own + part * step, part < parts, other=HIDDEN)
         pointers = partial.pointer + (own + part * step)[:, None] * partial.width + columns
-        totals += weights[:, None] * tl.load(pointers, (log_sum != HIDDEN)[:, None] & (columns < out.width), other=0.0)
-        sums += weights
+        values = tl.load(pointers, (part < parts)[:, None] & (columns < out.width), other=0.0)
+        empty, before = log_sum == HIDDEN, or_zero(largest)
+        largest, lse = tl.maximum(largest, tl.max(tl.where(empty, HIDDEN, shift))), tl.maximum(lse, tl.max(lses))
+        earlier = tl.where(top == HIDDEN, HIDDEN, top + (before - or_zero(largest)) * unit)
+        logs = tl.where(empty, HIDDEN, (shift - or_zero(largest)) * unit + log_sum)
+        top = tl.maximum(earlier, tl.max(logs))
+        shrink, weights = tl.exp2(earlier - or_zero(top)), tl.exp2(logs - or_zero(top))
+        totals = totals * shrink + tl.where(empty[:, None], 0.0, weights[:, None] * values)
+        sums = sums * shrink + weights
     total = tl.sum(sums)
     rest, factor = tl.log2(total), tl.where(total == 0, 0.0, 1 / total)
-    tl.store(rows.stats + tl.program_id(0), common)
+    tl.store(rows.stats + tl.program_id(0), or_zero(largest))
     tl.store(rows.stats + rows.count + tl.program_id(0), tl.where(total == 0, -HIDDEN, top + rest))
-    tl.store(rows.lse + tl.program_id(0), (tl.max(lses) + rest * LN_2).to(rows.lse.dtype.element_ty))
+    tl.store(rows.lse + tl.program_id(0), (lse + rest * LN_2).to(rows.lse.dtype.element_ty))
     scheduler.store(out, sequence, head, query[:, None], columns, tl.sum(totals, 0, keep_dims=True) * factor, False)
+
+
+@triton.jit
+def or_zero(largest: tl.tensor) -> tl.tensor:
+    return tl.where(largest == HIDDEN, 0.0, largest)
 
 
 @triton.jit
