@@ -144,7 +144,7 @@ def make_mask(
         return dense
     offset = q_offset - kv_offset  # a new tensor, if any: a static cache goes on to change its own in place
     offset = offset.reshape(()) if isinstance(offset, Tensor) else offset
-    real = _real_keys(attention_mask, kv_length, kv_offset, q_length > 1)
+    real = _real_keys(attention_mask, kv_length, kv_offset, q_length > 1 or allow_is_causal_skip)
     # Transformers allows SDPA to skip a mask only when nothing is laid over the plain window or chunks.
     is_window = local_size is not None and local_size != getattr(config, "attention_chunk_size", None)
     if mask_function is masking_utils.causal_mask_function:
