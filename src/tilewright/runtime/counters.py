@@ -1,17 +1,20 @@
 """The int32 from which a persistent kernel draws its work tiles. It is 0 between kernels: the last draw clears it.
 
 A stream's kernels run in turn, so they share one, and no launch needs a fill. Flags for the programs follow it,
-which a kernel must leave cleared too.
+which a kernel must leave cleared too. A kernel that overlaps the one before it takes the next of some *spare* ones.
 """
 
 import functools
 import itertools
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
-SIZE = 512
+from tilewright.runtime.torch_compat import is_capturing
+
+SIZE, SPARES = 512, 63
 _runs = itertools.count()
 
 
@@ -21,20 +24,22 @@ class Null:
     data_ptr = int
 
 
-def counter(device: torch.device, stream: int) -> Tensor:
+def counter(device: torch.device, stream: int, spare: bool) -> Tensor:
     """A CUDA graph may be replayed on any stream and beside others, so it gets its own."""
-    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+    if device.type != "cuda" or is_capturing():
         return torch.zeros(SIZE, dtype=torch.int32, device=device)
-    return _of_stream(device, stream)
+    shared, spares = _of_stream(device, stream)
+    return next(spares) if spare else shared
 
 
 @functools.cache
-def _of_stream(device: torch.device, handle: int) -> Tensor:
+def _of_stream(device: torch.device, handle: int) -> tuple[Tensor, Iterator[Tensor]]:
     """Made on another thread: `torch.compile` warms a graph up in a memory pool, in which nothing may stay."""
 
-    def allocate(stream: torch.cuda.Stream) -> Tensor:
+    def allocate(stream: torch.cuda.Stream) -> tuple[Tensor, Iterator[Tensor]]:
         with torch.cuda.stream(stream):
-            return torch.zeros(SIZE, dtype=torch.int32, device=device)
+            shared, *spares = torch.zeros(1 + SPARES, SIZE, dtype=torch.int32, device=device)
+        return shared, itertools.cycle(spares)
 
     with ThreadPoolExecutor(1) as other:
         return other.submit(allocate, torch.cuda.current_stream(device)).result()

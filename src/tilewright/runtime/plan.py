@@ -37,6 +37,7 @@ class Plan:
         self._steps: list[str] = []
         self._roots: list[StandIn | None] = []  # for each slot: the inputs, then the allocations
         self._last_use: dict[int, int] = {}
+        self._addressed: set[int] = set()
         self.inputs = [self._stand_in(tensor) for tensor in tensors]
         self.numbers = [self._formula.given(number) for number in numbers]
 
@@ -52,12 +53,12 @@ class Plan:
         self.call(Tensor.zero_, root)
         return root
 
-    def counter(self, needed: bool = True) -> Tensor:
+    def counter(self, needed: bool = True, spare: bool = False) -> Tensor:
         """See `counters`. One that is not needed is a null pointer, so that the same kernel serves."""
         source, root = self._formula.source, StandIn(len(self._roots), torch.int32, (counters.SIZE,), (1,))
-        found = f"{source(counters.counter)}({source(self.target.device)}, stream)" if needed else source(counters.Null)
+        found = f"{source(counters.counter)}({source(self.target.device)}, stream, {spare})"
         self._roots.append(root)
-        self._steps.append(f"t{root.slot} = {found}")
+        self._steps.append(f"t{root.slot} = {found if needed else source(counters.Null)}")
         return cast(Tensor, root)
 
     def stamp(self) -> int:
@@ -95,13 +96,16 @@ class Plan:
         if self.target.interpreted:
             return self.call(launch.interpret, kernel, programs, *arguments)
         source, prepared = self._formula.source, launch.Launch(kernel, arguments, options, self.target)
-        values = ""
+        values, slots = "", set()
         for x in prepared.values:
             if isinstance(x, launch.Encoded):
                 address, shape, strides = self._address(x.descriptor.base), x.descriptor.shape, x.descriptor.strides
                 values += f"{source(x.encode)}({address}, {source(shape)}, {source(strides)}), "
             else:
                 values += f"{self._address(x) if isinstance(x, StandIn) else source(x)}, "
+            view = x.descriptor.base if isinstance(x, launch.Encoded) else x
+            slots |= {view.slot} if isinstance(view, StandIn) else set()
+        self._last_use |= dict.fromkeys(slots, len(self._steps))
         self._steps.append(f"{source(prepared)}.start({source(programs)}, stream, ({values}))")
 
     def finish(self, results: Any) -> Bind:
@@ -127,9 +131,11 @@ class Plan:
         return cast(Tensor | None, root)
 
     def _address(self, view: Any) -> str:
-        self._last_use[view.slot] = len(self._steps)
+        if view.slot not in self._addressed:
+            self._addressed.add(view.slot)
+            self._steps.append(f"a{view.slot} = t{view.slot}.data_ptr()")
         offset = self._formula.source(view.offset * view.element_size())
-        return f"t{view.slot}.data_ptr()" + ("" if offset == "(0)" else f" + {offset}")
+        return f"a{view.slot}" + ("" if offset == "(0)" else f" + {offset}")
 
     def _real(self, value: Any) -> str:
         """An expression for `value`, with real tensors and numbers in place of those that stand for them."""

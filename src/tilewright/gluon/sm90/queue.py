@@ -1,8 +1,8 @@
 """Hands out work tiles to persistent programs, through the producer.
 
 A program draws each tile from a counter when it is ready for one. So one that starts late, because a collective holds
-its SM, costs only its share; and every tile before a drawn one is running or done. Where there is a program for each
-tile, the counter may be null. The producer announces what it has drawn to the consumers.
+its SM, costs only its share; and every tile before a drawn one is running or done. Where the tiles are one
+wave, the counter may be null. The producer announces what it has drawn to the consumers.
 """
 
 from triton.experimental import gluon

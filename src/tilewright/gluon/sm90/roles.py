@@ -12,13 +12,27 @@ LAUNCH = {"num_warps": 4, "launch_pdl": True}
 
 
 @gluon.jit
-def follow_previous_kernel() -> None:
+def follow_previous_kernel(overlaps: gl.tensor = 0) -> None:
     """`LAUNCH` lets a kernel start and set up its barriers while the one before it ends, which saves a microsecond.
 
-    It must call this before it touches global memory.
+    It must call this before it touches global memory. One that `overlaps` needs nothing of that kernel, which made
+    this call too. It goes straight on, and must `outlast_previous_kernel`, since the next waits only for it.
     """
-    WAIT: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
-    gl.inline_asm_elementwise(WAIT, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
+    _wait_unless(gl.to_tensor(overlaps))
+    START_NEXT: gl.constexpr = "griddepcontrol.launch_dependents; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(START_NEXT, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def outlast_previous_kernel() -> None:
+    """One program waits, and the others give up their SMs."""
+    _wait_unless(gl.program_id(0))
+
+
+@gluon.jit
+def _wait_unless(skip: gl.tensor) -> None:
+    WAIT: gl.constexpr = "{ .reg .pred waits; setp.eq.b32 waits, $1, 0; @waits griddepcontrol.wait; mov.b32 $0, 0; }"
+    gl.inline_asm_elementwise(WAIT, "=r,r", [skip], gl.int32, is_pure=False, pack=1)
 
 
 @builtin

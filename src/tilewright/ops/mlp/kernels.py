@@ -59,19 +59,20 @@ class Layer:
         finish = ActivationBackward(options.activation, as_4d(t.pre), (as_4d(gate_grad), as_4d(up_grad)))
         multiply(grad, cast(plan, t.down, dtype), activated, finish)
 
-        def gradient(of: Tensor, a: Tensor, b: Tensor, second: Tensor | None = None) -> Tensor:
-            out, second = plan.empty(of.shape, of.dtype), None if second is None else cast(plan, second, dtype)
-            multiply(a, cast(plan, b, dtype), _rows(plan, out), second=second, split_k=0)
-            return out
+        with multiply.together() as add_product:
 
-        want_x, want_gate, want_up, want_down = options.wanted
-        down = gradient(t.down, grad.mT, activated) if want_down else None  # first, which frees `activated`
-        return (
-            gradient(t.x, pre_grad, t.gate, t.up) if want_x else None,
-            gradient(t.gate, gate_grad.mT, x) if want_gate else None,
-            gradient(t.up, up_grad.mT, x) if want_up else None,
-            down,
-        )
+            def gradient(of: Tensor, a: Tensor, b: Tensor, second: Tensor | None = None) -> Tensor:
+                out, second = plan.empty(of.shape, of.dtype), None if second is None else cast(plan, second, dtype)
+                add_product(a, cast(plan, b, dtype), _rows(plan, out), second=second, split_k=0)
+                return out
+
+            want_x, want_gate, want_up, want_down = options.wanted
+            return (
+                gradient(t.x, pre_grad, t.gate, t.up) if want_x else None,
+                gradient(t.gate, gate_grad.mT, x) if want_gate else None,
+                gradient(t.up, up_grad.mT, x) if want_up else None,
+                gradient(t.down, grad.mT, activated) if want_down else None,
+            )
 
     def _fp8_forward(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
         x, out = scaled(t.values, t.scales), plan.empty(t.x.shape, t.x.dtype)

@@ -14,11 +14,10 @@ from tilewright.ops.gemm.kernels.choice import Tiling
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Output
 from tilewright.ops.gemm.kernels.loadable import loadable, why_not
 from tilewright.ops.gemm.kernels.product import Config, Product
-from tilewright.ops.gemm.kernels.schedulers import Scheduler
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.target import Target
 
-__all__ = ["built_in", "multiply", "why_not"]
+__all__ = ["built_in", "multiply", "multiply_all", "why_not"]
 
 BLOCK_K, MOST_STAGES = 64, 4
 RESERVED_BYTES = 1024  # by the driver, for each program
@@ -50,11 +49,15 @@ def multiply(plan: Plan, product: Product, only: Tiling | None = None) -> Epilog
     a, b = product.a, product.b
     sources = [operands.source(x.matrix, t, x.gather) for x, t in ((a, config.a_transposed), (b, config.b_transposed))]
     second = None if b.second is None else operands.source(b.second, config.b_transposed)
+    built = assembly.assemble(plan, product, tiling, split, config, lambda out: Coalesced())
+    arguments = *sources, second, built.epilogue, built.work, config
+    plan.launch(kernel.gemm_kernel, built.work.items, *arguments, num_warps=warps)
+    return built.conclude(plan)
 
-    def main_loop(work: Scheduler, epilogue: Epilogue) -> None:
-        plan.launch(kernel.gemm_kernel, work.items, *sources, second, epilogue, work, config, num_warps=warps)
 
-    return assembly.launch(plan, product, tiling, split, config, lambda out: Coalesced(), main_loop)
+def multiply_all(plan: Plan, products: Sequence[Product]) -> None:
+    for product in products:
+        multiply(plan, product)
 
 
 def stages_that_fit(target: Target, stage_bytes: int, programs: int) -> int:

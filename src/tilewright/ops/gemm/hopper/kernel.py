@@ -51,19 +51,17 @@ class Buffers(NamedTuple):
 
 @gluon.jit
 def gemm_kernel(
-    a: Source, b: Source, epilogue: Epilogue, work: Scheduler, counter: gl.tensor, CONFIG: gl.constexpr
+    a: Source,
+    b: Source,
+    epilogue: Epilogue,
+    work: Scheduler,
+    counter: gl.tensor,
+    overlaps: gl.tensor,
+    CONFIG: gl.constexpr,
 ) -> None:
-    ROWS: gl.constexpr = CONFIG.rows
-    COLUMNS: gl.constexpr = CONFIG.columns
-    K: gl.constexpr = CONFIG.block_k
-    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, CONFIG.dtype.primitive_bitwidth)
-    A_SHAPE: gl.constexpr = [CONFIG.stages, K, ROWS] if CONFIG.a_transposed else [CONFIG.stages, ROWS, K]
-    B_SHAPE: gl.constexpr = [CONFIG.stages, COLUMNS, K] if CONFIG.b_transposed else [CONFIG.stages, K, COLUMNS]
-    B_SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(min(2 * B_SHAPE[2], 128), CONFIG.dtype.primitive_bitwidth)
-    tiles = (
-        gl.allocate_shared_memory(CONFIG.dtype, A_SHAPE, SWIZZLED),
-        gl.allocate_shared_memory(CONFIG.dtype, B_SHAPE, B_SWIZZLED),
-    )
+    tiles = (operand_buffer(CONFIG.rows, not CONFIG.a_transposed, CONFIG),)
+    for i in gl.static_range(CONFIG.piece_count):
+        tiles += (operand_buffer(CONFIG.pieces[i], CONFIG.b_transposed, CONFIG),)
     stages = Pipeline(
         tiles + scaled.buffers(CONFIG) if CONFIG.scale_rows else tiles,
         pipeline.barriers(CONFIG.stages, 1 + 32 * CONFIG.producer_warps if CONFIG.by_threads else 1),
@@ -75,7 +73,7 @@ def gemm_kernel(
             gl.to_tensor(0) if epilogue.out.tiles is None else pipeline.buffer_for(epilogue.out.tiles, CONFIG.staging),
         )
     buffers = Buffers(stages, staging, queue.announcements(1, CONFIG.consumers), counter)
-    roles.follow_previous_kernel()
+    roles.follow_previous_kernel(overlaps)
     roles.specialize(
         consume,
         produce,
@@ -84,6 +82,13 @@ def gemm_kernel(
         CONFIG.producer_warps,
         56 if CONFIG.producer_warps > 1 else 40,
     )
+
+
+@gluon.jit
+def operand_buffer(SIDE: gl.constexpr, ALONG_K: gl.constexpr, CONFIG: gl.constexpr) -> gl.shared_memory_descriptor:
+    SHAPE: gl.constexpr = [CONFIG.stages, SIDE, CONFIG.block_k] if ALONG_K else [CONFIG.stages, CONFIG.block_k, SIDE]
+    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(min(2 * SHAPE[2], 128), CONFIG.dtype.primitive_bitwidth)
+    return gl.allocate_shared_memory(CONFIG.dtype, SHAPE, SWIZZLED)
 
 
 @gluon.jit
@@ -122,6 +127,7 @@ def produce(a: Source, b: Source, epilogue: Epilogue, work: Scheduler, buffers: 
         else:
             item = draw(work, buffers, nth, count)
         item = announced(buffers, nth, item, count)
+    roles.outlast_previous_kernel()
 
 
 @gluon.jit
@@ -153,13 +159,16 @@ def consume(
             if CONFIG.scale_rows:
                 chunks = scaled_sums.accumulate(step, tile.steps, stages, WHO, CONFIG)
             else:
-                total = layouts.zeros(ROWS, CONFIG.columns)
+                totals, chunks = (), ()
+                for piece in gl.static_range(CONFIG.piece_count):
+                    totals += (layouts.zeros(ROWS, CONFIG.pieces[piece]),)
                 if given(work.stream):
-                    total = handover.take(work.state, entry - CONFIG.consumers, total, tile.k > 0)
-                total = accumulate(total, step, tile.steps, epilogue, held, context, WHO * ROWS, CONFIG)
-                chunks = layouts.column_chunks(total, CONFIG.chunk)
+                    totals = (handover.take(work.state, entry - CONFIG.consumers, totals[0], tile.k > 0),)
+                totals = accumulate(totals, step, tile.steps, epilogue, held, context, WHO * ROWS, CONFIG)
+                for piece in gl.static_range(CONFIG.piece_count):
+                    chunks += layouts.column_chunks(totals[piece], CONFIG.chunk)
             if given(work.stream) and tile.k_end < work.k:
-                handover.leave(work.state, entry, total)
+                handover.leave(work.state, entry, totals[0])
                 held = deferred.nothing(epilogue, CONFIG) if CONFIG.held > 0 else 0
             else:
                 rows, columns = row + layouts.row_indices(ROWS, CONFIG.chunk), layouts.column_indices(CONFIG.chunk)
@@ -184,7 +193,7 @@ def consume(
 
 @gluon.jit
 def accumulate(
-    start: gl.tensor,
+    starts: gl.tuple,
     first: gl.tensor,
     steps: gl.tensor,
     epilogue: Epilogue,
@@ -192,21 +201,29 @@ def accumulate(
     context: Context,
     ROW: gl.constexpr,
     CONFIG: gl.constexpr,
-) -> gl.tensor:
-    """Adds one work tile's products to `start`. The last one's late chunks are stored meanwhile."""
+) -> gl.tuple:
+    """Adds one work tile's products to the `starts`. The last one's late chunks are stored meanwhile."""
     ROWS: gl.constexpr = CONFIG.rows // CONFIG.consumers
     if CONFIG.held > 0 and steps == 0:
         deferred.store_due(epilogue, held, 0, 1, context, CONFIG)
-    stages, total = context.stages, warpgroup_mma_init(start)
+    stages, totals = context.stages, [warpgroup_mma_init(start) for start in starts]
     for step in range(first, first + steps):
-        a, b = pipeline.acquire(stages, step)
-        left = a.slice(ROW, ROWS, dim=1).permute((1, 0)) if CONFIG.a_transposed else a.slice(ROW, ROWS)
-        right = b.permute((1, 0)) if CONFIG.b_transposed else b
-        total = warpgroup_mma(left, right, total, is_async=True)
-        total = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(total,)))
+        tiles, started = pipeline.acquire(stages, step), ()
+        left = tiles[0].slice(ROW, ROWS, dim=1).permute((1, 0)) if CONFIG.a_transposed else tiles[0].slice(ROW, ROWS)
+        for i in gl.static_range(len(totals)):
+            right = tiles[1 + i].permute((1, 0)) if CONFIG.b_transposed else tiles[1 + i]
+            started += (warpgroup_mma(left, right, totals[i], is_async=True),)
+        totals = [warpgroup_mma_init(total) for total in finished(len(started), started)]
         pipeline.release(stages, step - 1, step > first)
         if CONFIG.held > 0:
             deferred.store_due(epilogue, held, step - first, steps, context, CONFIG)
-    result = warpgroup_mma_wait(0, deps=(total,))
+    results = finished(0, totals)
     pipeline.release(stages, first + steps - 1, steps > 0)
-    return result
+    return results
+
+
+@gluon.jit
+def finished(PENDING: gl.constexpr, products: gl.tuple) -> gl.tuple:
+    """`warpgroup_mma_wait`, which returns no tuple for one product."""
+    results = warpgroup_mma_wait(PENDING, deps=products)
+    return results if len(products) > 1 else (results,)

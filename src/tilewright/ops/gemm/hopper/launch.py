@@ -11,13 +11,13 @@ from tilewright.gluon.sm90 import descriptors, roles
 from tilewright.ops.gemm.hopper import deferred, handover
 from tilewright.ops.gemm.hopper.kernel import gemm_kernel
 from tilewright.ops.gemm.hopper.memory import ThroughTma
-from tilewright.ops.gemm.hopper.operands import Source, gathered, paired, scaled, tiled
+from tilewright.ops.gemm.hopper.operands import Source, gathered, paired, pieced, scaled, tiled
 from tilewright.ops.gemm.kernels import assembly, choice, loadable
-from tilewright.ops.gemm.kernels.choice import Split, Tiling
+from tilewright.ops.gemm.kernels.assembly import Assembly
+from tilewright.ops.gemm.kernels.choice import ALONE, Overlap, Split, Tiling
 from tilewright.ops.gemm.kernels.epilogues import Epilogue
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
 from tilewright.ops.gemm.kernels.product import Config, Operand, Product
-from tilewright.ops.gemm.kernels.schedulers import Scheduler
 from tilewright.ops.gemm.kernels.schedulers.dense import Dense
 from tilewright.ops.gemm.problem import BLOCK, FP8
 from tilewright.runtime.lengths import smaller
@@ -26,12 +26,14 @@ from tilewright.runtime.target import Target
 
 ROW_BYTES = 128  # of a swizzled tile in shared memory: a step along K, or a chunk of the result
 MOST_STAGES = 16
+MOST_OVERLAPPED, LONGEST_OVERLAPPED = 4, 2**39  # products, and their multiplications together
 STAGING_BYTES = 16384  # for each consumer
 BARRIER_BYTES = 512
 GATHER_AHEAD_FROM = 4096  # uses of each element; the producer's gather slows a product by about a tenth
 TILINGS = (
     Tiling(128, 256, 700, 22),  # a band that divides the 132 programs keeps each on the same rows of A
     Tiling(256, 128, 680, 8),
+    Tiling(128, 192, 650, 8),
     Tiling(128, 128, 600),
     Tiling(64, 128, 400),
     Tiling(64, 64, 290),
@@ -51,6 +53,15 @@ class HopperConfig(Config):
     epilogue_steps: int = 0  # of the pipeline, after each work tile's own
     held: int = 0  # chunks that are stored under the next work tile's products
 
+    @property
+    def pieces(self) -> tuple[int, ...]:
+        """The columns of each accumulator."""
+        return pieced.WIDTHS if self.columns == pieced.COLUMNS else (self.columns,)
+
+    @property
+    def piece_count(self) -> int:
+        return len(self.pieces)
+
 
 def why_not(dtype: torch.dtype, block: int = 0) -> str | None:
     return None if dtype == FP8 else loadable.why_not(dtype, block)
@@ -61,15 +72,55 @@ def built_in(target: Target, dtype: torch.dtype) -> Sequence[Tiling]:
 
 
 def multiply(plan: Plan, product: Product, only: Tiling | None = None) -> Epilogue:
+    launch = prepare(plan, product, only)
+    launch.start(plan)
+    return launch.built.conclude(plan)
+
+
+def multiply_all(plan: Plan, products: Sequence[Product]) -> None:
+    """Each starts on the SMs that the last wave of the one before leaves idle. So those with long tiles go first.
+
+    Only the first waits for earlier kernels, so nothing may be launched or allocated between them. Long products run
+    in turn: programs that start apart share less in L2, which costs those more than a last wave does.
+    """
+    count = MOST_OVERLAPPED if sum(x.multiplications for x in products) < LONGEST_OVERLAPPED else 1
+    for first in range(0, len(products), count):
+        chain = sorted(products[first : first + count], key=lambda x: -x.schedule.steps(x, 1))
+        sizes = [x.multiplications for x in chain]
+        overlaps = [Overlap(i > 0, sum(sizes[i + 1 :])) for i in range(len(chain))] if len(chain) > 1 else [ALONE]
+        launches = [prepare(plan, x, None, overlap) for x, overlap in zip(chain, overlaps, strict=True)]
+        for launch in launches:
+            launch.start(plan)
+        for launch in launches:
+            launch.built.conclude(plan)
+
+
+@dataclass(frozen=True)
+class Launch:
+    a: Source
+    b: Source
+    built: Assembly
+    counter: Tensor
+    overlaps: bool  # the kernel before it
+
+    def start(self, plan: Plan) -> None:
+        work, config = self.built.work, self.built.config
+        arguments = self.a, self.b, self.built.epilogue, work, self.counter, int(self.overlaps), config
+        plan.launch(gemm_kernel, smaller(work.items, plan.target.sms), *arguments, **roles.LAUNCH)
+
+
+def prepare(plan: Plan, product: Product, only: Tiling | None = None, overlap: Overlap = ALONE) -> Launch:
     product = loadable.loadable(plan, product, descriptors.made_describable, GATHER_AHEAD_FROM)
     dtype = product.a.matrix.dtype
     tilings = [only] if only else choice.tilings_for(plan.target, "hopper", product, built_in(plan.target, dtype))
     if not only and product.m > 64:
         tilings = [x for x in tilings if x.columns >= 64]
+    if overlap is not ALONE:  # no wave is left partly idle, so fewer kernels will do
+        tilings = [x for x in tilings if x.columns in (128, 256)]
     if product.schedule.block:
         tilings = [product.schedule.block_tiling(product, (256, 128, 64), 600)]
-    tilings = [x for x in tilings if suits(x, product)]
-    tiling, split = choice.choose(plan.target, product, tilings, ROW_BYTES // dtype.itemsize, can_stream(product))
+    tilings, streams = [x for x in tilings if suits(x, product)], overlap is ALONE and can_stream(product)
+    tiling, split = choice.choose(plan.target, product, tilings, ROW_BYTES // dtype.itemsize, streams, overlap)
     element_bytes = 4 if isinstance(split, Split) else max(product.out.element_size(), 2)
     config = configure(plan.target, product, tiling, element_bytes)
     a = source(product.a, config.a_transposed, (rows_to_copy(product, config), config.block_k), 1, config)
@@ -79,16 +130,16 @@ def multiply(plan: Plan, product: Product, only: Tiling | None = None) -> Epilog
     def memory_for(out: Tensor) -> ThroughTma:
         return ThroughTma(box if descriptors.storable(out) else None, config.chunk, config.ragged == "m")
 
-    def main_loop(work: Scheduler, epilogue: Epilogue) -> None:
-        steps = config.columns // 64 if epilogue.prefetched and epilogue.prefetched.tiles else 0
-        held = 0 if dtype == FP8 else deferred.chunks_to_hold(epilogue, box[0], config.width, config.chunk)
-        whole = dataclasses.replace(config, by_threads=a.by_threads or b.by_threads, epilogue_steps=steps, held=held)
-        programs, counter = smaller(work.items, plan.target.sms), plan.counter(needed=work.items > plan.target.sms)
-        if work.stream:
-            work = work._replace(state=handover.allocate(plan, work.stream.shares, config, counter))
-        plan.launch(gemm_kernel, programs, a, b, epilogue, work, counter, whole, **roles.LAUNCH)
-
-    return assembly.launch(plan, product, tiling, split, config, memory_for, main_loop)
+    built = assembly.assemble(plan, product, tiling, split, config, memory_for)
+    work, prefetched = built.work, built.epilogue.prefetched
+    steps = config.columns // 64 if prefetched and prefetched.tiles else 0
+    held = 0 if dtype == FP8 else deferred.chunks_to_hold(built.epilogue, box[0], config.width, config.chunk)
+    whole = dataclasses.replace(config, by_threads=a.by_threads or b.by_threads, epilogue_steps=steps, held=held)
+    one_each = isinstance(split, Split) and split.parts > 1 and split.whole < work.tiles and not overlap.follows
+    counter = plan.counter(needed=work.items > plan.target.sms and not one_each, spare=overlap.follows)
+    if work.stream:
+        work = work._replace(state=handover.allocate(plan, work.stream.shares, config, counter))
+    return Launch(a, b, dataclasses.replace(built, work=work, config=whole), counter, overlap.follows)
 
 
 def configure(target: Target, product: Product, tiling: Tiling, element_bytes: int) -> HopperConfig:
@@ -126,6 +177,9 @@ def suits(tiling: Tiling, product: Product) -> bool:
     if product.a.scales is not None:  # a wave has one weight's scale, and a quantized result one scale for each row
         width = tiling.columns // product.finish.halves
         return width == BLOCK if product.out.dtype == FP8 else width >= BLOCK
+    if tiling.columns == pieced.COLUMNS:
+        plain = isinstance(product.finish, Elementwise) and product.finish.halves == 1 and product.schedule.split_k <= 1
+        return plain and product.b.gather is None and product.b.second is None
     if tiling.columns < 64:
         return product.finish.halves == 1 and not product.finish.heavy and product.b.gather is None
     if tiling.columns // product.finish.halves < 64:  # each half is at least one swizzled row wide
@@ -139,6 +193,8 @@ def source(operand: Operand, transposed: bool, block: tuple[int, int], blocks: i
     stored, box = (operand.matrix.mT, (block[1], block[0])) if transposed else (operand.matrix, block)
     if operand.gather is not None:
         return gathered.source(stored, operand.gather)
+    if block[1] == pieced.COLUMNS:
+        return pieced.source(stored, config)
     if operand.second is not None:
         return paired.source(stored, operand.second.mT if transposed else operand.second, box, blocks, config)
     values = tiled.source(stored, box, blocks, config)

@@ -1,6 +1,7 @@
 """Puts a product's scheduler and epilogue together around a main loop, whichever backend's it is."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -21,15 +22,30 @@ def common_config(product: Product, tiling: Tiling, block_k: int, stages: int) -
     return vars(Config(*sides, stages, a_transposed, b_transposed, *walk, scale_rows))
 
 
-def launch(
+@dataclass(frozen=True)
+class Assembly:
+    """A main loop is launched on `work` and `epilogue`, and then calls `conclude`."""
+
+    work: Scheduler
+    epilogue: Epilogue
+    config: Config
+    parts: Tensor | None  # where K is split, and then
+    last: Epilogue  # is not the main loop's
+
+    def conclude(self, plan: Plan) -> Epilogue:
+        if self.parts is not None:
+            partial_sums.add_up(plan, self.parts, self.last, self.work, self.config)
+        return self.last
+
+
+def assemble(
     plan: Plan,
     product: Product,
     tiling: Tiling,
     split: Split | Stream | None,
     config: Config,
     memory_for: Callable[[Tensor], Memory],
-    main_loop: Callable[[Scheduler, Epilogue], None],
-) -> Epilogue:
+) -> Assembly:
     """`memory_for` takes the tensor that the main loop's epilogue will have as its `out`."""
     work = product.schedule.scheduler(plan, product, tiling, config)
     if isinstance(split, Stream):
@@ -41,11 +57,8 @@ def launch(
         raise ValueError(f"this product has {work.items} tiles, and the limit is 2^30")
     plan.config |= {"tile": (config.rows, config.columns, config.block_k), "stages": config.stages}
     plan.config |= {"layout": product.layout, "split_k": split.parts - 1 + split.pieces if split else 1}
-    epilogue = product.finish.epilogue(plan, product, config, Memory() if split else memory_for(product.out))
+    last = product.finish.epilogue(plan, product, config, Memory() if split else memory_for(product.out))
     if split is None:
-        main_loop(work, epilogue)
-    else:
-        parts = partial_sums.allocate(plan, product, work, config)
-        main_loop(work, partial_sums.epilogue(parts, memory_for(parts)))
-        partial_sums.add_up(plan, parts, epilogue, work, config)
-    return epilogue
+        return Assembly(work, last, config, None, last)
+    parts = partial_sums.allocate(plan, product, work, config)
+    return Assembly(work, partial_sums.epilogue(parts, memory_for(parts)), config, parts, last)

@@ -18,10 +18,11 @@ from tilewright.runtime.target import Target
 from tilewright.runtime.types import Int
 
 BANDS = (1, 4, 8, 16, 22, 32)
-PREFERENCE = 1.07  # for each earlier, larger shape: its lighter traffic pays more on real products than tuning can see
+PREFERENCE = 1.04  # for each earlier, larger shape: its lighter traffic pays more on real products than tuning can see
 LEAST_STEPS = 4  # in a part, when the split is ours to choose
 PART_BYTES_PER_MICROSECOND = 2.5e6
-REDUCTION_MICROSECONDS = 3.0
+REDUCTION_MICROSECONDS = 5.0
+TAIL = 0.75  # of a work tile: how long the last program outlasts the mean, when they start at different times
 HANDOVER_MICROSECONDS = 10.0
 MOST_STREAMED_STEPS = 2**23  # of all tiles, so that the shares' bounds take 32 bits
 
@@ -58,6 +59,16 @@ class Stream(NamedTuple):
     spare: Int  # the tiles of the last wave
 
 
+class Overlap(NamedTuple):
+    """A product's place among independent ones that fill each other's last waves."""
+
+    follows: bool  # another
+    later: Int  # the multiplications of those after it
+
+
+ALONE = Overlap(False, 0)
+
+
 def table_key(backend: str, product: Product) -> str:
     return f"gemm/{backend}/{8 * product.a.matrix.element_size()}-bit/{product.layout}"
 
@@ -79,13 +90,19 @@ def tilings_for(target: Target, backend: str, product: Product, built_in: Sequen
 
 
 def choose(
-    target: Target, product: Product, tilings: Sequence[Tiling], block_k: int, streams: bool = False
+    target: Target,
+    product: Product,
+    tilings: Sequence[Tiling],
+    block_k: int,
+    streams: bool = False,
+    overlap: Overlap = ALONE,
 ) -> tuple[Tiling, Split | Stream | None]:
     """`streams` says whether the main loop can run this product with stream-K."""
     counts = tuple(product.schedule.tile_count(product, tiling) for tiling in tilings)
     shapes = tuple((int(tiling.rows * tiling.columns), tiling.tflops) for tiling in tilings)
-    options, steps = _Options(target.sms, block_k, shapes, streams), product.schedule.steps(product, block_k)
-    index, spare, *split = computed(fastest, options, counts, steps, product.schedule.split_k)
+    options = _Options(target.sms, block_k, shapes, streams, overlap.follows)
+    sizes = counts, product.schedule.steps(product, block_k), product.schedule.split_k, overlap.later
+    index, spare, *split = computed(fastest, options, *sizes)
     return tilings[index], Split(*split) if split[0] else Stream(target.sms, spare) if spare else None
 
 
@@ -94,15 +111,16 @@ class _Options(NamedTuple):
     block_k: int
     shapes: tuple[tuple[int, float], ...]  # each tiling's elements, and its TFLOP/s
     streams: bool
+    follows: bool
 
 
 @functools.lru_cache(maxsize=4096)
-def fastest(options: _Options, counts: tuple[int, ...], steps: int, split_k: int) -> tuple[int, ...]:
+def fastest(options: _Options, counts: tuple[int, ...], steps: int, split_k: int, later: int) -> tuple[int, ...]:
     """The tiling's index, its `Stream`'s spare tiles and the fields of its `Split`, with zeros for what it lacks.
 
     It runs for each new count of tiles or steps.
     """
-    sms = options.sms
+    sms, filler = options.sms, 2 * later / (max(tflops for _, tflops in options.shapes) * 1e6)
     best: tuple[float, int, Split | Stream | None] = math.inf, 0, None
     for index, ((area, tflops), tiles) in enumerate(zip(options.shapes, counts, strict=True)):
         step = 2 * area * options.block_k * sms / (tflops * 1e6) * PREFERENCE**index
@@ -111,27 +129,37 @@ def fastest(options: _Options, counts: tuple[int, ...], steps: int, split_k: int
         ways: list[Split | Stream | None] = [*splits(split_k, steps, tiles, sms)]
         if options.streams and split_k <= 1 and tiles > sms and tiles % sms and 0 < tiles * steps < MOST_STREAMED_STEPS:
             ways.append(Stream(sms, tiles % sms))
-        for way in ways:
-            if (time := microseconds(way, tiles, steps, step, area, sms)) < best[0]:
+        for way in ways if area.bit_count() == 1 else [None]:  # parts and shares take tiles in one piece
+            items, length = (way.items(tiles), way.steps) if isinstance(way, Split) else (tiles, steps)
+            balanced, time = (tiles * steps + items) / sms * step, makespan(way, tiles, steps, sms) * step
+            if options.follows:
+                time = max(balanced + TAIL * length * step, length * step)
+            if (time := max(time, balanced + filler) + overhead(way, tiles, area)) < best[0]:
                 best = time, index, way
     _, index, way = best
     return index, way.spare if isinstance(way, Stream) else 0, *(way if isinstance(way, Split) else (0,) * 5)
 
 
-def microseconds(way: Split | Stream | None, tiles: int, steps: int, step: float, area: int, sms: int) -> float:
-    """Each work tile costs about a `step` more than its own.
+def makespan(way: Split | Stream | None, tiles: int, steps: int, sms: int) -> float:
+    """In steps. Each work tile costs about one more than its own.
 
     Under stream-K the programs drift apart along K and share less in L2, which costs about the spare tiles over again.
     """
     if way is None:
-        return cdiv(tiles, sms) * (steps + 1) * step
+        return cdiv(tiles, sms) * (steps + 1)
     if isinstance(way, Stream):
-        return ((tiles + way.spare) * steps / sms + cdiv(tiles, sms)) * step + HANDOVER_MICROSECONDS
-    items = way.items(tiles)
-    longest = cdiv(items, sms) * (way.steps + 1)
+        return (tiles + way.spare) * steps / sms + cdiv(tiles, sms)
+    longest = cdiv(way.items(tiles), sms) * (way.steps + 1)
     if way.whole < tiles:
-        longest = way.steps + 1 if way.parts > 1 else longest - way.steps + way.piece_steps
-    return longest * step + 2 * 4 * area * items / PART_BYTES_PER_MICROSECOND + REDUCTION_MICROSECONDS
+        return way.steps + 1 if way.parts > 1 else longest - way.steps + way.piece_steps
+    return longest
+
+
+def overhead(way: Split | Stream | None, tiles: int, area: int) -> float:
+    """In microseconds."""
+    if isinstance(way, Split):
+        return 2 * 4 * area * way.items(tiles) / PART_BYTES_PER_MICROSECOND + REDUCTION_MICROSECONDS
+    return 0 if way is None else HANDOVER_MICROSECONDS
 
 
 def splits(split_k: int, steps: int, tiles: int, programs: int) -> Iterator[Split | None]:

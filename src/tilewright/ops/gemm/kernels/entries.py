@@ -1,5 +1,7 @@
 """A GEMM backend: turns each operation into `Product`s for a main loop."""
 
+import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -47,6 +49,16 @@ class Gemm:
         return self.loop.why_not(options.dtype)
 
     def matmul(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+        with together(self.loop, plan) as products:
+            return self._add_matmul(plan, products, t, options)
+
+    def matmul_backward(self, plan: Plan, t: Factors, options: Options) -> tuple[Tensor, ...]:
+        with together(self.loop, plan) as products:
+            return tuple(gradients(functools.partial(self._add_matmul, plan, products), t, options))
+
+    def _add_matmul(
+        self, plan: Plan, products: list[Product], t: Tensors, options: Options
+    ) -> tuple[Tensor, Tensor | None]:
         shape = product_shape(t.a, right_factor(t, options))
         out, pre = _results(plan, t.out, shape, options)
         if not out.numel():
@@ -65,15 +77,9 @@ class Gemm:
             left, right, result = (part.pop(name) for name in ("a", "b", "out"))
             kept = part.pop("pre", None)
             finish = Elementwise(steps | part | {"accumulate": result if options.accumulate else None}, kept)
-            left, right = without_broadcast(left, 2), without_broadcast(right, 2)
-            self.loop.multiply(
-                plan,
-                Product(Operand(left), Operand(right), result, Dense(split_k=options.split_k), finish, options.tf32),
-            )
+            operands = Operand(without_broadcast(left, 2)), Operand(without_broadcast(right, 2))
+            products.append(Product(*operands, result, Dense(split_k=options.split_k), finish, options.tf32))
         return out, pre
-
-    def matmul_backward(self, plan: Plan, t: Factors, options: Options) -> tuple[Tensor, ...]:
-        return tuple(gradients(functools.partial(self.matmul, plan), t, options))
 
     def grouped_linear(self, plan: Plan, t: Grouped, options: Options) -> tuple[Tensor, Tensor | None]:
         assert t.weight is not None
@@ -136,6 +142,12 @@ class Multiplier:
     loop: MainLoop
     plan: Plan
     tf32: bool
+    waiting: list[Product] | None = None
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator["Multiplier"]:
+        with together(self.loop, self.plan) as products:
+            yield dataclasses.replace(self, waiting=products)
 
     def __call__(
         self,
@@ -153,7 +165,15 @@ class Multiplier:
             return None
         operands = Operand(as_4d(a)), Operand(as_4d(b), second=None if second is None else as_4d(second))
         product = Product(*operands, as_4d(out), Dense(split_k=split_k), finish or Elementwise(), self.tf32, padding)
-        return self.loop.multiply(self.plan, product)
+        return self.loop.multiply(self.plan, product) if self.waiting is None else self.waiting.append(product)
+
+
+@contextlib.contextmanager
+def together(loop: MainLoop, plan: Plan) -> Iterator[list[Product]]:
+    """Collects independent products, which are launched at the end."""
+    products: list[Product] = []
+    yield products
+    loop.multiply_all(plan, products)
 
 
 def cast(plan: Plan, operand: Tensor, dtype: torch.dtype) -> Tensor:

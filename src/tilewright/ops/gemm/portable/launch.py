@@ -10,7 +10,6 @@ from tilewright.ops.gemm.kernels.choice import Tiling
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory
 from tilewright.ops.gemm.kernels.product import Config, Product
 from tilewright.ops.gemm.kernels.scales import scales_of
-from tilewright.ops.gemm.kernels.schedulers import Scheduler
 from tilewright.ops.gemm.portable.kernel import Second, Source, gemm_kernel
 from tilewright.ops.gemm.problem import BLOCK
 from tilewright.runtime.arguments import Size, strided
@@ -66,8 +65,12 @@ def multiply(plan: Plan, product: Product, only: Tiling | None = None) -> Epilog
     pair = None if second is None else Second(Source(*strided(second), None), Size(second.shape[2]))
     area = tiling.rows * tiling.columns
     warps = 8 if heavy or area * max(size, 2) >= 32768 else 4 if area > 1024 else 2
+    built = assembly.assemble(plan, product, tiling, split, config, lambda out: Memory())
+    arguments = a, b, pair, built.epilogue, built.work, config
+    plan.launch(gemm_kernel, built.work.items, *arguments, num_warps=warps, num_stages=stages)
+    return built.conclude(plan)
 
-    def main_loop(work: Scheduler, epilogue: Epilogue) -> None:
-        plan.launch(gemm_kernel, work.items, a, b, pair, epilogue, work, config, num_warps=warps, num_stages=stages)
 
-    return assembly.launch(plan, product, tiling, split, config, lambda out: Memory(), main_loop)
+def multiply_all(plan: Plan, products: Sequence[Product]) -> None:
+    for product in products:
+        multiply(plan, product)

@@ -127,12 +127,14 @@ class _Products:
     def add_gradients(self, chunk: _Chunk, values: Tensor, factors: Tensor | None, grads: Gradients) -> None:
         """The logits' gradient is each row of `values` times its factor."""
         (x_grad, weight_grad, bias_grad), values = grads, values.narrow(1, 0, vocabulary(self.t))
-        if x_grad is not None:
-            self.multiply(values, self.weight, chunk.of(x_grad, 0), Elementwise({"scale": factors}), split_k=0)  # type: ignore[arg-type]
-        if weight_grad is None and bias_grad is None:
-            return
-        weighted = rows.weighted(self.plan, chunk.of(self.t.x, 0), chunk.head, factors)  # type: ignore[arg-type]
-        for out, right in zip((weight_grad, None if bias_grad is None else bias_grad[:, None]), weighted, strict=True):
-            if out is not None:
-                finish = Elementwise({"accumulate": as_4d(out) if chunk.start else None})
-                self.multiply(values.mT, right, out, finish, split_k=0)
+        with self.multiply.together() as multiply:
+            if x_grad is not None:
+                multiply(values, self.weight, chunk.of(x_grad, 0), Elementwise({"scale": factors}), split_k=0)  # type: ignore[arg-type]
+            if weight_grad is None and bias_grad is None:
+                return
+            weighted = rows.weighted(self.plan, chunk.of(self.t.x, 0), chunk.head, factors)  # type: ignore[arg-type]
+            sums = weight_grad, None if bias_grad is None else bias_grad[:, None]
+            for out, right in zip(sums, weighted, strict=True):
+                if out is not None:
+                    finish = Elementwise({"accumulate": as_4d(out) if chunk.start else None})
+                    multiply(values.mT, right, out, finish, split_k=0)

@@ -40,7 +40,7 @@ def fetch(
 ) -> None:
     """A gate's two halves of B land side by side."""
     HALVES: gl.constexpr = CONFIG.columns // CONFIG.width if SIDE == 1 else 1
-    K_IS_ROWS: gl.constexpr = not CONFIG.b_transposed if SIDE == 1 else CONFIG.a_transposed
+    K_IS_ROWS: gl.constexpr = not CONFIG.b_transposed if SIDE > 0 else CONFIG.a_transposed
     inner, across, k = place
     EACH: gl.constexpr = stages.buffers[SIDE].numel // CONFIG.stages // tiles.block_type.numel
     blocks = as_blocks(stages.buffers[SIDE], tiles, CONFIG.stages * EACH)
