@@ -24,7 +24,7 @@ MAY_SPILL = {
     "keys_kernel": "sparse-64|attention-.*",
     "broadcast_gradient_kernel": "attention-(functions|options)",
     "gathering_kernel": "indexed-latent",
-    "indexed_backward_kernel": "indexed-latent",
+    "scattering_kernel": "indexed-latent",
 }
 EVERYTHING, EACH_TILING = "", r"tile-shapes|attention-\d"
 LEFT_TO_PORTABLE = "fp8|tile-shapes-float|sparse-16|attention-(512|float)"

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
-__all__ = ["as_blocks", "async_load", "barrier", "builtin", "tma_add", "tma_load", "tma_store"]
+__all__ = ["anew", "as_blocks", "async_load", "barrier", "builtin", "tma_add", "tma_load", "tma_store"]
 
 
 def _first(owner: Any, *names: str) -> Any:
@@ -39,3 +39,9 @@ def as_blocks(
 ) -> gl.shared_memory_descriptor:
     """The same bytes, as `COUNT` of a descriptor's blocks."""
     return _reinterpret(buffer, tiles.dtype, [COUNT] + tiles.block_type.shape, tiles.layout)
+
+
+@gluon.jit
+def anew(tile: gl.shared_memory_descriptor, zero: gl.tensor) -> gl.shared_memory_descriptor:
+    """The same tile. Behind a `zero` that the compiler cannot see, its addresses are not held in registers."""
+    return _reinterpret(tile, tile.dtype, [1] + tile.shape, tile.layout).index(zero)

@@ -100,6 +100,7 @@ CASES = [
     indexed("latent", (1, 64, 1, 5, 300), 576, 512, 150, shared=True, essential=True),
     indexed("blocks", (2, 32, 2, 7, 200), 128, 128, 5, options={"block": 16, "causal": True}, essential=True),
     indexed("wide-group", (1, 160, 2, 4, 200), 192, 128, 5, sinks=True, options={"block": 24, "return_lse": True}),
+    indexed("full-group", (2, 64, 1, 6, 300), 80, 48, 70, dtype=torch.float16, options={"return_lse": True}),
     indexed("in-order", (2, 20, 1, 9, 100), 40, 24, 30, options={"deterministic": True, "return_lse": True}),
     indexed("as-a-mask", (2, 4, 2, 70, 100), 64, 64, 4, sinks=True, options={"block": 8, "causal": True}),
     indexed("one-head", (1, 2, 2, 6, 1000), 32, 32, 4, dtype=torch.float32),

@@ -149,3 +149,18 @@ def conclude(work: Work, tile: WorkTile, rows: tl.tensor, row_max: tl.tensor, ro
     tl.store(work.stats + at, tl.where(empty, 0.0, row_max), inside)
     tl.store(work.stats + work.rows + at, tl.where(empty, HIDDEN, tl.log(row_sum)), inside)
     return tl.where(empty, 0.0, 1 / row_sum)
+
+
+@triton.jit
+def recall(
+    work: Work, tile: WorkTile, rows: tl.tensor, delta: tl.tensor, lse_grad: Strided | None, deltas: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's largest score, its logarithm, and its `delta` less the gradient of its LSE, which is also stored."""
+    at, inside = row_numbers(work, tile, rows)
+    if given(lse_grad):
+        heads = tile.key_head * work.group + tile.member + rows
+        lane = tile.sequence * lse_grad.strides[0] + tile.query * lse_grad.strides[2]
+        delta -= tl.load(lse_grad.pointer + lane + heads * lse_grad.strides[1], inside, other=0.0)
+    tl.store(deltas + at, delta, inside)
+    log_sum = tl.load(work.stats + work.rows + at, inside, other=0.0)
+    return tl.load(work.stats + at, inside, other=0.0), tl.where(log_sum == HIDDEN, 0.0, log_sum), delta

@@ -22,7 +22,6 @@ from tilewright.runtime.arguments import Strided, optional
 from tilewright.runtime.integers import next_power_of_two
 from tilewright.runtime.launch import OutOfSharedMemory
 from tilewright.runtime.plan import Plan
-from tilewright.runtime.triton_compat import given
 
 
 def why_not(t: Tensors, options: Options) -> str | None:
@@ -218,20 +217,11 @@ def indexed_backward_kernel(
         columns_of(CONFIG.value_size, CONFIG.value_rest),
     )
     queries, incoming = load_heads(q, work, tile, rows, channels), load_heads(grad, work, tile, rows, value_channels)
-    at, inside = kernels.row_numbers(work, tile, rows)
     results, delta = load_heads(out, work, tile, rows, value_channels), tl.zeros([CONFIG.rows], WIDE)
     for i in tl.static_range(len(results)):
         delta += tl.sum(results[i].to(WIDE) * incoming[i].to(WIDE), 1)
-    if given(lse_grad):
-        heads = tile.key_head * work.group + tile.member + rows
-        lane = tile.sequence * lse_grad.strides[0] + tile.query * lse_grad.strides[2]
-        delta -= tl.load(lse_grad.pointer + lane + heads * lse_grad.strides[1], inside, other=0.0)
-    tl.store(deltas + at, delta, inside)
-    shift, log_sum = (
-        tl.load(work.stats + at, inside, other=0.0),
-        tl.load(work.stats + work.rows + at, inside, other=0.0),
-    )
-    log_sum, sums = tl.where(log_sum == HIDDEN, 0.0, log_sum), zeros(CONFIG.rows, channels, WIDE)
+    shift, log_sum, delta = kernels.recall(work, tile, rows, delta, lse_grad, deltas)
+    sums = zeros(CONFIG.rows, channels, WIDE)
     for first in range(0, work.slots, CONFIG.keys):
         keys = kernels.keys_at(work, tile, first + tl.arange(0, CONFIG.keys))
         others = load_keys(k, tile, keys, channels)
