@@ -114,3 +114,10 @@ def test_causal_documents_take_the_packed_kernel(monkeypatch):
     )
     found = seen(make_mask(2, 5, 5), 5, 5, position_ids=torch.tensor([[0, 1, 0, 1, 2], [0, 1, 2, 3, 0]]))
     assert offsets == [[0, 2, 5, 9, 10]] and found.sum(3).flatten().tolist() == [1, 2, 1, 2, 3, 1, 2, 3, 4, 1]
+
+
+@pytest.mark.parametrize(("cache_grows", "padded"), [(True, False), (True, True), (False, False)])
+def test_one_query_drops_a_mask_of_ones_unless_its_cache_is_static(cache_grows, padded):
+    padding = torch.arange(9)[None] >= 2 * padded
+    mask = make_mask(1, 1, 9, 8, attention_mask=padding, allow_is_causal_skip=cache_grows)
+    assert (mask.keys.mask is None) == (cache_grows and not padded)

@@ -31,8 +31,9 @@ def test_a_token_has_the_same_bits_beside_a_prompt(kernels):
 
 
 @pytest.mark.parametrize("length", [500, 1500])
-def test_a_longer_unused_tail_changes_no_bit(kernels, length):
-    q, k = randn(1, 2, 3, 64), randn(1, 1, LONG, 64)
+@pytest.mark.parametrize("d", [64, 128])
+def test_a_longer_unused_tail_changes_no_bit(kernels, length, d):
+    q, k = randn(1, 2, 3, d), randn(1, 1, LONG, d)
     options = {"causal": True, "q_offset": length - 3, "return_lse": True}
     tight = tw.attention(q, k[:, :, :length], k[:, :, :length], **options)
     assert identical(tight, tw.attention(q, k, k, **options))
