@@ -29,6 +29,7 @@ MOST_STAGES = 16
 MOST_OVERLAPPED, LONGEST_OVERLAPPED = 4, 2**39  # products, and their multiplications together
 STAGING_BYTES = 16384  # for each consumer
 BARRIER_BYTES = 512
+STAYS_IN_L2 = 7 * 2**20  # elements of `b`
 GATHER_AHEAD_FROM = 4096  # uses of each element; the producer's gather slows a product by about a tenth
 TILINGS = (
     Tiling(128, 256, 700, 22),  # a band that divides the 132 programs keeps each on the same rows of A
@@ -121,6 +122,8 @@ def prepare(plan: Plan, product: Product, only: Tiling | None = None, overlap: O
         tilings = [product.schedule.block_tiling(product, (256, 128, 64), 600)]
     tilings, streams = [x for x in tilings if suits(x, product)], overlap is ALONE and can_stream(product)
     tiling, split = choice.choose(plan.target, product, tilings, ROW_BYTES // dtype.itemsize, streams, overlap)
+    if not only and type(product.schedule) is Dense and product.n * product.finish.halves * product.k <= STAYS_IN_L2:
+        tiling = dataclasses.replace(tiling, band=1)  # so that whole rows of the result are written together
     element_bytes = 4 if isinstance(split, Split) else max(product.out.element_size(), 2)
     config = configure(plan.target, product, tiling, element_bytes)
     a = source(product.a, config.a_transposed, (rows_to_copy(product, config), config.block_k), 1, config)

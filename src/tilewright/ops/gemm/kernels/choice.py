@@ -23,7 +23,7 @@ LEAST_STEPS = 4  # in a part, when the split is ours to choose
 PART_BYTES_PER_MICROSECOND = 2.5e6
 REDUCTION_MICROSECONDS = 5.0
 TAIL = 0.75  # of a work tile: how long the last program outlasts the mean, when they start at different times
-HANDOVER_MICROSECONDS = 10.0
+HANDOVER_MICROSECONDS, DRIFT = 10.0, 1.02
 MOST_STREAMED_STEPS = 2**23  # of all tiles, so that the shares' bounds take 32 bits
 
 
@@ -143,12 +143,13 @@ def fastest(options: _Options, counts: tuple[int, ...], steps: int, split_k: int
 def makespan(way: Split | Stream | None, tiles: int, steps: int, sms: int) -> float:
     """In steps. Each work tile costs about one more than its own.
 
-    Under stream-K the programs drift apart along K and share less in L2, which costs about the spare tiles over again.
+    Under stream-K the programs drift apart along K and share less in L2, which costs about the spare tiles over again,
+    and a little on all the others.
     """
     if way is None:
         return cdiv(tiles, sms) * (steps + 1)
     if isinstance(way, Stream):
-        return (tiles + way.spare) * steps / sms + cdiv(tiles, sms)
+        return DRIFT * (tiles + way.spare) * steps / sms + cdiv(tiles, sms)
     longest = cdiv(way.items(tiles), sms) * (way.steps + 1)
     if way.whole < tiles:
         return way.steps + 1 if way.parts > 1 else longest - way.steps + way.piece_steps

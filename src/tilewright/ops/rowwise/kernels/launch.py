@@ -43,7 +43,9 @@ def backward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor |
     programs = smaller(blocks, plan.target.sms * max(THREADS_PER_SM // (32 * warps), 1))
     shares = None if weight is None else plan.empty([1, 1, programs, width], _sum_type(t, options))
     tensors = _ordered(t.grad, t), _ordered(out, t), None if shares is None else strided(shares)
-    plan.launch(backward_kernel, programs, _arguments(t, options), *tensors, blocks, config, num_warps=warps)
+    # The compiler would fuse other multiplications when the weight wants a gradient, and change the bits of x's.
+    settings = {"num_warps": warps, "enable_fp_fusion": False}
+    plan.launch(backward_kernel, programs, _arguments(t, options), *tensors, blocks, config, **settings)
     if weight is None:
         return out, None
     weight_grad, block = plan.empty([width], weight.dtype), 1024 if plan.target.interpreted else 16
