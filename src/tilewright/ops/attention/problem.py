@@ -103,12 +103,6 @@ def is_light(t: Tensors, options: Options) -> bool:
     return not terms_of(t, options) and t.seed is None and t.mask is None
 
 
-def is_light_but_for_padding(t: Tensors, options: Options) -> bool:
-    """For the forward pass, whose bits follow its tiles. A mask of keys alone must not change them."""
-    is_padding = t.mask is not None and (t.mask.shape[2] == 1 or t.mask.stride(2) == 0)
-    return is_light(t._replace(mask=None) if is_padding else t, options)
-
-
 def reads_by_key(options: Options) -> bool:
     """Whether a user's function indexes a tensor by the key, which takes an address for each of a thread's columns."""
     programs = [parsed(text) for text in (options.score_mod, options.mask_mod) if text]

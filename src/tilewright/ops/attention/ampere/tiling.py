@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tilewright.ops.attention.kernels import planning, query_sum
 from tilewright.ops.attention.kernels.scheduler import Config
 from tilewright.ops.attention.kernels.strategy import Rates
-from tilewright.ops.attention.problem import Options, Tensors, is_light_but_for_padding, sequence_count
+from tilewright.ops.attention.problem import Options, Tensors, is_light, sequence_count
 from tilewright.runtime.integers import next_power_of_two, round_up
 from tilewright.runtime.target import Target
 
@@ -48,7 +48,7 @@ class AmpereConfig(Config):
 
 def forward_config(target: Target, t: Tensors, options: Options) -> AmpereConfig:
     head, value = _padded(t)
-    shapes = (FORWARD if is_light_but_for_padding(t, options) else FORWARD_WITH_OPTIONS)[max(head, value, 64)]
+    shapes = (FORWARD if is_light(_without_padding(t), options) else FORWARD_WITH_OPTIONS)[max(head, value, 64)]
     shape = _first_that_fits(target, t, shapes, (head, head + value, 0))
     rows = min(shape.queries, options.block or 128, 64 if t.cu_q is None and t.q.shape[2] <= 64 else 128)
     if rows == 64 and _is_bound_by_memory(target, t, options):
@@ -75,6 +75,11 @@ def rates(target: Target, t: Tensors, options: Options) -> Rates:
     apart = Rates(rows, 0.8 * five, 0.8 * five, start=1.5 * five)
     may_add = options.deterministic is False or query_sum.can_be_ordered(t, options)
     return apart._replace(together=five) if may_add and options.wanted[0] else apart
+
+
+def _without_padding(t: Tensors) -> Tensors:
+    """A mask of keys alone must not change the tiles, which the bits follow."""
+    return t._replace(mask=None) if t.mask is not None and (t.mask.shape[2] == 1 or t.mask.stride(2) == 0) else t
 
 
 def _is_bound_by_memory(target: Target, t: Tensors, options: Options) -> bool:

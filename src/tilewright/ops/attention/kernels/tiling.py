@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tilewright.ops.attention.kernels.scheduler import Config
-from tilewright.ops.attention.problem import Options, Tensors, hides_blocks, is_light_but_for_padding, reads_by_key
+from tilewright.ops.attention.problem import Options, Tensors, hides_blocks, is_light, reads_by_key
 from tilewright.runtime.integers import next_power_of_two
 from tilewright.runtime.launch import OutOfSharedMemory
 from tilewright.runtime.plan import Plan
@@ -59,7 +59,7 @@ def launch_largest(
     shapes = (SHAPES if from_shared_memory else SHAPES_IN_REGISTERS)[kernel]
     registers = {} if from_shared_memory or torch.version.hip else {"maxnreg": 255}  # or ptxas may settle for far fewer
     own, walked, warps, stages = next((shape for most, shape in shapes.items() if row_bytes <= most), SMALLEST)
-    if kernel == "forward" and (row_bytes, options.tile.itemsize) == (256, 2) and is_light_but_for_padding(t, options):
+    if kernel == "forward" and (row_bytes, options.tile.itemsize) == (256, 2) and is_light(t, options):
         walked, warps = (128, warps) if from_shared_memory else (32, 4)
     if kernel == "forward" and reads_by_key(options):
         walked = min(walked, 32)

@@ -142,7 +142,7 @@ class Multiplier:
     loop: MainLoop
     plan: Plan
     tf32: bool
-    waiting: list[Product] | None = None
+    waiting: list[Product] | None = None  # for the end of `together`
 
     @contextlib.contextmanager
     def together(self) -> Iterator["Multiplier"]:
@@ -165,7 +165,10 @@ class Multiplier:
             return None
         operands = Operand(as_4d(a)), Operand(as_4d(b), second=None if second is None else as_4d(second))
         product = Product(*operands, as_4d(out), Dense(split_k=split_k), finish or Elementwise(), self.tf32, padding)
-        return self.loop.multiply(self.plan, product) if self.waiting is None else self.waiting.append(product)
+        if self.waiting is None:
+            return self.loop.multiply(self.plan, product)
+        self.waiting.append(product)
+        return None
 
 
 @contextlib.contextmanager

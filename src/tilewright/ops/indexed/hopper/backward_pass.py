@@ -7,6 +7,7 @@ Those atomics bound the kernel. Each takes 16 bytes, so the sums' columns lie in
 Shared memory at head size 576: 72 KB each for Q and one stage of K, 64 KB for dO, and 16 KB for P and dS.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -55,7 +56,7 @@ class Gradients(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    queries: tuple[SharedTile, ...]
+    queries: Sequence[SharedTile]
     grad: SharedTile
     weights: SharedTile
     score_grad: SharedTile
