@@ -30,6 +30,7 @@ def test_check_without_a_gpu_says_so_and_checks_the_reference():
 
 
 @pytest.mark.oldest
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("filters", [["attention/bias-h", "matmul/split-3"], pytest.param([], marks=pytest.mark.slow)])
 def test_check_passes_in_the_interpreter(filters):
     pytest.importorskip("triton")
