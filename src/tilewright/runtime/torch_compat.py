@@ -25,7 +25,7 @@ any_autocast: Callable[[], bool] = getattr(_C, "_is_any_autocast_enabled", lambd
 keep_gpu_busy = torch.cuda._sleep  # for a number of cycles
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 assert_on_device = torch._assert_async
-is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapturing", bool)
+is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing)
 current_gpu: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 
 
