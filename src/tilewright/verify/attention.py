@@ -248,6 +248,7 @@ CASES = [
     dense("bias-float32", SMALL, bias("bqk", torch.float32), d=128),
     dense("float32", SMALL, "causal", dtype=torch.float32, essential=True),
     dense("float32-every-option", (2, 2, 1, 70, 75), *OPTIONS, d=128, dtype=torch.float32),
+    dense("float32-head-256", (1, 1, 1, 20, 40), d=256, dv=200, dtype=torch.float32),
     dense("float32-head-512", (1, 1, 1, 20, 40), d=512, dtype=torch.float32),
     dense("float64-every-option", (2, 2, 1, 70, 75), *OPTIONS, d=24, dtype=torch.float64),
     typed("float16-tiles", torch.float32, torch.float16, "lse", "sinks", "bias", tile=torch.float16),

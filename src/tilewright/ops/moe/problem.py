@@ -33,6 +33,20 @@ class Options(NamedTuple):
     fp8: bool = False
 
 
+class Choices(NamedTuple):
+    """For the sort by expert."""
+
+    ids: Tensor
+
+
+class Count(NamedTuple):
+    experts: int
+    backend: str = ""
+
+
+Routes = tuple[Tensor, Tensor, Tensor]  # `offsets`, `tokens` and `rows`
+
+
 class Combined(NamedTuple):
     """For the combine on its own."""
 

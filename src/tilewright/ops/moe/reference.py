@@ -9,7 +9,16 @@ from tilewright.core.checks import reference_type
 from tilewright.ops.gemm import fp8_reference as fp8
 from tilewright.ops.gemm.problem import halves_of
 from tilewright.ops.gemm.reference import activate, differentiate, operand
-from tilewright.ops.moe.problem import Combined, Gate, Gated, Options, Tensors, gradient_of
+from tilewright.ops.moe.problem import Choices, Combined, Count, Gate, Gated, Options, Routes, Tensors, gradient_of
+
+
+def route(t: Choices, count: Count) -> Routes:
+    ids, experts = t.ids, count.experts
+    keys, slots = torch.where(ids < 0, experts, ids.clamp(max=experts)).int().flatten().sort(stable=True)
+    offsets = torch.searchsorted(keys, torch.arange(experts + 1, dtype=torch.int32, device=ids.device), out_int32=True)
+    rows = torch.empty(ids.shape, dtype=torch.int32, device=ids.device)
+    rows.view(-1).scatter_(0, slots, torch.arange(ids.numel(), dtype=torch.int32, device=ids.device))
+    return offsets, slots.int().div_(max(ids.shape[1], 1), rounding_mode="floor"), rows
 
 
 def _experts(t: Tensors) -> Iterator[tuple[int, Tensor, Tensor, slice]]:

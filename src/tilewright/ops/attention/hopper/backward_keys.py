@@ -197,9 +197,9 @@ def one_step(
     for piece in gl.static_range(len(own)):
         mine += (own[piece].slice(64 * WHO, 64),)
     q, incoming = pipeline.acquire(context.pipelines.first, step), pipeline.acquire(context.pipelines.second, step)
-    head, query_block, masked = walk.visit(context.work, visit.tile, visit.path, i, CONFIG)
     log_sum = statistics.read(context.planes, context.pipelines.first, step, statistics.LOG_SUM, CONFIG)
     started = transfers.start_products(mine, q, CONFIG.head_used)
+    head, query_block, masked = walk.visit(context.work, visit.tile, visit.path, i, CONFIG)
     if late is not None and i > 1:
         query_shares.add(context.dq, context.work, visit.tile, later, share, CONFIG, WHO)
     if given(context.dk):

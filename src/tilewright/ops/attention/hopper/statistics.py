@@ -54,7 +54,7 @@ def copy(
     """Call after Q is fetched. The statistics are not aligned as TMA would need."""
     slot, within = pipeline.slot_of(queries, step), gl.arange(0, CONFIG.queries, IN_ONE_WARP)
     first, inside = scheduler.row_numbers(work, sequence, head, query, CONFIG), within < sequence.q_len - query
-    sources = rows.stats + first, rows.stats + rows.count + first, rows.delta + first
+    sources = rows.stats + first, rows.stats + (first + rows.count), rows.delta + first
     for i in gl.static_range(3):
         async_load(planes.index(slot * CONFIG.planes + i), sources[i] + within, inside)
     async_copy.mbarrier_arrive(queries.full.index(slot), increment_count=False)

@@ -9,10 +9,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewright.core.checks import HALVES
 from tilewright.core.functions.program import INPUTS, parsed
 from tilewright.ops.attention.kernels import generated, planning, products, scheduler, score, softmax, tiling, walk
 from tilewright.ops.attention.kernels.scheduler import View, Work, WorkTile
@@ -71,7 +73,8 @@ class Gradients:
                 "the gradient of a tensor that score_mod captures is summed by atomics, and cannot repeat bit for bit: "
                 "pass deterministic=False, detach the tensor, or give its values as bias"
             )
-        text, total = self.options.score_mod, self.plan.zeros([out.numel()], self.rows.stats.dtype)
+        wider = torch.float32 if self.options.tile in HALVES else torch.float64  # each atomic rounds the whole sum
+        text, total = self.options.score_mod, self.plan.zeros([out.numel()], wider)
         for read, partial in parsed(text).partials if text else ():
             if parsed(text).nodes[read].slot == slot:
                 *earlier, last = terms_for(self.t, self.options) or ()

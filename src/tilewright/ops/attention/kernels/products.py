@@ -16,6 +16,9 @@ from tilewright.runtime.arguments import Constant, Size
 from tilewright.runtime.integers import cdiv, next_power_of_two, round_up
 from tilewright.runtime.plan import Plan
 
+# One running sum over a wider head loses more than float32 may, so each warp sums a slice of it.
+LONGEST_SUM, SLICES = tl.constexpr(128), tl.constexpr(8)
+
 
 def operand(plan: Plan, x: Tensor, parts: int) -> View:
     """A tensor's parts follow one another within each row."""
@@ -71,10 +74,18 @@ def load(
 @triton.jit
 def pairs(own: tl.tuple, walked: tl.tuple, CONFIG: tl.constexpr) -> tl.tensor:
     """`own @ walked.T`, with the same bits whichever of queries and keys a tile owns."""
-    transposed = ()
-    for i in tl.static_range(CONFIG.parts):
-        transposed += (tl.trans(walked[i]),)
-    return multiply(own, transposed, CONFIG)
+    if CONFIG.in_slices and own[0].shape[1] > LONGEST_SUM:
+        sliced = multiply(
+            [slices(x).permute(1, 0, 2) for x in own], [slices(x).permute(1, 2, 0) for x in walked], CONFIG
+        )
+        return tl.sum(sliced, 0)
+    else:
+        return multiply(own, [tl.trans(x) for x in walked], CONFIG)
+
+
+@triton.jit
+def slices(rows: tl.tensor) -> tl.tensor:
+    return rows.reshape(rows.shape[0], SLICES, rows.shape[1] // SLICES)
 
 
 @triton.jit

@@ -42,6 +42,7 @@ class TritonConfig(Config):
     value_size: int = 0
     value_piece: int = 0  # the forward pass multiplies by this many of V's columns at a time
     parts: int = 1  # see `products`
+    in_slices: bool = False  # likewise
     precision: str = "ieee"
     half_sums: bool = False
     first_leg: int = 3  # see `portable.loops`
@@ -77,6 +78,7 @@ def launch_largest(
             value_size=value,
             value_piece=min(value, own) if (own, warps, row_bytes <= 256) == (32, 2, True) else value,
             parts=3 if in_parts else 1,
+            in_slices=options.tile == torch.float32 and not options.tf32,
             precision="tf32" if options.tf32 else "ieee",
             half_sums=options.accumulator == torch.float16,
             **legs,

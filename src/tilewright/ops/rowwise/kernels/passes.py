@@ -66,10 +66,11 @@ def backward_kernel(
             inverse = tl.where(inside, inverse_rms(x, a.eps, CONFIG), 0.0)
             unit = rows.scaled(x, inverse)
             if given(shares):
-                share = rows.plus(share, rows.times(row, unit))
+                share = rows.multiply_add(row, unit, share)
             if given(a.weight):
                 row = rows.times(row, weight)
-            row = rows.scaled(rows.plus(row, rows.scaled(unit, -rows.mean(rows.times(row, unit), CONFIG))), inverse)
+            along = rows.mean(rows.times(row, unit), CONFIG)
+            row = rows.scaled(rows.multiply_add(unit, [-along for _ in unit], row), inverse)
         if given(a.residual):
             row = rows.plus(row, rows.load(a.residual, index, inside, CONFIG))
         rows.store(out, index, inside, row, CONFIG)

@@ -101,8 +101,8 @@ def rotate(
     if given(tables):
         cos, sin = load_table(tables[0], index, inside, CONFIG), load_table(tables[1], index, inside, CONFIG)
         if BACKWARDS:
-            sin = -sin[1], -sin[0]
-        rotated = row[0] * cos[0] - row[1] * sin[0], row[1] * cos[1] + row[0] * sin[1]
+            sin = sin[1] * -1, sin[0] * -1
+        rotated = multiply_add(cos, row, (row[1] * sin[0] * -1, row[0] * sin[1]))
         if CONFIG.rest_block > 0:
             rotated += (row[2],)
         return rotated
@@ -132,6 +132,14 @@ def times(a: tl.tuple, b: tl.tuple) -> tl.tuple:
     row = ()
     for i in tl.static_range(len(a)):
         row += (a[i] * b[i],)
+    return row
+
+
+@triton.jit
+def multiply_add(a: tl.tuple, b: tl.tuple, c: tl.tuple) -> tl.tuple:
+    row = ()
+    for i in tl.static_range(len(a)):
+        row += (tl.fma(a[i], b[i], c[i]),)
     return row
 
 

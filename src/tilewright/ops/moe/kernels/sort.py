@@ -1,0 +1,85 @@
+"""A counting sort of the slots by expert.
+
+Each block of slots counts its experts into a table of experts by blocks. The table's running sum says where a block's
+slots of an expert start, and a slot's rank among those gives its row. Ids out of range count as one more expert.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tilewright.ops.common.elements import at
+from tilewright.ops.moe import reference
+from tilewright.ops.moe.problem import Choices, Count, Routes
+from tilewright.runtime.arguments import Strided, table
+from tilewright.runtime.integers import cdiv
+from tilewright.runtime.lengths import larger
+from tilewright.runtime.plan import Plan
+
+BLOCK = tl.constexpr(128)
+MOST_EXPERTS = 1024  # with more, the table takes longer than PyTorch's radix sort
+
+
+def why_not(t: Choices, count: Count) -> str | None:
+    return None
+
+
+def route(plan: Plan, t: Choices, count: Count) -> Routes:
+    slots, experts = t.ids.numel(), count.experts
+    routes = offsets, tokens, rows = tuple(plan.empty(x, torch.int32) for x in ([experts + 1], [slots], t.ids.shape))
+    if experts > MOST_EXPERTS or not slots:
+        plan.call(_by_radix_sort, t.ids, *routes)
+        return offsets, tokens, rows
+    blocks = cdiv(slots, BLOCK.value)
+    starts = plan.zeros([1 + (experts + 1) * blocks], torch.int32)
+    shared = table(t.ids), starts, rows, slots, t.ids.shape[1], experts
+    plan.launch(count_kernel, blocks, *shared)
+    plan.call(Tensor.cumsum_, starts, 0)
+    plan.launch(place_kernel, larger(blocks, cdiv(experts + 1, BLOCK.value)), *shared, offsets, tokens, num_warps=1)
+    return offsets, tokens, rows
+
+
+def _by_radix_sort(ids: Tensor, *routes: Tensor) -> None:
+    for out, found in zip(routes, reference.route(Choices(ids), Count(len(routes[0]) - 1)), strict=True):
+        out.copy_(found)
+
+
+@triton.jit
+def cells_of(ids: Strided, slots: tl.tensor, top_k: tl.tensor, experts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's slots, and their places in the table."""
+    slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    chosen = tl.load(at(ids, slot // top_k, slot % top_k), slot < slots, other=-1)
+    expert = tl.where((chosen >= 0) & (chosen < experts), chosen, experts).to(tl.int64)
+    return slot, expert * tl.cdiv(slots, BLOCK) + tl.program_id(0)
+
+
+@triton.jit
+def count_kernel(
+    ids: Strided, counts: tl.tensor, ranks: tl.tensor, slots: tl.tensor, top_k: tl.tensor, experts: tl.tensor
+) -> None:
+    """A count goes one place late, so that the running sum leaves out its own."""
+    slot, cell = cells_of(ids, slots, top_k, experts)
+    alike = (cell[:, None] == cell[None, :]) & (slot < slots)[None, :]
+    tl.store(counts + cell + 1, tl.sum(alike.to(tl.int32), 1), slot < slots)
+    tl.store(ranks + slot, tl.sum((alike & (slot[None, :] < slot[:, None])).to(tl.int32), 1), slot < slots)
+
+
+@triton.jit
+def place_kernel(
+    ids: Strided,
+    starts: tl.tensor,
+    rows: tl.tensor,
+    slots: tl.tensor,
+    top_k: tl.tensor,
+    experts: tl.tensor,
+    offsets: tl.tensor,
+    tokens: tl.tensor,
+) -> None:
+    """`rows` comes with the ranks."""
+    slot, cell = cells_of(ids, slots, top_k, experts)
+    row = tl.load(starts + cell, slot < slots, other=0) + tl.load(rows + slot, slot < slots, other=0)
+    tl.store(rows + slot, row, slot < slots)
+    tl.store(tokens + row, slot // top_k, slot < slots)
+    first_cells = starts + slot.to(tl.int64) * tl.cdiv(slots, BLOCK)  # of the experts with these numbers
+    tl.store(offsets + slot, tl.load(first_cells, slot <= experts), slot <= experts)
