@@ -8,7 +8,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
+from tilewright.runtime.triton_compat import VERSION
+
 __all__ = ["anew", "as_blocks", "async_load", "barrier", "builtin", "tma_add", "tma_load", "tma_store"]
+
+FENCES_PRODUCTS = gl.constexpr(not VERSION.startswith("3.6."))  # of a tile that threads have written
 
 
 def _first(owner: Any, *names: str) -> Any:

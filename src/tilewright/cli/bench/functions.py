@@ -62,9 +62,10 @@ def learned_table() -> Contest:
         by_distance = table[:, buckets]
         return function(q, k, v, score_mod=lambda s, b, h, i, j: s + by_distance[h, (j - i).clamp(-128, 128) + 128])
 
+    fitting = {"num_stages": 2}  # with its default, the backward kernel exceeds the shared memory
     layers = {
         "ours": partial(attend, tw.attention),
-        "Flex": partial(attend, torch.compile(flex_attention, dynamic=False)),
+        "Flex": partial(attend, partial(torch.compile(flex_attention, dynamic=False), kernel_options=fitting)),
     }
     return _pass(
         "backward", 0, dict(layers), [*random(3, B, H, S, D), random(H, 32, dtype=torch.float32)], random(B, H, S, D)

@@ -137,8 +137,17 @@ def first_maximum(work: Work, tile: WorkTile, rows: tl.tensor) -> tl.tensor:
 def advance(scores: tl.tensor, row_max: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A step's weights, the new maximum, and the factor by which the sums so far shrink."""
     new_max = tl.maximum(row_max, tl.max(scores, 1))
-    shift = tl.where(new_max == HIDDEN, 0.0, new_max)
-    return tl.exp2((scores - shift[:, None]) * LOG2_E), new_max, tl.exp2((row_max - shift) * LOG2_E)
+    return weights_of(scores, new_max), new_max, tl.exp2((row_max - shift_for(new_max)) * LOG2_E)
+
+
+@triton.jit
+def weights_of(scores: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    return tl.exp2((scores - shift_for(row_max)[:, None]) * LOG2_E)
+
+
+@triton.jit
+def shift_for(row_max: tl.tensor) -> tl.tensor:
+    return tl.where(row_max == HIDDEN, 0.0, row_max)
 
 
 @triton.jit

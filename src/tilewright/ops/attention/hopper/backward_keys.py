@@ -39,6 +39,7 @@ from tilewright.ops.attention.kernels.query_sum import QuerySum
 from tilewright.ops.attention.kernels.scheduler import Work, WorkTile
 from tilewright.ops.attention.kernels.softmax import Rows
 from tilewright.ops.attention.kernels.walk import Walk
+from tilewright.runtime.gluon_compat import FENCES_PRODUCTS
 from tilewright.runtime.triton_compat import given
 from tilewright.runtime.types import Bool, Int, PerConsumer, SharedTile
 
@@ -235,10 +236,12 @@ def one_step(
     if given(context.dv):
         value_sum, value_operand = transfers.start_sums(kept, incoming, totals[KEY_PIECES:], CONFIG.value_used)
         summing, operands = summing + value_sum, operands + value_operand
-    if given(context.dq):
+    if given(context.dq) and FENCES_PRODUCTS:  # so that the compiler's fence for dQ has nothing left to wait for
         query_shares.publish(context.scratch, step)
     if late is not None:  # last, so that Q and dO go back to the producer sooner
         query_grad = query_shares.start(context.scratch, step - 1, own[0], WHO)
+    if given(context.dq) and not FENCES_PRODUCTS:
+        query_shares.publish(context.scratch, step)
     totals = warpgroup_mma_wait(0 if late is None else CONFIG.consumers, deps=summing + operands)[: len(summing)]
     pipeline.release(context.pipelines.first, step)
     if given(context.dv):

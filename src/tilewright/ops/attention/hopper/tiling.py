@@ -66,7 +66,9 @@ def forward_config(target: Target, t: Tensors, options: Options) -> HopperConfig
         config = HopperConfig(
             64, keys, consumers=1, pack_gqa=planning.pack_gqa(t, options, 64) if bias_matrix(t) is None else 1
         )
-    if value == 64:  # given more registers, ptxas moves a third of the softmax out from under the products
+    crowded = any(x is not None for x in (t.mask, t.bias, t.key_start, options.left)) or max(head, value) > 128
+    # Given more registers, ptxas moves half of the softmax out from under the products, which costs more than a spill.
+    if value == 64 or (config.consumers == 2 and not crowded):
         config = dataclasses.replace(config, spared=40)
     return fitted(
         target, t, options, config, 2 * config.queries * head, 2 * config.keys * head, 2 * config.keys * value

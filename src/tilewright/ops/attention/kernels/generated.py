@@ -115,7 +115,24 @@ def _expression(program: Program, index: int) -> str:
         return f"tl.load({item}[0] + (0{offsets}))"
     if node.operation == "tanh" and (node.kind == "double" or "score" not in program.operations_in(index)):
         return f"exact_tanh(x{node.inputs[0]})"  # without the score, it may decide what is hidden
+    if fused := _multiply_add(program, index):
+        return fused
+    if node.operation == "cast" and node.kind in REALS and (size := program.nodes[node.inputs[0]]).operation == "abs":
+        return f"tl.abs(tl.cast(x{size.inputs[0]}, {TYPES[node.kind]}))"  # a float's is free, unlike an integer's
     return TEMPLATES[node.operation].format(*(f"x{x}" for x in node.inputs))
+
+
+def _multiply_add(program: Program, index: int) -> str | None:
+    """Only with the score. What is worked out without it may decide what is hidden, and rounds as in PyTorch."""
+    node = program.nodes[index]
+    if node.operation in ("add", "sub") and node.kind in REALS and "score" in program.operations_in(index):
+        terms = [f"x{node.inputs[0]}", f"x{node.inputs[1]}"]
+        signs = "", " * -1" if node.operation == "sub" else ""
+        for side in (1, 0):
+            if (product := program.nodes[node.inputs[side]]).operation == "mul":
+                a, b = product.inputs
+                return f"tl.fma(x{a}{signs[side]}, x{b}, {terms[1 - side]}{signs[1 - side]})"
+    return None
 
 
 @triton.jit

@@ -181,6 +181,7 @@ def work_of(
         together = side_by_side(t, options, config, share) * (1 if config.by_keys else tile_heads // key_heads)
     if options.right is not None and options.left is None and not packed:  # the longest tiles are twice the mean
         last = cdiv(LAST_WAVES * plan.target.sms, larger(cdiv(own_len, own_block), 1))
+        last = last if last > together else 0
     matrices = any(x is not None for x in (t.bias, t.mask))
     work = Work(
         sequences=sequences,

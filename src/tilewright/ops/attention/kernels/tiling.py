@@ -14,7 +14,13 @@ from tilewright.runtime.plan import Plan
 
 # For each kernel and the most bytes in a row of Q, K or V: own rows, walked rows, warps and stages.
 SHAPES = {
-    "forward": {128: (128, 64, 4, 3), 256: (128, 64, 8, 3), 768: (128, 32, 8, 2), 1024: (32, 32, 8, 1)},
+    "forward": {
+        128: (128, 64, 4, 3),
+        256: (128, 64, 8, 3),
+        512: (128, 32, 8, 2),
+        768: (64, 64, 4, 1),
+        1024: (32, 32, 8, 1),
+    },
     "queries": {128: (128, 64, 8, 3), 256: (64, 64, 4, 2), 768: (64, 32, 4, 2), 1024: (16, 16, 8, 1)},
     "keys": {
         128: (64, 64, 4, 2),

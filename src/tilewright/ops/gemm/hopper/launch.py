@@ -122,8 +122,9 @@ def prepare(plan: Plan, product: Product, only: Tiling | None = None, overlap: O
         tilings = [product.schedule.block_tiling(product, (256, 128, 64), 600)]
     tilings, streams = [x for x in tilings if suits(x, product)], overlap is ALONE and can_stream(product)
     tiling, split = choice.choose(plan.target, product, tilings, ROW_BYTES // dtype.itemsize, streams, overlap)
-    if not only and type(product.schedule) is Dense and product.n * product.finish.halves * product.k <= STAYS_IN_L2:
-        tiling = dataclasses.replace(tiling, band=1)  # so that whole rows of the result are written together
+    by_rows = type(product.schedule) is Dense or (product.schedule.ragged == "m" and product.a.gather is not None)
+    if not only and by_rows and product.n * product.finish.halves * product.k <= STAYS_IN_L2:
+        tiling = dataclasses.replace(tiling, band=1)  # so that whole rows are gathered, and written, together
     element_bytes = 4 if isinstance(split, Split) else max(product.out.element_size(), 2)
     config = configure(plan.target, product, tiling, element_bytes)
     a = source(product.a, config.a_transposed, (rows_to_copy(product, config), config.block_k), 1, config)
@@ -136,7 +137,8 @@ def prepare(plan: Plan, product: Product, only: Tiling | None = None, overlap: O
     built = assembly.assemble(plan, product, tiling, split, config, memory_for)
     work, prefetched = built.work, built.epilogue.prefetched
     steps = config.columns // 64 if prefetched and prefetched.tiles else 0
-    held = 0 if dtype == FP8 else deferred.chunks_to_hold(built.epilogue, box[0], config.width, config.chunk)
+    defers = dtype != FP8 and work.items > plan.target.sms
+    held = deferred.chunks_to_hold(built.epilogue, box[0], config.width, config.chunk) if defers else 0
     whole = dataclasses.replace(config, by_threads=a.by_threads or b.by_threads, epilogue_steps=steps, held=held)
     one_each = isinstance(split, Split) and split.parts > 1 and split.whole < work.tiles and not overlap.follows
     counter = plan.counter(needed=work.items > plan.target.sms and not one_each, spare=overlap.follows)

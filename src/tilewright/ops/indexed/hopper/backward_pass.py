@@ -8,7 +8,7 @@ Shared memory at head size 576: 72 KB each for Q and one stage of K, 64 KB for d
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,10 +34,10 @@ from tilewright.runtime.plan import Plan
 from tilewright.runtime.types import Pointer, SharedTile
 
 CHUNK = gl.constexpr(64)  # channels
-IN_FOURS = gl.constexpr(  # a chunk's accumulator, once each thread's columns are neighbours
+IN_FOURS = gl.constexpr(  # a chunk with 16 adjacent bytes in each thread, and a cache line in each eight
     gl.DistributedLinearLayout(
-        [[0, 1], [0, 2], [8, 0], [0, 16]],
-        [[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]],
+        [[0, 1], [0, 2], [8, 0], [1, 0]],
+        [[0, 4], [0, 8], [0, 16], [2, 0], [4, 0]],
         [[16, 0], [32, 0], [0, 32]],
         [],
         [64, 64],
@@ -86,12 +86,23 @@ def _copy_in_order(out: Tensor, total: Tensor) -> None:
     out.view(-1, 2, 4, 2).copy_(total.view(-1, 4, 2, 2).transpose(1, 2))
 
 
+@gluon.constexpr_function
+def side_by_side(columns: int) -> Any:
+    """An accumulator of which each of two warpgroups has half of the columns."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 2], [16, columns // 2, 16])
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+    return gl.zeros([CONFIG.rows, COLUMNS], gl.float32, side_by_side(COLUMNS))
+
+
 @gluon.jit
 def scattering_kernel(
     work: Work, q: View, k: View, v: View, grads: Gradients, CONFIG: gl.constexpr, STAGES: gl.constexpr
 ) -> None:
     DTYPE: gl.constexpr = q.pointer.dtype.element_ty
-    queries, stages = gathering.allocate(DTYPE, STAGES, CONFIG)
+    queries, stages = gathering.allocate(DTYPE, STAGES, 1, CONFIG)
     tiles = Tiles(
         queries,
         gl.allocate_shared_memory(DTYPE, [CONFIG.rows, CONFIG.value_size], SWIZZLED),
@@ -108,12 +119,13 @@ def scattering_kernel(
 @gluon.jit
 def consume(work: Work, grads: Gradients, own: Tiles, stages: Pipeline, CONFIG: gl.constexpr) -> None:
     tile = kernels.tile_of(work, CONFIG)
-    rows, slots = gathering.indices(gathering.zeros(CONFIG.keys, CONFIG))
+    nothing = zeros(CONFIG.keys, CONFIG)
+    rows, slots = gathering.indices(nothing)
     delta = gl.convert_layout(stage_gradient(work, grads, tile, own.grad, CONFIG), rows.type.layout)
     shift, log_sum, delta = kernels.recall(work, tile, rows, delta, grads.lse_grad, grads.deltas)
-    totals = (gathering.zeros(CONFIG.head_size, CONFIG),)
+    totals = (zeros(CONFIG.head_size, CONFIG),)
     if CONFIG.head_rest:
-        totals += (gathering.zeros(CONFIG.head_rest, CONFIG),)
+        totals += (zeros(CONFIG.head_rest, CONFIG),)
     for step in range(gl.cdiv(work.slots, CONFIG.keys)):
         counts = kernels.keys_at(work, tile, step * CONFIG.keys + slots)[None, :] >= 0
         keys, zero = pipeline.acquire(stages, step), uniform(step) >> 31
@@ -125,8 +137,8 @@ def consume(work: Work, grads: Gradients, own: Tiles, stages: Pipeline, CONFIG: 
         )
         fence_async_shared()
         barrier()
-        scoring = gathering.start_scores(tiles.queries, keys, CONFIG)
-        weighing = gathering.start_scores((tiles.grad,), (keys[0 if CONFIG.shared else len(totals)],), CONFIG)
+        scoring = gathering.start_scores(tiles.queries, keys, nothing)
+        weighing = gathering.start_scores((tiles.grad,), (keys[0 if CONFIG.shared else len(totals)],), nothing)
         scores = gl.where(counts, warpgroup_mma_wait(1, deps=(scoring,)) * work.scale, HIDDEN)
         weights = gl.exp2((scores - shift[:, None] - log_sum[:, None]) * LOG2_E)
         score_grad = weights * (warpgroup_mma_wait(0, deps=(weighing,)) - delta[:, None]) * work.scale
@@ -175,9 +187,9 @@ def scatter(
 ) -> None:
     """Adds `left.T @ right` to the `keys`' rows of the sums, from column `FIRST` on."""
     COLUMNS: gl.constexpr = right.shape[1]
-    nothing, by_key = gathering.zeros(CHUNK, CONFIG), left.permute((1, 0))
+    nothing, by_key = zeros(CHUNK, CONFIG), left.permute((1, 0))
     started = warpgroup_mma(by_key, right.slice(0, CHUNK, dim=1), nothing, use_acc=False, is_async=True)
-    own = gl.convert_layout(keys, gl.SliceLayout(1, IN_FOURS), True)[:, None]
+    own = gl.convert_layout(keys, gl.SliceLayout(1, IN_FOURS))[:, None]
     columns = FIRST + gl.arange(0, CHUNK, gl.SliceLayout(0, IN_FOURS))[None, :]
     for at in gl.static_range(0, COLUMNS, CHUNK):
         chunk = warpgroup_mma_wait(0, deps=(started,))
@@ -185,6 +197,6 @@ def scatter(
             upcoming = right.slice(at + CHUNK, CHUNK, dim=1)
             started = warpgroup_mma(by_key, upcoming, nothing, use_acc=False, is_async=True)
         chunk = chunk.reshape([CONFIG.keys, CHUNK // 16, 2, 4, 2]).permute(0, 1, 3, 2, 4).reshape([CONFIG.keys, CHUNK])
-        chunk = gl.convert_layout(chunk, IN_FOURS, True)
+        chunk = gl.convert_layout(chunk, IN_FOURS)
         pointers, inside = kernels.of_keys(sums, tile, own, columns + at)
         gl.atomic_add(pointers, chunk, inside, sem="relaxed")

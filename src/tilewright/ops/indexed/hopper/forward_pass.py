@@ -1,27 +1,37 @@
-"""The forward pass. Beside `gathering`'s producer, the consumer is two warpgroups side by side.
+"""The forward pass. Beside `gathering`'s producer are two warpgroups, each with half of the output's channels.
 
-Each has half of a step's scores and half of the output's channels, and the weights pass between them through shared
-memory.
+The leader makes all of a step's scores, since two halves would each read the queries from shared memory, which is the
+bound. It hands the weights to the follower there, with a factor for each row. That is 1 unless some score has exceeded
+its row's maximum by `SLACK`. A last handover has only the factors that normalise the output.
 """
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from tilewright.gluon.sm80.copies import made_copyable
-from tilewright.gluon.sm90 import pipeline
+from tilewright.gluon.sm90 import layouts, pipeline
 from tilewright.gluon.sm90.pipeline import Pipeline
+from tilewright.gluon.warp import any_in_warp, pinned, uniform
+from tilewright.ops.attention.kernels.lazy_softmax import by_row, by_thread
 from tilewright.ops.attention.kernels.planning import COMPILE, view
 from tilewright.ops.attention.kernels.scheduler import View
 from tilewright.ops.indexed import kernels
 from tilewright.ops.indexed.hopper import gathering
-from tilewright.ops.indexed.hopper.gathering import SWIZZLED, produce
-from tilewright.ops.indexed.kernels import HIDDEN, Work
+from tilewright.ops.indexed.hopper.gathering import COPIES, SWIZZLED, produce
+from tilewright.ops.indexed.kernels import HIDDEN, Work, WorkTile
 from tilewright.ops.indexed.problem import Options, Tensors
 from tilewright.runtime.arguments import Constant
-from tilewright.runtime.gluon_compat import barrier
+from tilewright.runtime.gluon_compat import anew, barrier
 from tilewright.runtime.plan import Plan
+
+SLACK = gl.constexpr(5.0)
 
 
 def attend(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor] | None:
@@ -32,7 +42,7 @@ def attend(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor] | 
     plan.config |= {"tile": (config.rows, config.keys), "stages": stages}
     views = *(view(made_copyable(plan, x)) for x in t[:3]), view(out)
     arguments = kernels.work_of(t, options, stats), *views, config, Constant(stages)
-    plan.launch(gathering_kernel, kernels.programs(t, config), *arguments, num_warps=8, **COMPILE)
+    plan.launch(gathering_kernel, kernels.programs(t, config), *arguments, num_warps=4, **COMPILE)
     return out, stats
 
 
@@ -40,47 +50,99 @@ def attend(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor] | 
 def gathering_kernel(
     work: Work, q: View, k: View, v: View, out: View, CONFIG: gl.constexpr, STAGES: gl.constexpr
 ) -> None:
-    queries, stages = gathering.allocate(q.pointer.dtype.element_ty, STAGES, CONFIG)
-    weights = gl.allocate_shared_memory(queries[0].dtype, [CONFIG.rows, CONFIG.keys], SWIZZLED)
+    queries, stages = gathering.allocate(q.pointer.dtype.element_ty, STAGES, 2, CONFIG)
+    weights = gl.allocate_shared_memory(queries[0].dtype, [1, CONFIG.rows, CONFIG.keys], SWIZZLED)
+    factors = gl.allocate_shared_memory(gl.float32, [1, CONFIG.rows], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    handover = Pipeline((weights, factors), pipeline.barriers(1, 1), pipeline.barriers(1, 1))
     gl.warp_specialize(
-        [(consume, (work, out, queries, weights, stages, CONFIG)), (produce, (work, q, k, v, queries, stages, CONFIG))],
-        [4],
-        [56],
+        [
+            (lead, (work, out, queries, stages, handover, CONFIG)),
+            (follow, (work, out, stages, handover, CONFIG)),
+            (produce, (work, q, k, v, queries, stages, CONFIG)),
+        ],
+        [4, 4],
+        [192, 72],
     )
 
 
 @gluon.jit
-def consume(
-    work: Work,
-    out: View,
-    queries: gl.tuple,
-    shared_weights: gl.shared_memory_descriptor,
-    stages: Pipeline,
-    CONFIG: gl.constexpr,
-) -> None:
-    nothing, total = gathering.zeros(CONFIG.keys, CONFIG), gathering.zeros(CONFIG.value_size, CONFIG)
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, total.type.layout)
-    tile = kernels.tile_of(work, CONFIG)
-    rows, slots = gathering.indices(nothing)
+def lead(work: Work, out: View, queries: gl.tuple, stages: Pipeline, handover: Pipeline, CONFIG: gl.constexpr) -> None:
+    tile, steps = kernels.tile_of(work, CONFIG), gl.cdiv(work.slots, CONFIG.keys)
+    nothing, total = layouts.zeros(CONFIG.rows, CONFIG.keys), layouts.zeros(CONFIG.rows, CONFIG.value_size // 2)
+    rows = gathering.indices(nothing)[0]
     row_max = kernels.first_maximum(work, tile, rows)
-    row_sums = nothing + (slots == 0).to(gl.float32)[None, :]  # added up across the warpgroups only at the end
-    upcoming = kernels.keys_at(work, tile, slots)
-    for step in range(gl.cdiv(work.slots, CONFIG.keys)):
+    sums = gl.zeros_like(by_thread(nothing)) + 0.25
+    hiding = hiding_at(work, tile, 0, CONFIG)
+    for step in range(steps):
         tiles = pipeline.acquire(stages, step)
         fence_async_shared()
-        started = gathering.start_scores(queries, tiles, CONFIG)
-        counts = upcoming[None, :] >= 0
-        scores = gl.where(counts, warpgroup_mma_wait(0, deps=(started,)) * work.scale, HIDDEN)
-        weights, row_max, shrink = kernels.advance(scores, row_max)
-        row_sums = row_sums * shrink[:, None] + weights
-        shared_weights.store(weights.to(shared_weights.dtype))
-        total *= gl.convert_layout(shrink, BY_ROW, True)[:, None]
+        started = gathering.start_scores([anew(x, uniform(step) >> 31) for x in queries], tiles, nothing)
+        scores = gl.fma(warpgroup_mma_wait(0, deps=(started,)), work.scale, hiding)
+        shrink = gl.full_like(row_max, 1.0)
+        if any_in_warp(scores > row_max[:, None] + SLACK):
+            _weights, row_max, shrink = kernels.advance(scores, row_max)
+            sums, total = sums * by_row(shrink, sums), total * by_row(shrink, total)
+        weights = kernels.weights_of(scores, row_max)
+        operand = layouts.as_operand(weights, queries[0].dtype, total.shape[1])
+        summing = warpgroup_mma(operand, own_values(tiles, 0, CONFIG), total, is_async=True)
+        hand_over(handover, step, weights.to(operand.dtype), shrink)
+        sums += by_thread(weights)
+        hiding = hiding_at(work, tile, step + 1, CONFIG)
+        total, operand = warpgroup_mma_wait(0, deps=(summing, operand))
+        pipeline.release(stages, step)
+    factor = kernels.conclude(work, tile, rows, row_max, gl.convert_layout(gl.sum(sums, 1), rows.type.layout, True))
+    hand_over(handover, steps, None, factor)
+    write(out, work, total * by_row(factor, total), stages, 0, CONFIG)
+
+
+@gluon.jit
+def hiding_at(work: Work, tile: WorkTile, step: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    """To add to a step's scores. A key that does not count arrives as zeros."""
+    keys = kernels.keys_at(work, tile, layouts.columns_from(step * CONFIG.keys, CONFIG.keys))
+    return pinned(gl.where(keys >= 0, 0.0, HIDDEN))
+
+
+@gluon.jit
+def hand_over(handover: Pipeline, step: gl.tensor, weights: gl.tensor, factors: gl.tensor) -> None:
+    slot = pipeline.reserve(handover, step)
+    if weights is not None:
+        handover.buffers[0].index(slot).store(weights)
+    handover.buffers[1].index(slot).store(factors)
+    fence_async_shared()
+    barrier()
+    mbarrier.arrive(handover.full.index(slot))
+
+
+@gluon.jit
+def follow(work: Work, out: View, stages: Pipeline, handover: Pipeline, CONFIG: gl.constexpr) -> None:
+    HALF: gl.constexpr = CONFIG.value_size // 2
+    total, steps = layouts.zeros(CONFIG.rows, HALF), gl.cdiv(work.slots, CONFIG.keys)
+    for step in range(steps):
+        tiles = pipeline.acquire(stages, step)
         fence_async_shared()
-        barrier()
-        summing = warpgroup_mma(shared_weights, tiles[0 if CONFIG.shared else len(queries)], total, is_async=True)
-        upcoming = kernels.keys_at(work, tile, (step + 1) * CONFIG.keys + slots)
+        weights, factors = pipeline.acquire(handover, step)
+        shrink = factors.load(gl.SliceLayout(1, total.type.layout))
+        if any_in_warp(shrink != 1):
+            total *= shrink[:, None]
+        summing = warpgroup_mma(weights, own_values(tiles, 1, CONFIG), total, is_async=True)
         total = warpgroup_mma_wait(0, deps=(summing,))
         barrier()
         pipeline.release(stages, step)
-    factor = gl.convert_layout(kernels.conclude(work, tile, rows, row_max, gl.sum(row_sums, 1)), BY_ROW, True)
-    gathering.write(out, work, tile, total * factor[:, None], 0)
+        pipeline.release(handover, step)
+    factor = pipeline.acquire(handover, steps)[1].load(gl.SliceLayout(1, total.type.layout))
+    write(out, work, total * factor[:, None], stages, 1, CONFIG)
+
+
+@gluon.jit
+def write(out: View, work: Work, half: gl.tensor, stages: Pipeline, WHO: gl.constexpr, CONFIG: gl.constexpr) -> None:
+    """Through the place of its values, so that each thread stores 16 adjacent bytes."""
+    staged = own_values(pipeline.peek(stages, 0), WHO, CONFIG)
+    staged.store(half.to(staged.dtype))
+    barrier()
+    gathering.write(out, work, kernels.tile_of(work, CONFIG), staged.load(COPIES), WHO * half.shape[1])
+
+
+@gluon.jit
+def own_values(tiles: gl.tuple, WHO: gl.constexpr, CONFIG: gl.constexpr) -> gl.shared_memory_descriptor:
+    HALF: gl.constexpr = CONFIG.value_size // 2
+    return tiles[0 if CONFIG.shared else len(tiles) - 1].slice(WHO * HALF, HALF, dim=1)

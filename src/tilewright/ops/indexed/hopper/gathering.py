@@ -3,8 +3,6 @@
 Each thread arrives on a stage's `full` barrier when its copies have landed.
 """
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma
@@ -38,17 +36,6 @@ def stages_that_fit(target: Target, t: Tensors, config: Config, other_columns: i
     return min(free // (2 * KEYS * (head + (0 if config.shared else config.value_size))), MOST_STAGES)
 
 
-@gluon.constexpr_function
-def side_by_side(columns: int) -> Any:
-    """An accumulator of which each of two warpgroups has half of the columns."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 2], [16, columns // 2, 16])
-
-
-@gluon.jit
-def zeros(COLUMNS: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
-    return gl.zeros([CONFIG.rows, COLUMNS], gl.float32, side_by_side(COLUMNS))
-
-
 @gluon.jit
 def indices(like: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """A tile's rows and its columns."""
@@ -57,7 +44,9 @@ def indices(like: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def allocate(DTYPE: gl.constexpr, STAGES: gl.constexpr, CONFIG: gl.constexpr) -> tuple[gl.tuple, Pipeline]:
+def allocate(
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, READERS: gl.constexpr, CONFIG: gl.constexpr
+) -> tuple[gl.tuple, Pipeline]:
     """The pieces of the queries, and a pipeline of those of the keys and then of any separate values."""
     queries = (gl.allocate_shared_memory(DTYPE, [CONFIG.rows, CONFIG.head_size], SWIZZLED),)
     buffers = (gl.allocate_shared_memory(DTYPE, [STAGES, CONFIG.keys, CONFIG.head_size], SWIZZLED),)
@@ -66,7 +55,7 @@ def allocate(DTYPE: gl.constexpr, STAGES: gl.constexpr, CONFIG: gl.constexpr) ->
         buffers += (gl.allocate_shared_memory(DTYPE, [STAGES, CONFIG.keys, CONFIG.head_rest], SWIZZLED),)
     if not CONFIG.shared:
         buffers += (gl.allocate_shared_memory(DTYPE, [STAGES, CONFIG.keys, CONFIG.value_size], SWIZZLED),)
-    return queries, Pipeline(buffers, pipeline.barriers(STAGES, 128), pipeline.barriers(STAGES, 1))
+    return queries, Pipeline(buffers, pipeline.barriers(STAGES, 128), pipeline.barriers(STAGES, READERS))
 
 
 @gluon.jit
@@ -98,8 +87,8 @@ def produce(work: Work, q: View, k: View, v: View, queries: gl.tuple, stages: Pi
 
 
 @gluon.jit
-def start_scores(queries: gl.tuple, keys: gl.tuple, CONFIG: gl.constexpr) -> gl.base_value:
-    started = zeros(CONFIG.keys, CONFIG)
+def start_scores(queries: gl.tuple, keys: gl.tuple, like: gl.tensor) -> gl.base_value:
+    started = like
     for i in gl.static_range(len(queries)):
         started = warpgroup_mma(queries[i], keys[i].permute((1, 0)), started, use_acc=i > 0, is_async=True)
     return started

@@ -46,12 +46,12 @@ def _by_radix_sort(ids: Tensor, *routes: Tensor) -> None:
 
 
 @triton.jit
-def cells_of(ids: Strided, slots: tl.tensor, top_k: tl.tensor, experts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This program's slots, and their places in the table."""
+def block_of(ids: Strided, slots: tl.tensor, top_k: tl.tensor, experts: tl.tensor) -> tl.tuple:
+    """This program's slots, their experts or -1 past the end, and those experts' places in the table."""
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     chosen = tl.load(at(ids, slot // top_k, slot % top_k), slot < slots, other=-1)
-    expert = tl.where((chosen >= 0) & (chosen < experts), chosen, experts).to(tl.int64)
-    return slot, expert * tl.cdiv(slots, BLOCK) + tl.program_id(0)
+    expert = tl.where((chosen >= 0) & (chosen < experts), chosen, experts).to(tl.int32)
+    return slot, tl.where(slot < slots, expert, -1), expert.to(tl.int64) * tl.cdiv(slots, BLOCK) + tl.program_id(0)
 
 
 @triton.jit
@@ -59,10 +59,10 @@ def count_kernel(
     ids: Strided, counts: tl.tensor, ranks: tl.tensor, slots: tl.tensor, top_k: tl.tensor, experts: tl.tensor
 ) -> None:
     """A count goes one place late, so that the running sum leaves out its own."""
-    slot, cell = cells_of(ids, slots, top_k, experts)
-    alike = (cell[:, None] == cell[None, :]) & (slot < slots)[None, :]
-    tl.store(counts + cell + 1, tl.sum(alike.to(tl.int32), 1), slot < slots)
-    tl.store(ranks + slot, tl.sum((alike & (slot[None, :] < slot[:, None])).to(tl.int32), 1), slot < slots)
+    slot, expert, cell = block_of(ids, slots, top_k, experts)
+    alike = expert[:, None] == expert[None, :]
+    tl.store(counts + cell + 1, tl.sum(alike.to(tl.int32), 0), slot < slots)
+    tl.store(ranks + slot, tl.sum((alike & (slot[:, None] < slot[None, :])).to(tl.int32), 0), slot < slots)
 
 
 @triton.jit
@@ -77,7 +77,7 @@ def place_kernel(
     tokens: tl.tensor,
 ) -> None:
     """`rows` comes with the ranks."""
-    slot, cell = cells_of(ids, slots, top_k, experts)
+    slot, _expert, cell = block_of(ids, slots, top_k, experts)
     row = tl.load(starts + cell, slot < slots, other=0) + tl.load(rows + slot, slot < slots, other=0)
     tl.store(rows + slot, row, slot < slots)
     tl.store(tokens + row, slot // top_k, slot < slots)

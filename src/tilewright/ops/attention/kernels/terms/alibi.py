@@ -20,4 +20,4 @@ def value(state: tl.tuple, block: Block, scores: tl.tensor, CONFIG: tl.constexpr
     lane = tl.minimum(block.sequence.index, sequences - 1) * slopes.strides[0]  # packed rows may follow the last one
     steepness = tl.load(slopes.pointer + lane + block.heads * slopes.strides[1])
     distance = (block.queries + block.sequence.offset - block.keys).to(scores.dtype)
-    return scores - steepness.to(scores.dtype) * tl.abs(distance)
+    return tl.fma(steepness.to(scores.dtype) * -1, tl.abs(distance), scores)
