@@ -49,9 +49,9 @@ class Context(NamedTuple):
     pipelines: Pipelines
     planes: SharedTile  # of `statistics`
     rows: Rows
-    dk: Output | None  # a Output, or None
+    dk: Output | None
     dv: Output | None
-    dq: QuerySum | None  # a QuerySum, or None
+    dq: QuerySum | None
     scratch: PerConsumer  # with `dq` the pipeline of dS, otherwise each consumer's staging buffers
 
 
@@ -198,7 +198,8 @@ def one_step(
     for piece in gl.static_range(len(own)):
         mine += (own[piece].slice(64 * WHO, 64),)
     q, incoming = pipeline.acquire(context.pipelines.first, step), pipeline.acquire(context.pipelines.second, step)
-    log_sum = statistics.read(context.planes, context.pipelines.first, step, statistics.LOG_SUM, CONFIG)
+    if CONFIG.reads_ahead:
+        log_sum = statistic(context, step, statistics.LOG_SUM, CONFIG)
     started = transfers.start_products(mine, q, CONFIG.head_used)
     head, query_block, masked = walk.visit(context.work, visit.tile, visit.path, i, CONFIG)
     if late is not None and i > 1:
@@ -213,11 +214,14 @@ def one_step(
     scores, slopes = score.scores_of(context.work, block, products, bias, CONFIG)
     if masked | visit.shifted:
         scores = hidden_and_shifted(context, step, block, scores, CONFIG)
+    if not CONFIG.reads_ahead:
+        log_sum = statistic(context, step, statistics.LOG_SUM, CONFIG)
     weights = softmax.probabilities(context.work, scores, log_sum)
     kept = score.after_dropout(context.work, block, weights)
     summing, operands = (), ()
     if given(context.dk):
-        delta = statistics.read(context.planes, context.pipelines.first, step, statistics.DELTA, CONFIG)
+        if CONFIG.reads_ahead:
+            delta = statistic(context, step, statistics.DELTA, CONFIG)
         if late is not None:
             pipeline.wait(context.scratch, step - 1)
         else:
@@ -225,6 +229,8 @@ def one_step(
         weight_grad = warpgroup_mma_wait(0, deps=(weight_grad,))
         if not given(context.dv):
             pipeline.release(context.pipelines.second, step)
+        if not CONFIG.reads_ahead:
+            delta = statistic(context, step, statistics.DELTA, CONFIG)
         score_grad = softmax.score_gradient(context.work, weights, kept, weight_grad, delta)
         score_grad = score.through_terms(score_grad, slopes).to(q[0].dtype)
 
@@ -251,16 +257,21 @@ def one_step(
 
 
 @gluon.jit
+def statistic(context: Context, step: gl.tensor, PLANE: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+    return statistics.read(context.planes, context.pipelines.first, step, PLANE, CONFIG)
+
+
+@gluon.jit
 def hidden_and_shifted(
     context: Context, step: gl.tensor, block: Block, scores: gl.tensor, CONFIG: gl.constexpr
 ) -> gl.tensor:
     if CONFIG.planes > statistics.START:
-        start = statistics.read(context.planes, context.pipelines.first, step, statistics.START, CONFIG)
-        end = statistics.read(context.planes, context.pipelines.first, step, statistics.END, CONFIG)
+        start = statistic(context, step, statistics.START, CONFIG)
+        end = statistic(context, step, statistics.END, CONFIG)
         scores = score.hide_outside(context.work, block, scores, start, end)
     else:
         scores = score.hide(context.work, block, scores)
-    return scores - statistics.read(context.planes, context.pipelines.first, step, statistics.SHIFT, CONFIG)
+    return scores - statistic(context, step, statistics.SHIFT, CONFIG)
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ from tilewright.ops.attention.kernels import planning, query_sum
 from tilewright.ops.attention.kernels.planning import bias_matrix
 from tilewright.ops.attention.kernels.scheduler import Config
 from tilewright.ops.attention.kernels.strategy import Rates
-from tilewright.ops.attention.problem import Options, Tensors, is_light, reads_by_key, sequence_count
+from tilewright.ops.attention.problem import Options, Tensors, is_light, reads_by_key, sequence_count, terms_of
 from tilewright.runtime.integers import next_power_of_two, round_up
 from tilewright.runtime.target import Target
 
@@ -35,6 +35,7 @@ class HopperConfig(Config):
     second_stages: int = 1  # for V, or dO
     bias_stages: int = 0  # 0 unless the bias comes through TMA
     planes: int = 3  # of `statistics`: 5 with each query's limits
+    reads_ahead: bool = True  # whether those are read under the products, which takes 16 registers for each
     staging: int = 0  # buffers for each consumer; with none, results are stored from registers
 
 
@@ -94,6 +95,8 @@ def keys_config(target: Target, t: Tensors, options: Options, with_keys: bool, w
     config = HopperConfig(32 if crowded else 64, 128, by_keys=True, in_order=in_order, planes=planes)
     if 64 < max(t.q.shape[3], t.v.shape[3]) <= 80:  # the consumers can do without
         config = dataclasses.replace(config, spared=40)
+    if terms_of(t, options) or t.seed is not None or options.mask_mod:
+        config = dataclasses.replace(config, reads_ahead=False)
     if needs_small_tiles(t, options):
         config = dataclasses.replace(config, keys=64, consumers=1)
     own = 2 * config.keys * (head + (value if with_keys else 0))

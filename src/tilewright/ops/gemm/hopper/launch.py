@@ -25,7 +25,7 @@ from tilewright.runtime.plan import Plan
 from tilewright.runtime.target import Target
 
 ROW_BYTES = 128  # of a swizzled tile in shared memory: a step along K, or a chunk of the result
-MOST_STAGES = 16
+MOST_STAGES, MOST_PAIRED_STAGES = 16, 8
 MOST_OVERLAPPED, LONGEST_OVERLAPPED = 4, 2**39  # products, and their multiplications together
 STAGING_BYTES = 16384  # for each consumer
 BARRIER_BYTES = 512
@@ -150,7 +150,8 @@ def prepare(plan: Plan, product: Product, only: Tiling | None = None, overlap: O
 def configure(target: Target, product: Product, tiling: Tiling, element_bytes: int) -> HopperConfig:
     dtype, consumers = product.a.matrix.dtype, min(tiling.rows // 64, 2)
     free = target.shared_memory - consumers * STAGING_BYTES - BARRIER_BYTES
-    stages = min(free // (ROW_BYTES * (tiling.rows + tiling.columns)), MOST_STAGES)
+    most = MOST_PAIRED_STAGES if product.schedule.paired_steps else MOST_STAGES
+    stages = min(free // (ROW_BYTES * (tiling.rows + tiling.columns)), most)
     common = assembly.common_config(product, tiling, ROW_BYTES // dtype.itemsize, stages)
     scale_bytes = scaled.stage_bytes(tiling.rows, tiling.columns, common["scale_rows"])
     crowded = stages * (ROW_BYTES * (tiling.rows + tiling.columns) + scale_bytes) > free
