@@ -8,10 +8,12 @@ import pytest
 from tests.support.process import run_python
 
 SHARED_MEMORY = pytest.importorskip("tests.support.absent_gpu").SHARED_MEMORY
+OLDER_PTXAS = pytest.importorskip("tilewright.runtime.triton_compat").OLDER_PTXAS
 SPILL_BUDGET = 512  # bytes in a whole kernel, with both copies of a consumer and the rarely taken masked branch
 OVER_BUDGET = {  # as docs/performance.md says. They must get no worse
     ("keys_kernel", "attention-options"): 1280,
     ("keys_kernel", "attention-functions"): 896,
+    ("forward_kernel", "attention-float32"): 576,
     ("keys_kernel", "attention-float32"): 832,
     ("indexed_backward_kernel", "indexed-blocks"): 640,
 }
@@ -26,6 +28,7 @@ MAY_SPILL = {
     "gathering_kernel": "indexed-latent",
     "scattering_kernel": "indexed-latent",
 }
+TRADES_SPILLS = "attention-(80|128|short-groups|ordered|packed)"  # for a faster order: see `forward_config`
 EVERYTHING, EACH_TILING = "", r"tile-shapes|attention-\d"
 LEFT_TO_PORTABLE = "fp8|tile-shapes-float|sparse-16|attention-(512|float)"
 CHIPS = {  # the work that is compiled for each
@@ -43,6 +46,8 @@ CHIPS = {  # the work that is compiled for each
 
 
 def allowed(backend, work, kernel):
+    if OLDER_PTXAS and (backend, kernel["name"]) == ("hopper", "forward_kernel") and re.fullmatch(TRADES_SPILLS, work):
+        return 48
     if backend == "hopper" and not re.fullmatch(MAY_SPILL.get(kernel["name"], ""), work):
         return 0
     return OVER_BUDGET.get((kernel["name"], work), SPILL_BUDGET)

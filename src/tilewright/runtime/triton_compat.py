@@ -20,6 +20,7 @@ from tilewright.runtime.target import TRITONS, Target
 
 VERSION: str = triton.__version__
 TESTED = VERSION.startswith(tuple(f"{release}." for release in TRITONS))
+OLDER_PTXAS = VERSION.startswith(("3.6.", "3.7.", "3.8."))  # assembles for Hopper, and orders instructions differently
 
 Path = tuple[int, ...]
 T = TypeVar("T")

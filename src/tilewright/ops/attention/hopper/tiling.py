@@ -14,6 +14,7 @@ from tilewright.ops.attention.kernels.strategy import Rates
 from tilewright.ops.attention.problem import Options, Tensors, is_light, reads_by_key, sequence_count, terms_of
 from tilewright.runtime.integers import next_power_of_two, round_up
 from tilewright.runtime.target import Target
+from tilewright.runtime.triton_compat import OLDER_PTXAS
 
 STAGING_BYTES = 8192  # one buffer: 64 rows of 128 bytes
 BOOKKEEPING_BYTES = 1024  # barriers, and the arguments that are handed to each role
@@ -69,7 +70,7 @@ def forward_config(target: Target, t: Tensors, options: Options) -> HopperConfig
         )
     crowded = any(x is not None for x in (t.mask, t.bias, t.key_start, options.left)) or max(head, value) > 128
     # Given more registers, ptxas moves half of the softmax out from under the products, which costs more than a spill.
-    if value == 64 or (config.consumers == 2 and not crowded):
+    if value == 64 or (OLDER_PTXAS and config.consumers == 2 and not crowded):
         config = dataclasses.replace(config, spared=40)
     return fitted(
         target, t, options, config, 2 * config.queries * head, 2 * config.keys * head, 2 * config.keys * value
