@@ -36,7 +36,7 @@ docs: install
 sanitize: install
 	for tool in memcheck synccheck; do \
 	    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --target-processes all --error-exitcode 1 \
-	        --report-api-errors no $(VENV)/bin/python -m tilewright check $(ARGS) || exit; \
+	        --report-api-errors no $(VENV)/bin/python -m tests.support.every_kernel $(ARGS) || exit; \
 	done
 
 install: $(VENV)/installed

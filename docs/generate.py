@@ -91,13 +91,15 @@ TABLES = {"swept": swept, "table": table, "mean": mean, "steps": steps}
 
 
 def releases(name: str) -> str:
-    """Beside the results in that file."""
+    """Beside the results in that file, and against their fastest peers."""
     runs = load(), load(name)
     lines = [["Work", "Rows", *(f"Triton {machine['Triton']}" for machine, _ in runs)]]
     for work, start in COMPARED.items():
-        names = {x.name for x in runs[1][1] if x.name.startswith(start)}
-        means = (statistics.geometric_mean(x.ratio for x in rows if x.name in names) for _, rows in runs)
-        lines.append([work, str(len(names)), *(f"{x:.2f}" for x in means)])
+        peers = {x.name: x.fastest_peer for x in runs[1][1] if x.name.startswith(start)}
+        ratios = (
+            [x.milliseconds[peers[x.name]] / x.milliseconds[OURS] for x in rows if x.name in peers] for _, rows in runs
+        )
+        lines.append([work, str(len(peers)), *(f"{statistics.geometric_mean(x):.2f}" for x in ratios)])
     return markdown(*lines)
 
 
