@@ -62,7 +62,7 @@ def learned_table() -> Contest:
         by_distance = table[:, buckets]
         return function(q, k, v, score_mod=lambda s, b, h, i, j: s + by_distance[h, (j - i).clamp(-128, 128) + 128])
 
-    fitting = {"num_stages": 2}  # with its default, the backward kernel exceeds the shared memory
+    fitting: Any = {"num_stages": 2}  # with its default, the backward kernel exceeds the shared memory
     layers = {
         "ours": partial(attend, tw.attention),
         "Flex": partial(attend, partial(torch.compile(flex_attention, dynamic=False), kernel_options=fitting)),
