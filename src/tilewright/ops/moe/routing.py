@@ -13,6 +13,8 @@ from tilewright.ops.moe import reference
 from tilewright.ops.moe.problem import Choices, Count, Routes
 from tilewright.runtime.plan import Plan
 
+MOST_COUNTED = 1024  # experts; with more, the counting sort's table takes longer than PyTorch's radix sort
+
 
 class Backend(dispatch.Backend[Choices, Count], Protocol):
     def route(self, plan: Plan, t: Choices, count: Count, /) -> Routes: ...
@@ -28,17 +30,15 @@ def _kernels() -> Backend:
     return sort
 
 
-def _check_lengths(t: Choices, count: Count) -> None:
-    check_length("tokens x top_k", t.ids.numel())
-    check_length("the number of experts", count.experts)
-
-
 family = dispatch.Family("route", hopper=_kernels, ampere=_kernels, portable=_kernels)
-_sort = family.entry(reference.route, lambda backend: backend.route, _check_lengths)
+_sort = family.entry(reference.route, lambda backend: backend.route)
 
 
 def _run(t: Choices, count: Count) -> tuple[Tensor, Tensor, Tensor]:
-    return reference.route(t, count) if state.explaining else _sort(t, count)  # `explain` is about the products
+    check_length("tokens x top_k", t.ids.numel())
+    check_length("the number of experts", count.experts)
+    counted = count.experts <= MOST_COUNTED and t.ids.numel() and not state.explaining  # that is about the products
+    return _sort(t, count) if counted else reference.route(t, count)
 
 
 def _fake(t: Choices, count: Count) -> tuple[Tensor, ...]:

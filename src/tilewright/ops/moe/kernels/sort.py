@@ -10,7 +10,6 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.ops.common.elements import at
-from tilewright.ops.moe import reference
 from tilewright.ops.moe.problem import Choices, Count, Routes
 from tilewright.runtime.arguments import Strided, table
 from tilewright.runtime.integers import cdiv
@@ -18,7 +17,6 @@ from tilewright.runtime.lengths import larger
 from tilewright.runtime.plan import Plan
 
 BLOCK = tl.constexpr(128)
-MOST_EXPERTS = 1024  # with more, the table takes longer than PyTorch's radix sort
 
 
 def why_not(t: Choices, count: Count) -> str | None:
@@ -27,10 +25,7 @@ def why_not(t: Choices, count: Count) -> str | None:
 
 def route(plan: Plan, t: Choices, count: Count) -> Routes:
     slots, experts = t.ids.numel(), count.experts
-    routes = offsets, tokens, rows = tuple(plan.empty(x, torch.int32) for x in ([experts + 1], [slots], t.ids.shape))
-    if experts > MOST_EXPERTS or not slots:
-        plan.call(_by_radix_sort, t.ids, *routes)
-        return offsets, tokens, rows
+    offsets, tokens, rows = (plan.empty(x, torch.int32) for x in ([experts + 1], [slots], t.ids.shape))
     blocks = cdiv(slots, BLOCK.value)
     starts = plan.zeros([1 + (experts + 1) * blocks], torch.int32)
     shared = table(t.ids), starts, rows, slots, t.ids.shape[1], experts
@@ -38,11 +33,6 @@ def route(plan: Plan, t: Choices, count: Count) -> Routes:
     plan.call(Tensor.cumsum_, starts, 0)
     plan.launch(place_kernel, larger(blocks, cdiv(experts + 1, BLOCK.value)), *shared, offsets, tokens, num_warps=1)
     return offsets, tokens, rows
-
-
-def _by_radix_sort(ids: Tensor, *routes: Tensor) -> None:
-    for out, found in zip(routes, reference.route(Choices(ids), Count(len(routes[0]) - 1)), strict=True):
-        out.copy_(found)
 
 
 @triton.jit
