@@ -147,6 +147,7 @@ ONLY = {
         "attention-ordered": lambda _: attention(causal=True, deterministic=True),
         "attention-64-any-order": lambda _: attention(64, causal=True, deterministic=False),
         "attention-paged": lambda _: paged(),
+        "attention-mask-bits": lambda _: attention(mask_mod=lambda b, h, i, j: BOUNDS[i] == BOUNDS[j]),
         "attention-self-bias": lambda _: attention(self_bias=1.0, causal=True),
         "loss-options": lambda _: loss(tw.linear_cross_entropy, bias=empty(50257), softcap=30.0, scale=0.5),
         "sparse-64": lambda _: sparse(64),

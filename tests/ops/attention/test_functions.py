@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch.nn.attention import flex_attention as flex
 
 import tilewright as tw
-from tests.support import DEVICE
+from tests.support import DEVICE, gradients, identical, randn
+from tilewright.core import dispatch
 from tilewright.runtime import launch
 from tilewright.verify.attention import plain_attention
 
@@ -196,3 +197,21 @@ def test_a_layout_may_have_one_head_for_each_key_head(backend):
         tw.attention(q, k, v, layout=tw.BlockLayout(x, 64)) for x in (keep, keep.repeat_interleave(2, 0))
     )
     assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("lengths", [(150, 333), (40, 70)])
+def test_a_mask_kept_as_bits_gives_the_same_results(kernels, lengths, monkeypatch):
+    from tilewright.ops.attention.kernels import mask_bits
+
+    q, k, v = (randn(2, 2, lengths[i], 64, grad=True) for i in (0, 1, 1))
+    ids = torch.randint(3, (2, 400), device=DEVICE)
+
+    def results():
+        dispatch.forget_plans()
+        out = tw.attention(q, k, v, mask_mod=lambda b, h, i, j: ids[b, i + h] == ids[b, j], deterministic=True)
+        return [out, *gradients(out, q, k, v)]
+
+    from_bits = results()
+    monkeypatch.setattr(mask_bits, "MOST_BITS", 0)
+    assert identical(from_bits, results())
+    dispatch.forget_plans()

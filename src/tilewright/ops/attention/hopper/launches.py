@@ -22,7 +22,7 @@ from tilewright.runtime.plan import Plan
 
 
 def attend(plan: Plan, t: Tensors, options: Options, out: Tensor, rows: Rows) -> None:
-    work, config = planning.work_of(plan, t, options, tiling.forward_config(plan.target, t, options))
+    work, config = planning.work_of(plan, t, options, tiling.forward_config(plan.target, t, options), bits=True)
     t = loadable(plan, t)
     sources = Sources(
         query_tiles(t.q, work.group, config),
@@ -46,7 +46,7 @@ def differentiate(plan: Plan, t: Tensors, options: Options, grads: Gradients, ro
         total = query_sum.allocate(plan, t, 64, tiling.padded(t.q.shape[3]), ordered, query_shares.as_matrix)
     delta.compute(plan, t, options, rows, None if total is None else total.to_clear)
     if grads.q is not None and total is None:
-        work, config = planning.work_of(plan, t, options, tiling.queries_config(plan.target, t, options))
+        work, config = planning.work_of(plan, t, options, tiling.queries_config(plan.target, t, options), bits=True)
         own = (*tiles(loaded.q, 64, config), value_tiles(loaded.grad, 64, config))
         walked = tiles(loaded.k, config.keys, config), (value_tiles(loaded.v, config.keys, config),)
         sources = Sources(own, *walked, bias_tiles(loaded, config))
@@ -55,7 +55,7 @@ def differentiate(plan: Plan, t: Tensors, options: Options, grads: Gradients, ro
         if dk is None and dv is None:
             continue
         config = tiling.keys_config(plan.target, t, options, dk is not None, grads.five_products)
-        work, config = planning.work_of(plan, t, options, config, grads.share)
+        work, config = planning.work_of(plan, t, options, config, grads.share, bits=True)
         own = tiles(loaded.k, config.keys, config) + (
             () if dk is None else (value_tiles(loaded.v, config.keys, config),)
         )

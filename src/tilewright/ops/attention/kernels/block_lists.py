@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 
 from tilewright.core.functions.program import parsed
-from tilewright.ops.attention.kernels import score, walk
+from tilewright.ops.attention.kernels import mask_bits, score, walk
 from tilewright.ops.attention.kernels.scheduler import Config, Sequence, Work, WorkTile, sequence_at
+from tilewright.ops.attention.kernels.terms import Term
 from tilewright.runtime.arguments import Size, Strided, strided, table
 from tilewright.runtime.integers import cdiv
 from tilewright.runtime.plan import Plan
@@ -26,7 +27,7 @@ class Summaries(NamedTuple):
     )  # [B, query blocks, 4] the start and end of what any query sees, then of what every query sees
 
 
-def with_lists(plan: Plan, work: Work, config: Config, mask_mod: str) -> Work:
+def with_lists(plan: Plan, work: Work, config: Config, mask_mod: str, takes_bits: bool) -> Work:
     mask, start, end = (
         None if x is None else x.pointer for x in (work.score.mask, work.score.key_start, work.score.key_end)
     )
@@ -42,14 +43,15 @@ def with_lists(plan: Plan, work: Work, config: Config, mask_mod: str) -> Work:
         plan.launch(summarise_mask_kernel, found.numel(), strided(mask, vectors=True), found, *sizes, config)
         summaries = summaries._replace(mask=table(found))
     if mask_mod:
-        used, kept = (
-            parsed(mask_mod).operations_in(parsed(mask_mod).value),
-            (1, 1) if keep is None else keep.pointer.shape,
-        )
+        program = parsed(mask_mod)
+        used, kept = program.operations_in(program.value), (1, 1) if keep is None else keep.pointer.shape
         lanes = work.sequences if "batch" in used else kept[0], work.heads if "head" in used else kept[1]
         found = plan.empty((*lanes, query_blocks, key_blocks), torch.int8)
-        plan.launch(summarise_function_kernel, found.numel(), work, found, lanes[1], config)
+        bits = mask_bits.allocate(plan, program, found, config) if takes_bits else None
+        plan.launch(summarise_function_kernel, found.numel(), work, found, bits, lanes[1], config)
         summaries = summaries._replace(mask_mod=table(found))
+        if bits is not None:
+            work = work._replace(score=work.score._replace(mask_mod=Term(bits, mask_bits.load)))
     if start is not None and end is not None:
         found = plan.empty((max(start.shape[0], end.shape[0]), query_blocks, 4), torch.int32)
         plan.launch(summarise_ranges_kernel, found.numel() // 4, work, found, config)
@@ -91,7 +93,9 @@ def summarise_mask_kernel(
 
 
 @triton.jit
-def summarise_function_kernel(work: Work, found: tl.tensor, heads: tl.tensor, CONFIG: tl.constexpr) -> None:
+def summarise_function_kernel(
+    work: Work, found: tl.tensor, bits: Strided, heads: tl.tensor, CONFIG: tl.constexpr
+) -> None:
     """Runs it on the blocks that the layout keeps. Done for each call, this cannot go stale."""
     across, down = tl.cdiv(work.k_len, CONFIG.keys), tl.cdiv(work.q_len, CONFIG.queries)
     lane, query_block, key_block = (
@@ -99,18 +103,28 @@ def summarise_function_kernel(work: Work, found: tl.tensor, heads: tl.tensor, CO
         tl.program_id(0) // across % down,
         tl.program_id(0) % across,
     )
-    kept, bits = lane >= 0, 0
+    kept, summary = lane >= 0, 0
     if given(work.score.keep):
         kept, _ = within_layout(work, lane // heads, lane % heads, query_block, key_block, kept, kept, CONFIG)
     if kept:
-        queries = tl.minimum(query_block * CONFIG.queries + tl.arange(0, CONFIG.queries), work.q_len - 1)[:, None]
-        keys = tl.minimum(key_block * CONFIG.keys + tl.arange(0, CONFIG.keys), work.k_len - 1)[None, :]
-        zero, like = 0, tl.zeros([CONFIG.queries, CONFIG.keys], tl.float32) * work.score.scale
+        queries = query_block * CONFIG.queries + tl.arange(0, CONFIG.queries)
+        keys = key_block * CONFIG.keys + tl.arange(0, CONFIG.keys)
+        if CONFIG.by_keys:
+            queries, keys = queries[:, None], keys[None, :]
+        else:
+            queries, keys = queries[None, :], keys[:, None]
+        zero, like = 0, (queries + keys).to(tl.float32) * work.score.scale
         sequence = Sequence(lane // heads, zero, work.q_len, zero, work.k_len, zero, zero)
-        block = score.block_of(work, sequence, lane % heads, queries, keys)
-        seen = tl.sum(work.score.mask_mod.value(work.score.mask_mod.state, block, like, None).to(tl.int32))
-        bits = tl.where(seen > 0, SOME, 0) + tl.where(seen == CONFIG.queries * CONFIG.keys, ALL, 0)
-    tl.store(found + tl.program_id(0), tl.cast(bits, tl.int8))
+        block = score.block_of(
+            work, sequence, lane % heads, tl.minimum(queries, work.q_len - 1), tl.minimum(keys, work.k_len - 1)
+        )
+        counts = work.score.mask_mod.value(work.score.mask_mod.state, block, like, None)
+        seen = tl.sum(counts.to(tl.int32))
+        summary = tl.where(seen > 0, SOME, 0) + tl.where(seen == CONFIG.queries * CONFIG.keys, ALL, 0)
+        if given(bits):
+            walked, own = (query_block, keys) if CONFIG.by_keys else (key_block, queries)
+            mask_bits.store(bits, block, walked, own, counts)
+    tl.store(found + tl.program_id(0), tl.cast(summary, tl.int8))
 
 
 @triton.jit

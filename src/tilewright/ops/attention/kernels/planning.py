@@ -155,9 +155,9 @@ def blocks_of_queries(plan: Plan, t: Tensors, options: Options, queries: int) ->
 
 
 def work_of(
-    plan: Plan, t: Tensors, options: Options, config: AnyConfig, share: int = 1, lists: bool = True
+    plan: Plan, t: Tensors, options: Options, config: AnyConfig, share: int = 1, lists: bool = True, bits: bool = False
 ) -> tuple[Work, AnyConfig]:
-    """Completes `config`, which needs only its tile shape and orientation."""
+    """Completes `config`, which needs only its tile shape and orientation. With `bits`, see `mask_bits`."""
     (_, heads, q_len, _), key_heads, k_len = t.q.shape, t.k.shape[1], key_count(t)
     sequences, group, packed = sequence_count(t), heads // key_heads, t.cu_q is not None
     config = dataclasses.replace(config, packed=packed, plain=is_plain(t, options), shared=share > 1)
@@ -206,4 +206,4 @@ def work_of(
         score=score_of(t, options),
     )
     common = Config(**{field.name: getattr(config, field.name) for field in dataclasses.fields(Config)})
-    return block_lists.with_lists(plan, work, common, options.mask_mod) if lists else work, config
+    return block_lists.with_lists(plan, work, common, options.mask_mod, bits) if lists else work, config
