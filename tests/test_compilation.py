@@ -74,3 +74,21 @@ def test_kernels_compile(arch, name):
         or (kernel["for_hopper"] and arch < 90)
     ]
     assert not faults, "\n".join(map(str, faults))
+
+
+IN_ORDER = """
+import sys, torch, tilewright as tw
+from tests.support.absent_gpu import absent_gpu
+q = torch.empty(1, 1, 64, 16, dtype=torch.bfloat16)
+for name in sys.argv[1:]:
+    with absent_gpu(80) as kernels, tw.backend(name):
+        tw.attention(q, q, q)
+print(kernels[-1].hash)
+"""
+
+
+@pytest.mark.oldest
+def test_a_kernel_is_found_in_the_cache_whatever_ran_before_it():
+    orders = ["portable"], ["ampere", "portable"]
+    alone, second = (run_python("-c", IN_ORDER, *x, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="") for x in orders)
+    assert alone.stdout and alone.stdout == second.stdout, alone.stderr + second.stderr

@@ -140,6 +140,24 @@ def _sound_tuple_types() -> Iterator[None]:
         function.deserialize = original
 
 
+def _steady_cache_keys() -> None:
+    """Before Triton 3.8, a kernel's key in the cache depends on which of its callees have been hashed already. So a
+    process that reached our kernels in a new order would compile them again. Other libraries' keys stay as they are."""
+    finder = triton.runtime.jit.DependenciesFinder
+    original = finder._update_hash
+
+    def hashing_first(self: Any, callee: Any) -> None:
+        if self.globals.get("__name__", "").startswith("tilewright."):
+            hash(callee)
+        original(self, callee)
+
+    finder._update_hash = hashing_first
+
+
+if VERSION.startswith(("3.6.", "3.7.")):
+    _steady_cache_keys()
+
+
 class Loaded(NamedTuple):
     owner: Compiled  # Triton 3.8 unloads the machine code when this is freed
     launch: Launcher
