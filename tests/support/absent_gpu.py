@@ -14,7 +14,7 @@ from triton import knobs
 from triton.backends.nvidia.compiler import CUDABackend
 
 from tilewright.core import dispatch
-from tilewright.runtime import launch, target, triton_compat
+from tilewright.runtime import launch, target, torch_compat, triton_compat
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
@@ -44,6 +44,12 @@ def keeping_logs():
         yield
 
 
+def allocate(shape, strides, dtype):
+    """No kernel will fill it in, and PyTorch may take its integers for indices."""
+    made = torch.empty_strided(shape, strides, dtype=dtype)
+    return made.zero_() if dtype == torch.int32 else made
+
+
 @contextlib.contextmanager
 def pretending(arch, start, encoders):
     gpu = target.Target(torch.device("cpu"), f"sm_{arch}", arch, 132, SHARED_MEMORY[arch])
@@ -51,6 +57,7 @@ def pretending(arch, start, encoders):
     with (
         mock.patch.object(target, "target_of", lambda device: gpu),
         mock.patch.object(launch.Launch, "start", start),
+        mock.patch.object(torch_compat, "allocator", lambda device: allocate),
         mock.patch.object(triton_compat, "encoders", lambda compiled: itertools.repeat(encoders)),
     ):
         try:
