@@ -34,8 +34,8 @@ def _launch_largest(plan: Plan, t: Tensors, options: Options, backward: bool, la
     rows = max(min(next_power_of_two(t.q.shape[1] // t.k.shape[1]), most), 16)
     keys, stages = 64 if row_bytes <= 256 else 32 if row_bytes <= 1152 else 16, 2 if backward else 3
     warps = 8 if rows * row_bytes > 2**14 else 4
-    if rows * row_bytes <= 2**12 and not backward:  # it waits for L2, and does best with many programs on an SM
-        warps, stages = 2, 2
+    if rows * row_bytes <= 2**12:  # it waits for L2, and does best with many programs on an SM
+        keys, warps, stages = 16 if backward else keys, 2, 2
     while True:
         try:
             return launch(kernels.config_of(t, options, rows, keys, 16), num_warps=warps, num_stages=stages, **COMPILE)
