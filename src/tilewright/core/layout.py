@@ -11,7 +11,7 @@ from tilewright.core.checks import integer
 from tilewright.core.functions.evaluation import Evaluation
 from tilewright.core.functions.scalar import Captured
 from tilewright.core.functions.tracing import traced_mask
-from tilewright.runtime.torch_compat import constant_when_compiled, is_traced, never_compiled, version_of
+from tilewright.runtime.torch_compat import constant_when_compiled, is_traced, never_compiled, unobserved, version_of
 
 T = TypeVar("T")
 BLOCKS = (16, 32, 64, 128)
@@ -119,7 +119,7 @@ class BlockLayout:
         if (name, device) not in self._derived:
             if is_traced() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
                 return None
-            with _for_training_too():
+            with _for_training_too(), unobserved():
                 made = make()
             if device.type == "cuda":
                 torch.cuda.current_stream(device).synchronize()

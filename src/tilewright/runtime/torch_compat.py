@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -44,6 +44,12 @@ def is_traced() -> bool:
     keys = _C._TorchDispatchModeKey
     modes = (_C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
     return any(mode is not None for mode in modes) or _C._are_functorch_transforms_active()
+
+
+def unobserved() -> Any:
+    """Hides what runs inside from dispatch modes. Selective checkpointing counts the operations that it sees, and takes
+    one's result for another's if some run only in the first pass."""
+    return _python_dispatch._disable_current_modes()
 
 
 def memory_is_value(x: Tensor) -> bool:
