@@ -117,3 +117,12 @@ def test_bench_writes_its_rows(tmp_path):
     assert row["error"] < 1e-2
     assert row["ratio"] == row["milliseconds"]["cuBLAS"] / row["milliseconds"]["tilewright"]
     assert row["missing"] == ["QuACK"] and row["host_milliseconds"]["tilewright"] > 0
+
+
+@pytest.mark.parametrize(("arch", "checked"), [(80, False), (89, True)])
+def test_check_leaves_out_fp8_on_a_gpu_that_has_none(monkeypatch, arch, checked):
+    monkeypatch.setattr(target, "target_of", lambda device: target.Target(device, "a GPU", arch, 108, 0))
+    monkeypatch.setattr(check, "_run", lambda run: [])
+    monkeypatch.setattr(check, "_workers", lambda runs: 1)
+    done = run("check", "linear/residual")
+    assert done.exit_code == 0 and "linear/residual" in done.output and ("fp8/" in done.output) == checked

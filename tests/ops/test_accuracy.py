@@ -8,7 +8,6 @@ import torch
 import tilewright as tw
 from tests.conftest import AVAILABLE
 from tests.support import DEVICE
-from tilewright.runtime.target import target_of
 from tilewright.verify import cases
 from tilewright.verify.accuracy import TYPE_OPTIONS, Maker, differentiated, failures
 
@@ -26,14 +25,12 @@ RUNS = [
     pytest.param(case, backend, id=f"{case.name}-{backend}", marks=marks(case, backend))
     for case in CASES
     for backend in AVAILABLE
-    if case.serves(backend)
+    if case.serves(backend, DEVICE)
 ]
 
 
 @pytest.mark.parametrize(("case", "name"), RUNS)
 def test_accuracy(case, name):
-    if case.name.startswith("fp8/") and name != "reference" and DEVICE.type == "cuda" and target_of(DEVICE).arch < 89:
-        pytest.skip("this GPU has no FP8")
     assert failures(case, name, DEVICE) == []
 
 

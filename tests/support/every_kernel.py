@@ -15,7 +15,7 @@ from tilewright.verify.cases import CASES
 
 if __name__ == "__main__":
     for backend in sys.argv[1:] or kernel_backends(None):
-        for case in (case for case in CASES.values() if case.essential and case.serves(backend)):
+        for case in (case for case in CASES.values() if case.essential and case.serves(backend, DEVICE)):
             with tw.backend(backend):
                 differentiated(case.ours, case.inputs(Maker(case.dtype, DEVICE)) | case.options)
             torch.cuda.synchronize()

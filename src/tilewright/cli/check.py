@@ -42,7 +42,7 @@ def check(
         for name in names
         if (every or filters or CASES[name].essential) and not (slow and CASES[name].large)
     ]
-    runs = [(case.name, name) for case in cases for name in backends or ["reference"] if case.serves(name)]
+    runs = [(case.name, name) for case in cases for name in backends or ["reference"] if case.serves(name, device)]
     if not runs:
         shared.fail("none of these cases can run on this machine")
     failed, unbuilt = 0, set()

@@ -247,7 +247,8 @@ torch.serialization.add_safe_globals([BlockLayout])
 
 @constant_when_compiled
 def _count(keep: Tensor) -> int:
-    return int(keep.count_nonzero())
+    with unobserved():
+        return int(keep.count_nonzero())
 
 
 def _for_training_too() -> contextlib.AbstractContextManager[Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.core.backends import BACKENDS
+from tilewright.ops.gemm.checks import why_no_fp8
 from tilewright.verify import rule
 from tilewright.verify.rule import Outcome
 
@@ -48,7 +49,9 @@ class Case:
     large: bool = False  # too slow for Triton's interpreter
     essential: bool = False  # part of `tilewright check`
 
-    def serves(self, backend: str) -> bool:
+    def serves(self, backend: str, device: torch.device | str = "cpu") -> bool:
+        if self.options.get("fp8") and backend != "reference" and why_no_fp8(torch.device(device)):
+            return False
         half = (self.narrowest or self.dtype) in (torch.bfloat16, torch.float16)
         return backend in self.backends and (half or backend not in ("hopper", "ampere"))
 

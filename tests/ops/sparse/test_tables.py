@@ -1,10 +1,13 @@
 """What is worked out from a layout is never stale, and is safe wherever the layout is first used."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import tilewright as tw
-from tests.support import DEVICE, gradients, randn, relative_error
+from tests.support import DEVICE, gradients, identical, randn, relative_error
 from tests.support.process import run_python
 from tilewright.compat.deepspeed import FixedSparsityConfig, SparseSelfAttention
 
@@ -117,3 +120,15 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**18)
     done = run_python("-c", code)
     assert done.returncode == 0, done.stderr
     assert float(done.stdout) <= 2
+
+
+@pytest.mark.parametrize("home", sorted({"cpu", DEVICE.type}))
+def test_a_layout_may_first_be_used_under_selective_checkpointing(backend, home):
+    layout, inputs = tw.BlockLayout(EYE.to(home), 16), [randn(1, 1, 32, 32, grad=True) for _ in range(2)]
+
+    def layer(a, b):
+        return tw.sparse.sdd(a, b, layout) * a.count_nonzero()
+
+    saving_all = partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+    first = gradients(checkpoint(layer, *inputs, use_reentrant=False, context_fn=saving_all), *inputs)
+    assert identical(first, gradients(layer(*inputs), *inputs))

@@ -26,12 +26,12 @@ def operand_type(x_name: str, x: Tensor, weight_name: str, weight: Tensor, maste
 
 
 def check_fp8(device: torch.device) -> None:
-    if forced_backend() != "reference" and (reason := _why_no_fp8(device)):
+    if forced_backend() != "reference" and (reason := why_no_fp8(device)):
         raise ValueError(reason)
 
 
 @constant_when_compiled
-def _why_no_fp8(device: torch.device) -> str | None:
+def why_no_fp8(device: torch.device) -> str | None:
     """The reference serves whatever is no GPU."""
     target = targets.target_of(device)
     if target is None or target.interpreted or (target.arch >= 89 and not torch.version.hip):
