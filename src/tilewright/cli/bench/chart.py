@@ -38,7 +38,7 @@ def draw(path: Path, results: Sequence[Result], title: str) -> None:
     axes.bar_label(drawn, [f"{ratio:.2f}  {peer}" for _, peer, ratio in bars], padding=4)
     axes.axvline(1, color="white", linewidth=1)
     axes.set(
-        xlim=(0, 1.5 * max([1, *ratios])),
+        xlim=(0, 1.9 * max([1, *ratios])),
         ylim=(len(bars) - 0.4, -0.6),
         xlabel="Times as fast as the fastest peer that was timed",
     )

@@ -55,7 +55,7 @@ def load(bits: Strided, block: Block, scores: tl.tensor, CONFIG: tl.constexpr) -
     else:
         own, other, length = block.keys, block.queries, block.sequence.q_len
     first = tl.min(other, 1)[:, None]
-    pointers, counts = words_of(bits, block, first // OTHER, own, OTHER), other != other
+    pointers, counts = words_of(bits, block, first // OTHER, own, OTHER), other != other  # nothing yet
     for i in tl.static_range(OTHER // WORD):
         word = tl.load(pointers + i, first < length, other=0) >> (other & 6)  # the rest is a constant for each register
         counts |= (other & (OTHER - WORD) == i * WORD) & (word & (1 << (other & 25)) != 0)
