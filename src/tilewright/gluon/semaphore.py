@@ -13,6 +13,12 @@ def acquire(flag: gl.tensor, least: gl.tensor) -> None:
 
 
 @gluon.jit
+def try_acquire(flag: gl.tensor) -> gl.tensor:
+    """Its value now. If that is high enough, no `acquire` is needed."""
+    return gl.inline_asm_elementwise("ld.acquire.gpu.global.b32 $0, [$1];", "=r,l", [flag], gl.int32, False, 1)
+
+
+@gluon.jit
 def peek(flag: gl.tensor) -> gl.tensor:
     """Does not stall. That is enough before atomics and stores, which go to L2 and are never speculated."""
     return gl.inline_asm_elementwise("ld.relaxed.gpu.global.b32 $0, [$1];", "=r,l", [flag], gl.int32, False, 1)

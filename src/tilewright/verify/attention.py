@@ -198,7 +198,7 @@ def typed(name: str, dtype: torch.dtype, narrowest: torch.dtype, *extras: str, *
 
 
 SMALL: Shape = (2, 2, 1, 150, 200)
-LONG: Shape = (2, 4, 2, 2100, 2200)  # long enough for the backward pass that sums dQ with atomics
+LONG: Shape = (2, 4, 2, 2100, 2200)  # long enough for the backward pass that adds up dQ
 UNGROUPED: Shape = (2, 4, 4, 2100, 2200)  # the same, in order if it must be repeatable
 REPEATABLE, ANY_ORDER = {"deterministic": True}, {"deterministic": False}
 DOCUMENTS = (37, 0, 200, 1, 129)
@@ -278,6 +278,18 @@ CASES = [
     dense("long-one-key-head", (1, 8, 1, 2100, 2100), "causal", d=96, large=True),
     dense("long-192-128", LONG, "causal", d=192, dv=128, large=True),
     dense("long-256", LONG, "causal", d=256, large=True),
+    dense("long-256-window", (3, 8, 4, 900, 1500), fixed(window=(300, 70)), "softcap", d=256, dv=128, large=True),
+    dense("long-192-256-mask", (3, 8, 8, 700, 900), "mask", "ranges", "dropout", d=192, dv=256, large=True),
+    *(
+        dense(f"long-bias-{axes}", (3, 6, 2, 1500, 1608), bias(axes, dtype), *extras, d=d, large=True)
+        for axes, dtype, d, *extras in (
+            ("hqk", None, 128),
+            ("qk", None, 72, "causal"),
+            ("bqk", torch.float32, 128, "offset", "mask"),
+            ("bhqk", None, 40, "window", "alibi", "lse"),
+        )
+    ),
+    dense("brief-many-tiles", (40, 12, 12, 197, 197), "lse", "sinks", large=True),
     dense("long-deterministic", LONG, fixed(causal=True, deterministic=True), d=128, large=True),
     dense("long-in-turns", UNGROUPED, "causal", d=128, options=REPEATABLE, large=True, essential=True),
     dense("long-in-turns-full", (5, 8, 8, 700, 1100), "lse", d=96, options=REPEATABLE, large=True),
@@ -292,6 +304,8 @@ CASES = [
     ),
     dense("long-in-turns-scores", UNGROUPED, "offset", "bias", "dropout", d=128, options=REPEATABLE, large=True),
     dense("long-in-turns-64", (2, 12, 12, 2100, 2200), "causal", large=True),
+    dense("long-in-turns-64-window", (2, 12, 12, 2500, 2100), fixed(window=(1200, 70), q_offset=-900), large=True),
+    dense("long-any-order-64-ranges", (2, 24, 12, 2100, 2200), "ranges", d=48, options=ANY_ORDER, large=True),
     dense("long-any-order", LONG, "causal", d=128, options=ANY_ORDER, large=True),
     dense("long-any-order-64", (2, 24, 12, 2100, 2200), options=ANY_ORDER, large=True),
     dense("long-any-order-mask", LONG, "mask", "ranges", d=96, options=ANY_ORDER, large=True),
@@ -305,6 +319,8 @@ CASES = [
     packed("unaligned", (30, 50), None, d=20),
     packed("float32", (30, 0, 70), None, "window", dtype=torch.float32),
     packed("long", (37, 4096, 512, 0, 2900, 3000), None, "causal", d=128, heads=(4, 2), large=True),
+    packed("long-64", (37, 4096, 130, 0, 5900), None, "causal", heads=(4, 4), large=True),
+    packed("head-256", DOCUMENTS, (50, 3, 150, 1, 129), "causal", d=256),
     packed(
         "long-in-turns",
         (37, 4096, 512, 0, 2900),

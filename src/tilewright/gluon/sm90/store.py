@@ -41,3 +41,17 @@ def store_staged(
 def drain_stores() -> None:
     """Wait until the staging buffers have been read. A partition must do so before it ends."""
     tma.store_wait(0)
+
+
+@gluon.jit
+def complete_stores() -> None:
+    """Wait until they have been written too, so that a semaphore's release covers them."""
+    WAIT: gl.constexpr = "cp.async.bulk.wait_group 0; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(WAIT, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def fence_async_global() -> None:
+    """Puts TMA's next store after a semaphore that has been acquired."""
+    FENCE: gl.constexpr = "fence.proxy.async.global; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(FENCE, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from tilewright.ops.attention import ampere
-from tilewright.ops.attention.hopper.launches import attend, differentiate
-from tilewright.ops.attention.hopper.tiling import rates
+from tilewright.ops.attention.hopper.launches import attend, differentiate, differentiate_bias
+from tilewright.ops.attention.hopper.tiling import rates, takes_bias_gradient
 from tilewright.ops.attention.kernels import passes, planning
 from tilewright.ops.attention.problem import Options, Tensors
 from tilewright.runtime.plan import Plan
@@ -23,4 +23,5 @@ def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor, T
 
 
 def backward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
-    return passes.backward(differentiate, plan, t, options, rates(t, options), half_precision=True)
+    of_bias = differentiate_bias if takes_bias_gradient(plan.target, t) else None
+    return passes.backward(differentiate, plan, t, options, rates(t, options), half_precision=True, of_bias=of_bias)

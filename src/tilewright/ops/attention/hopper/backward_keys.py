@@ -1,24 +1,24 @@
 """dK and dV on Hopper. A tile owns keys, and walks over the queries of every head that shares them.
 
 Scores are held transposed, keys by queries, so that P and dS feed the tensor cores from registers. With `query_sum`,
-the same pass adds up dQ; without, `backward_queries` does. The largest heads take one launch for dK and one for dV.
+the same pass adds up dQ; without, `backward_queries` does. The largest heads go to `backward_pair`.
 
 Warps
     consumers   Two warpgroups with 64 keys each, whose dK and dV stay in registers. 232 or 240 registers a thread.
     producer    One warp that draws the tiles, drives TMA and copies the rows' `statistics`.
-    assistants  With `ordered_reduction`, one warp for each consumer.
+    assistants  With `query_sum`, one warp for each consumer: see `query_shares`.
 
 Barriers
     pipelines   K with V; Q with its statistics, whose `full` also counts the producer's 32 threads; dO; a bias for
                 each consumer.
-    dS          With `query_sum`: `full` counts both consumers. Three stages make an `empty` unnecessary.
-    ordering    With `ordered_reduction`: two named barriers between each consumer and its assistant.
+    dS          With `query_sum`: `full` counts both consumers.
+    shares      With `query_sum`: two named barriers between each consumer and its assistant.
 
 A step is S = K Q^T and dP = V dO^T, then dV += P dO, dK += dS Q, and the previous step's dQ = dS^T K. Being one step
-late, dQ keeps neither consumer waiting for the other, and they drift apart to fill each other's gaps. It is added
-to the sum another step later, under S, because a warp's barrier waits and loads queue behind its atomics.
+late, dQ keeps neither consumer waiting for the other, and they drift apart to fill each other's gaps. It is handed
+over another step later, under S. At head size 64 a step has 128 queries, which reads shared memory less for each.
 
-Shared memory at head size 128, with dQ: K and V 64 KB, three stages of Q and dO at 33 KB, and 48 KB of dS.
+Shared memory at head size 128, with dQ: K and V 64 KB, 82 KB of stages for Q and dO, 48 KB of dS and 32 KB of shares.
 """
 
 from typing import NamedTuple
@@ -27,14 +27,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from tilewright.gluon.sm90 import layouts, pipeline, queue, roles
+from tilewright.gluon.sm90 import layouts, pipeline, roles
 from tilewright.gluon.sm90.store import as_staging, drain_stores
 from tilewright.gluon.warp import uniform
-from tilewright.ops.attention.hopper import ordered_reduction, producer, query_shares, statistics, transfers
-from tilewright.ops.attention.hopper.query_shares import Pending
+from tilewright.ops.attention.hopper import producer, query_shares, statistics, transfers
 from tilewright.ops.attention.hopper.transfers import Output, Pipelines, Sources
 from tilewright.ops.attention.kernels import score, softmax, walk
-from tilewright.ops.attention.kernels.block import Block
 from tilewright.ops.attention.kernels.query_sum import QuerySum
 from tilewright.ops.attention.kernels.scheduler import Work, WorkTile
 from tilewright.ops.attention.kernels.softmax import Rows
@@ -52,7 +50,7 @@ class Context(NamedTuple):
     dk: Output | None
     dv: Output | None
     dq: QuerySum | None
-    scratch: PerConsumer  # with `dq` the pipeline of dS, otherwise each consumer's staging buffers
+    scratch: PerConsumer  # with `dq` the `Shares`, otherwise each consumer's staging buffers
 
 
 class Visit(NamedTuple):
@@ -77,16 +75,10 @@ def keys_kernel(
     dq: QuerySum,
     CONFIG: gl.constexpr,
 ) -> None:
-    pipelines = Pipelines(
-        pipeline.allocate(sources.own, CONFIG.own_stages, CONFIG.consumers),
-        pipeline.allocate(sources.first, CONFIG.first_stages, CONFIG.consumers, 1 + 32),
-        pipeline.allocate(sources.second, CONFIG.second_stages, CONFIG.consumers),
-        transfers.bias_pipelines(sources, CONFIG),
-        queue.announcements(3, CONFIG.consumers * (2 if CONFIG.in_order else 1)),
-    )
+    pipelines = transfers.pipelines_by_keys(sources, CONFIG.consumers * (2 if given(dq) else 1), CONFIG)
     planes = statistics.allocate(CONFIG)
     if given(dq):
-        scratch = query_shares.score_pipeline(sources.own[0].dtype, CONFIG)
+        scratch = query_shares.allocate(dq, sources.own[0].dtype, CONFIG)
     elif given(dk) and (dk.tiles is not None or not given(dv)):
         scratch = transfers.staging_each(dk, CONFIG)
     else:
@@ -99,7 +91,7 @@ def keys_kernel(
         CONFIG.consumers,
         1,
         CONFIG.spared,
-        assist if CONFIG.in_order else None,
+        assist if given(dq) else None,
     )
 
 
@@ -111,15 +103,11 @@ def load(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.cons
 @gluon.jit
 def assist(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.constexpr, WHO: gl.constexpr) -> None:
     nth = 0
+    query_shares.open_buffer(WHO)
     tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
     while exists:
         path = walk.walk_of(context.work, tile, CONFIG)
-        for i in range(path.steps):
-            head, block, _masked = walk.visit(context.work, tile, path, i, CONFIG)
-            flag = context.dq.semaphores + query_shares.share_number(
-                context.dq, context.work, tile, Pending(head, block), CONFIG, WHO
-            )
-            ordered_reduction.admit(flag, context.work, tile, block, CONFIG, WHO)
+        query_shares.add_all(context.dq, context.scratch, context.work, tile, path, CONFIG, WHO)
         nth += 1
         tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
 
@@ -152,24 +140,23 @@ def sum_over_queries(
 ) -> gl.tuple:
     pipeline.wait(context.pipelines.own, visit.owned)
     if given(context.dq):
-        totals, late, share = one_step(context, visit, gl.to_tensor(0), totals, None, None, None, CONFIG, WHO)
-        later = Pending(gl.to_tensor(0), gl.to_tensor(0))
+        zero = visit.first >> 31  # or the first step's masks are worked out ahead of all tiles, and spilled
+        totals, share = one_step(context, visit, zero, totals, None, CONFIG, WHO)
         for i in range(1, visit.path.steps):
-            totals, latest, share = one_step(context, visit, i, totals, late, later, share, CONFIG, WHO)
-            later, late = late, latest
+            totals, share = one_step(context, visit, i, totals, share, CONFIG, WHO)
         last = visit.first + visit.path.steps - 1
-        pipeline.wait(context.scratch, last)
+        pipeline.wait(context.scratch.scores, last)
         k = pipeline.peek(context.pipelines.own, visit.owned, last)[0]
         started = query_shares.start(context.scratch, last, k, WHO)
         if visit.path.steps > 1:
-            query_shares.add(context.dq, context.work, visit.tile, later, share, CONFIG, WHO)
+            query_shares.hand_over(context.scratch, share, WHO)
         share = warpgroup_mma_wait(0, deps=(started,))
         pipeline.release(context.pipelines.own, visit.owned)
-        query_shares.add(context.dq, context.work, visit.tile, late, share, CONFIG, WHO)
+        query_shares.hand_over(context.scratch, share, WHO)
         roles.sync(0)  # neither consumer reads dS any more, so it can stage the results
     else:
         for i in range(visit.path.steps):
-            totals, _late, _share = one_step(context, visit, i, totals, None, None, None, CONFIG, WHO)
+            totals, _share = one_step(context, visit, i, totals, None, CONFIG, WHO)
         pipeline.release(context.pipelines.own, visit.owned)
     return totals
 
@@ -180,16 +167,14 @@ def one_step(
     visit: Visit,
     i: gl.tensor,
     totals: gl.tuple,
-    late: Pending,
-    later: Pending,
     share: gl.tensor,
     CONFIG: gl.constexpr,
     WHO: gl.constexpr,
-) -> tuple[gl.tuple, Pending, gl.tensor]:
-    """With `query_sum`, step `i - 1` owes `late`, and step `i - 2` owes `later`, for which it has made `share`.
+) -> tuple[gl.tuple, gl.tensor]:
+    """With `query_sum`, all steps but the first take the `share` of step `i - 2`, and return that of step `i - 1`.
 
-    Returns the totals, this step's pending and the share for `late`. The order of the lines is tuned: ptxas serializes
-    the products at the slightest lack of registers, which the compile tests catch.
+    The order of the lines is tuned: ptxas serializes the products at the slightest lack of registers, which the compile
+    tests catch.
     """
     VALUE_PIECES: gl.constexpr = transfers.piece_count(CONFIG.value_used)
     KEY_PIECES: gl.constexpr = transfers.piece_count(CONFIG.head_used) if given(context.dk) else 0
@@ -202,8 +187,8 @@ def one_step(
         log_sum = statistic(context, step, statistics.LOG_SUM, CONFIG)
     started = transfers.start_products(mine, q, CONFIG.head_used)
     head, query_block, masked = walk.visit(context.work, visit.tile, visit.path, i, CONFIG)
-    if late is not None and i > 1:
-        query_shares.add(context.dq, context.work, visit.tile, later, share, CONFIG, WHO)
+    if share is not None and i > 1:
+        query_shares.hand_over(context.scratch, share, WHO)
     if given(context.dk):
         weight_grad = transfers.start_products((mine[len(mine) - 1],), incoming, CONFIG.value_used)
     queries = layouts.columns_from(query_block * CONFIG.queries, CONFIG.queries)
@@ -213,7 +198,9 @@ def one_step(
     bias = transfers.take_bias(context.work, context.pipelines, step, block, products, CONFIG, WHO)
     scores, slopes = score.scores_of(context.work, block, products, bias, CONFIG)
     if masked | visit.shifted:
-        scores = hidden_and_shifted(context, step, block, scores, CONFIG)
+        scores = statistics.hidden_and_shifted(
+            context.planes, context.pipelines.first, step, context.work, block, scores, CONFIG
+        )
     if not CONFIG.reads_ahead:
         log_sum = statistic(context, step, statistics.LOG_SUM, CONFIG)
     weights = softmax.probabilities(context.work, scores, log_sum)
@@ -222,8 +209,8 @@ def one_step(
     if given(context.dk):
         if CONFIG.reads_ahead:
             delta = statistic(context, step, statistics.DELTA, CONFIG)
-        if late is not None:
-            pipeline.wait(context.scratch, step - 1)
+        if share is not None:
+            pipeline.wait(context.scratch.scores, step - 1)
         else:
             pipeline.hold_order(context.pipelines.first, step)
         weight_grad = warpgroup_mma_wait(0, deps=(weight_grad,))
@@ -236,42 +223,32 @@ def one_step(
 
     kept = kept.to(q[0].dtype)
     if given(context.dq):
-        query_shares.put(context.scratch, step, score_grad, late is None, WHO)
+        query_shares.put(context.scratch, step, score_grad, share is None, WHO)
     if given(context.dk):
         summing, operands = transfers.start_sums(score_grad, q, totals[:KEY_PIECES], CONFIG.head_used)
     if given(context.dv):
         value_sum, value_operand = transfers.start_sums(kept, incoming, totals[KEY_PIECES:], CONFIG.value_used)
         summing, operands = summing + value_sum, operands + value_operand
-    if given(context.dq) and FENCES_PRODUCTS:  # so that the compiler's fence for dQ has nothing left to wait for
+    if CONFIG.score_stages == 3 and FENCES_PRODUCTS:  # so that the compiler's fence for dQ has nothing left to wait for
         query_shares.publish(context.scratch, step)
-    if late is not None:  # last, so that Q and dO go back to the producer sooner
+    if share is not None:  # last, so that Q and dO go back to the producer sooner
         query_grad = query_shares.start(context.scratch, step - 1, own[0], WHO)
-    if given(context.dq) and not FENCES_PRODUCTS:
+    if CONFIG.score_stages == 3 and not FENCES_PRODUCTS:
         query_shares.publish(context.scratch, step)
-    totals = warpgroup_mma_wait(0 if late is None else CONFIG.consumers, deps=summing + operands)[: len(summing)]
+    totals = warpgroup_mma_wait(0 if share is None else CONFIG.consumers, deps=summing + operands)[: len(summing)]
     pipeline.release(context.pipelines.first, step)
     if given(context.dv):
         pipeline.release(context.pipelines.second, step)
-    fresh = layouts.zeros(64, own[0].shape[1] // 2) if late is None else warpgroup_mma_wait(0, deps=(query_grad,))
-    return totals, Pending(head, query_block), fresh
+    WIDTH: gl.constexpr = own[0].shape[1] * CONFIG.queries // 128
+    fresh = layouts.zeros(64, WIDTH) if share is None else warpgroup_mma_wait(0, deps=(query_grad,))
+    if CONFIG.score_stages == 2:
+        query_shares.publish(context.scratch, step)
+    return totals, fresh
 
 
 @gluon.jit
 def statistic(context: Context, step: gl.tensor, PLANE: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
     return statistics.read(context.planes, context.pipelines.first, step, PLANE, CONFIG)
-
-
-@gluon.jit
-def hidden_and_shifted(
-    context: Context, step: gl.tensor, block: Block, scores: gl.tensor, CONFIG: gl.constexpr
-) -> gl.tensor:
-    if CONFIG.planes > statistics.START:
-        start = statistic(context, step, statistics.START, CONFIG)
-        end = statistic(context, step, statistics.END, CONFIG)
-        scores = score.hide_outside(context.work, block, scores, start, end)
-    else:
-        scores = score.hide(context.work, block, scores)
-    return scores - statistic(context, step, statistics.SHIFT, CONFIG)
 
 
 @gluon.jit
@@ -296,4 +273,6 @@ def staging_for(context: Context, output: Output, WHO: gl.constexpr) -> gl.share
     if output.tiles is None:
         return gl.to_tensor(0)
     else:
-        return as_staging(context.scratch.buffers[WHO] if given(context.dq) else context.scratch[WHO], output.tiles)
+        return as_staging(
+            context.scratch.scores.buffers[WHO] if given(context.dq) else context.scratch[WHO], output.tiles
+        )

@@ -1,18 +1,23 @@
 """Describes a call's tensors to the Hopper kernels, and launches them."""
 
+import math
 from typing import Any
 
 from torch import Tensor
 
 from tilewright.gluon.sm90 import descriptors, roles
-from tilewright.ops.attention.hopper import query_shares, tiling
+from tilewright.ops.attention.hopper import tiling
+from tilewright.ops.attention.hopper.backward_bias import bias_kernel
 from tilewright.ops.attention.hopper.backward_keys import keys_kernel
+from tilewright.ops.attention.hopper.backward_pair import pair_kernel
 from tilewright.ops.attention.hopper.backward_queries import queries_kernel
 from tilewright.ops.attention.hopper.forward_pass import forward_kernel
+from tilewright.ops.attention.hopper.query_shares import LINE, as_matrix
 from tilewright.ops.attention.hopper.tiling import HopperConfig
 from tilewright.ops.attention.hopper.transfers import Output, Sources
-from tilewright.ops.attention.kernels import delta, planning, query_sum
+from tilewright.ops.attention.kernels import broadcast_gradient, delta, planning, query_sum
 from tilewright.ops.attention.kernels.passes import Gradients
+from tilewright.ops.attention.kernels.query_sum import QuerySum
 from tilewright.ops.attention.kernels.scheduler import Work
 from tilewright.ops.attention.kernels.softmax import Rows
 from tilewright.ops.attention.problem import Options, Tensors
@@ -39,33 +44,54 @@ def attend(plan: Plan, t: Tensors, options: Options, out: Tensor, rows: Rows) ->
 
 
 def differentiate(plan: Plan, t: Tensors, options: Options, grads: Gradients, rows: Rows) -> None:
-    apart, loaded = tiling.sums_keys_apart(t, options), loadable(plan, t)
-    assert loaded.grad is not None
-    total, ordered = None, not tiling.takes_any_order(t, options)
-    if grads.five_products:
-        total = query_sum.allocate(plan, t, 64, tiling.padded(t.q.shape[3]), ordered, query_shares.as_matrix)
+    total = query_sum_for(plan, t, options) if grads.five_products else None
     delta.compute(plan, t, options, rows, None if total is None else total.to_clear)
+    loaded = loadable(plan, t)
+    assert loaded.grad is not None
     if grads.q is not None and total is None:
         work, config = planning.work_of(plan, t, options, tiling.queries_config(plan.target, t, options), bits=True)
         own = (*tiles(loaded.q, 64, config), value_tiles(loaded.grad, 64, config))
         walked = tiles(loaded.k, config.keys, config), (value_tiles(loaded.v, config.keys, config),)
         sources = Sources(own, *walked, bias_tiles(loaded, config))
         launch(plan, queries_kernel, work, config, sources, rows, output(grads.q, config))
-    for dk, dv in [(grads.k, None), (None, grads.v)] if apart else [(grads.k, grads.v)]:
-        if dk is None and dv is None:
-            continue
-        config = tiling.keys_config(plan.target, t, options, dk is not None, grads.five_products)
+    if grads.k is not None or grads.v is not None:
+        config = tiling.keys_config(plan.target, t, options, grads.five_products)
         work, config = planning.work_of(plan, t, options, config, grads.share, bits=True)
-        own = tiles(loaded.k, config.keys, config) + (
-            () if dk is None else (value_tiles(loaded.v, config.keys, config),)
-        )
+        values = () if grads.k is None else (loaded.v,)
+        own = (*tiles(loaded.k, config.keys, config), *(value_tiles(v, config.keys, config) for v in values))
         walked = tiles(loaded.q, config.queries, config), (value_tiles(loaded.grad, config.queries, config),)
-        ahead = (planning.view(loaded.k),) + (() if dk is None else (planning.view(loaded.v),))
-        outputs = (None if x is None else output(x, config, staged=grads.five_products) for x in (dk, dv))
-        sources = Sources(own, *walked, bias_tiles(loaded, config), ahead)
-        launch(plan, keys_kernel, work, config, sources, rows, *outputs, total)
+        sources = Sources(own, *walked, bias_tiles(loaded, config), tuple(map(planning.view, (loaded.k, *values))))
+        outputs = (None if x is None else output(x, config, staged=grads.five_products) for x in (grads.k, grads.v))
+        if tiling.takes_a_pair(t, options):
+            launch(plan, pair_kernel, work, config, sources, rows, *outputs)
+        else:
+            launch(plan, keys_kernel, work, config, sources, rows, *outputs, total)
     if total is not None and grads.q is not None:
         query_sum.convert(plan, t, options, total, rows, grads.q)
+
+
+def query_sum_for(plan: Plan, t: Tensors, options: Options) -> QuerySum:
+    config, width, line = tiling.keys_config(plan.target, t, options, True), tiling.padded(t.q.shape[3]), LINE.value
+    total = query_sum.allocate(plan, t, config.queries, width, config.in_order, as_matrix)
+    lines = total.pointer.unflatten(0, (total.pointer.shape[0] // line, line))
+    return total._replace(lines=descriptors.describe(lines, (config.queries * width // 2 // line, line)))
+
+
+def differentiate_bias(plan: Plan, t: Tensors, options: Options, out: Tensor, rows: Rows) -> None:
+    work, config = planning.work_of(plan, t, options, tiling.bias_config(plan.target, t), lists=False)
+    owned, summed = broadcast_gradient.extents(work, config, [size != 1 for size in out.shape])
+    terms, t = broadcast_gradient.terms_for_bias(t, options), loadable(plan, t)
+    work = work._replace(tiles=math.prod(owned), score=work.score._replace(terms=terms))
+    assert t.grad is not None
+    first, second = (
+        (value_tiles(x, config.queries, config), value_tiles(y, config.keys, config))
+        for x, y in ((t.q, t.k), (t.grad, t.v))
+    )
+    sources, out_tiles = (
+        Sources(None, first, second, bias_tiles(t, config)),
+        descriptors.describe(out, (64, config.keys)),
+    )
+    launch(plan, bias_kernel, work, config, sources, rows, out_tiles, owned, summed)
 
 
 def launch(plan: Plan, kernel: Any, work: Work, config: HopperConfig, *arguments: Any) -> None:

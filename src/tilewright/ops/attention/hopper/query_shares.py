@@ -1,7 +1,8 @@
 """How the two consumers add to `query_sum`, at head sizes 64 and 128.
 
-Each makes its *share* of a block of dQ, half of the channels, from both consumers' dS. It adds that straight from its
-registers, with atomics that each cover 16 bytes.
+Each makes its *share* of a block of dQ from both consumers' dS: half of the channels of 64 queries, or half of 128
+queries. It leaves that in shared memory for its *assistant*, a warp that has TMA add it, and in an ordered reduction
+also sees to the share's semaphore. Atomics from the consumer's own registers would hold up its next product.
 """
 
 from typing import NamedTuple
@@ -12,95 +13,124 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
 
-from tilewright.gluon.sm90 import layouts, pipeline
+from tilewright.gluon import semaphore
+from tilewright.gluon.sm90 import layouts, pipeline, roles
 from tilewright.gluon.sm90.pipeline import Pipeline
-from tilewright.gluon.sm90.store import drain_stores
-from tilewright.ops.attention.hopper import ordered_reduction
-from tilewright.ops.attention.kernels import query_sum
+from tilewright.gluon.sm90.store import complete_stores, drain_stores, fence_async_global
+from tilewright.ops.attention.kernels import query_sum, walk
 from tilewright.ops.attention.kernels.query_sum import QuerySum
 from tilewright.ops.attention.kernels.scheduler import Work, WorkTile
-from tilewright.runtime.gluon_compat import barrier
-from tilewright.runtime.types import Int
+from tilewright.ops.attention.kernels.walk import Walk
+from tilewright.runtime.gluon_compat import barrier, tma_add, tma_store
+from tilewright.runtime.types import PerConsumer
+
+LINE = gl.constexpr(32)  # TMA sees the sum as rows of this many elements
+EMPTY, FULL = gl.constexpr(1), gl.constexpr(3)  # named barriers, one of each for each consumer's buffer
+WARPS = gl.constexpr(5)  # a consumer and its assistant
 
 
-class Pending(NamedTuple):
-    """A block of dQ that a consumer has yet to add to."""
-
-    head: Int
-    block: Int
+class Shares(NamedTuple):
+    scores: Pipeline  # with a buffer of dS for each consumer
+    buffers: PerConsumer
 
 
 @triton.jit
 def as_matrix(block: tl.tensor, QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    return block.reshape([2, 4, WIDTH // 16, 8, 4, 2, 2]).permute(1, 5, 3, 0, 2, 4, 6).reshape([QUERIES, WIDTH])
+    shares = block.reshape([2, 4, QUERIES * WIDTH // 1024, 8, 4, 2, 2])
+    if QUERIES == 128:
+        return shares.permute(0, 1, 5, 3, 2, 4, 6).reshape([QUERIES, WIDTH])
+    else:
+        return shares.permute(1, 5, 3, 0, 2, 4, 6).reshape([QUERIES, WIDTH])
 
 
 @gluon.jit
-def score_pipeline(DTYPE: gl.constexpr, CONFIG: gl.constexpr) -> Pipeline:
-    """Three blocks of each consumer's dS: the one being written, and the two that the other may still be reading."""
-    SHAPE: gl.constexpr = [3, 64, CONFIG.queries]
+def allocate(total: QuerySum, DTYPE: gl.constexpr, CONFIG: gl.constexpr) -> Shares:
+    """dS needs no `empty` barrier. A consumer writes a block only once the other has published the one before, and
+    so is done with the one three back; or two back, if it publishes only at the end of its step."""
+    SHAPE: gl.constexpr = [CONFIG.score_stages, 64, CONFIG.queries]
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    full = pipeline.barriers(3, 2)
-    return Pipeline(
-        (gl.allocate_shared_memory(DTYPE, SHAPE, SWIZZLED), gl.allocate_shared_memory(DTYPE, SHAPE, SWIZZLED)),
-        full,
-        full,
-    )
+    full = pipeline.barriers(CONFIG.score_stages, 2)
+    scores = gl.allocate_shared_memory(DTYPE, SHAPE, SWIZZLED), gl.allocate_shared_memory(DTYPE, SHAPE, SWIZZLED)
+    buffers = pipeline.buffer_for(total.lines, 1), pipeline.buffer_for(total.lines, 1)
+    return Shares(Pipeline(scores, full, full), buffers)
 
 
 @gluon.jit
-def put(scores: Pipeline, step: gl.tensor, score_grad: gl.tensor, FIRST: gl.constexpr, WHO: gl.constexpr) -> None:
+def put(shares: Shares, step: gl.tensor, score_grad: gl.tensor, FIRST: gl.constexpr, WHO: gl.constexpr) -> None:
     if FIRST:  # the last tile's results were staged here
         drain_stores()
         barrier()
-    pipeline.peek(scores, step)[WHO].store(score_grad)
+    pipeline.peek(shares.scores, step)[WHO].store(score_grad)
 
 
 @gluon.jit
-def publish(scores: Pipeline, step: gl.tensor) -> None:
+def publish(shares: Shares, step: gl.tensor) -> None:
     fence_async_shared()
     barrier()
-    mbarrier.arrive(scores.full.index(pipeline.slot_of(scores, step)))
+    mbarrier.arrive(shares.scores.full.index(pipeline.slot_of(shares.scores, step)))
 
 
 @gluon.jit
-def start(scores: Pipeline, step: gl.tensor, k: gl.shared_memory_descriptor, WHO: gl.constexpr) -> gl.base_value:
-    """The consumer's half of the channels of dS^T K."""
-    HALF: gl.constexpr = k.shape[1] // 2
-    halves, total = pipeline.peek(scores, step), layouts.zeros(64, HALF)
+def start(shares: Shares, step: gl.tensor, k: gl.shared_memory_descriptor, WHO: gl.constexpr) -> gl.base_value:
+    """The consumer's share of dS^T K."""
+    halves = pipeline.peek(shares.scores, step)
+    QUERIES: gl.constexpr = halves[0].shape[1]
+    WIDTH: gl.constexpr = QUERIES * k.shape[1] // 128
+    total = layouts.zeros(64, WIDTH)
     for i in gl.static_range(2):
-        keys = k.slice(64 * i, 64).slice(HALF * WHO, HALF, dim=1)
-        total = warpgroup_mma(halves[i].permute((1, 0)), keys, total, use_acc=i > 0, is_async=True)
+        scores = halves[i].slice((QUERIES - 64) * WHO, 64, dim=1).permute((1, 0))
+        keys = k.slice(64 * i, 64).slice((k.shape[1] - WIDTH) * WHO, WIDTH, dim=1)
+        total = warpgroup_mma(scores, keys, total, use_acc=i > 0, is_async=True)
     return total
 
 
 @gluon.jit
-def share_number(
-    total: QuerySum, work: Work, tile: WorkTile, pending: Pending, CONFIG: gl.constexpr, WHO: gl.constexpr
-) -> gl.tensor:
-    return query_sum.block_number(total, work, tile, pending.head, pending.block, CONFIG) * 2 + WHO
+def hand_over(shares: Shares, share: gl.tensor, WHO: gl.constexpr) -> None:
+    """In the order of the threads, each of which then writes 16 bytes at a time."""
+    share = share.reshape([4, 2, 8, share.shape[1] // 8, 4, 2]).permute(0, 3, 2, 4, 1, 5)
+    roles.sync(EMPTY + WHO, WARPS)
+    shares.buffers[WHO].index(0).store(share.reshape([share.numel // LINE, LINE]))
+    roles.arrive(FULL + WHO, WARPS)
 
 
 @gluon.jit
-def add(
-    total: QuerySum,
-    work: Work,
-    tile: WorkTile,
-    pending: Pending,
-    share: gl.tensor,
-    CONFIG: gl.constexpr,
-    WHO: gl.constexpr,
+def open_buffer(WHO: gl.constexpr) -> None:
+    roles.arrive(EMPTY + WHO, WARPS)
+
+
+@gluon.jit
+def add_all(
+    total: QuerySum, shares: Shares, work: Work, tile: WorkTile, path: Walk, CONFIG: gl.constexpr, WHO: gl.constexpr
 ) -> None:
-    SHARE: gl.constexpr = 32 * total.width
-    share = (
-        share.reshape([4, 2, 8, total.width // 16, 4, 2]).permute(0, 3, 2, 4, 1, 5).reshape([SHARE])
-    )  # no value leaves its thread
-    at = (
-        total.pointer
-        + share_number(total, work, tile, pending, CONFIG, WHO) * SHARE
-        + gl.arange(0, SHARE, share.type.layout)
-    )
-    if CONFIG.in_order:
-        ordered_reduction.add(at, share, query_sum.is_first(work, tile, pending.block, CONFIG), WHO)
-    else:
-        gl.atomic_add(at, share, sem="relaxed")
+    """For the assistant: a tile's shares. It looks at the next one's semaphore while this one is on its way."""
+    buffer, seen = shares.buffers[WHO].index(0), 0
+    number, turn = share_at(total, work, tile, path, 0, CONFIG, WHO)
+    for i in range(path.steps):
+        if CONFIG.in_order and seen < turn:
+            semaphore.acquire(total.semaphores + number, turn)
+        if CONFIG.in_order:
+            fence_async_global()
+        roles.sync(FULL + WHO, WARPS)
+        fence_async_shared()
+        if CONFIG.in_order and turn == 0:
+            tma_store(total.lines, (number * buffer.shape[0], 0), buffer)
+        else:
+            tma_add(total.lines, (number * buffer.shape[0], 0), buffer)
+        following, turn = share_at(total, work, tile, path, gl.minimum(i + 1, path.steps - 1), CONFIG, WHO)
+        drain_stores()
+        open_buffer(WHO)
+        if CONFIG.in_order:
+            seen = semaphore.try_acquire(total.semaphores + following)
+            complete_stores()
+            semaphore.release(total.semaphores + number, tile.block + 1)
+        number = following
+
+
+@gluon.jit
+def share_at(
+    total: QuerySum, work: Work, tile: WorkTile, path: Walk, i: gl.tensor, CONFIG: gl.constexpr, WHO: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """The number of a step's share, and what its semaphore must have reached."""
+    head, block, _masked = walk.visit(work, tile, path, gl.to_tensor(i), CONFIG)
+    number = query_sum.block_number(total, work, tile, head, block, CONFIG).to(gl.int32) * 2 + WHO
+    return number, gl.where(query_sum.is_first(work, tile, block, CONFIG), 0, tile.block)

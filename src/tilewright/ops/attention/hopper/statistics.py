@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from tilewright.gluon.sm90 import layouts, pipeline
 from tilewright.gluon.sm90.pipeline import Pipeline
 from tilewright.ops.attention.kernels import scheduler, score
+from tilewright.ops.attention.kernels.block import Block
 from tilewright.ops.attention.kernels.scheduler import Sequence, Work
 from tilewright.ops.attention.kernels.softmax import Rows
 from tilewright.runtime.gluon_compat import async_load, barrier
@@ -68,3 +69,21 @@ def read(
     plane = planes.index(pipeline.slot_of(queries, step) * CONFIG.planes + PLANE)
     values = plane.load(gl.SliceLayout(0, layouts.mma_layout(CONFIG.queries)))[None, :]
     return values if PLANE < START else values.to(gl.int32, bitcast=True)
+
+
+@gluon.jit
+def hidden_and_shifted(
+    planes: gl.shared_memory_descriptor,
+    queries: Pipeline,
+    step: gl.tensor,
+    work: Work,
+    block: Block,
+    scores: gl.tensor,
+    CONFIG: gl.constexpr,
+) -> gl.tensor:
+    if CONFIG.planes > START:
+        start, end = read(planes, queries, step, START, CONFIG), read(planes, queries, step, END, CONFIG)
+        scores = score.hide_outside(work, block, scores, start, end)
+    else:
+        scores = score.hide(work, block, scores)
+    return scores - read(planes, queries, step, SHIFT, CONFIG)

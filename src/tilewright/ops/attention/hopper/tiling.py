@@ -20,6 +20,8 @@ STAGING_BYTES = 8192  # one buffer: 64 rows of 128 bytes
 BOOKKEEPING_BYTES = 1024  # barriers, and the arguments that are handed to each role
 RESERVED_BYTES = 1024  # by the driver, for each program
 WISHES = ("first", "second", "staging", "bias", "own", "staging", "first", "second")
+WISHES_WITHOUT_STAGING = ("first", "second", "bias", "first", "second")
+BRIEF = 256  # keys
 ANY_ORDER_FROM = 1024  # keys that a query sees
 
 
@@ -35,6 +37,7 @@ class HopperConfig(Config):
     first_stages: int = 1  # for the walked side of the scores: K, or Q
     second_stages: int = 1  # for V, or dO
     bias_stages: int = 0  # 0 unless the bias comes through TMA
+    score_stages: int = 0  # for dS, in a kernel that also sums dQ
     planes: int = 3  # of `statistics`: 5 with each query's limits
     reads_ahead: bool = True  # whether those are read under the products, which takes 16 registers for each
     staging: int = 0  # buffers for each consumer; with none, results are stored from registers
@@ -68,12 +71,22 @@ def forward_config(target: Target, t: Tensors, options: Options) -> HopperConfig
         config = HopperConfig(
             64, keys, consumers=1, pack_gqa=planning.pack_gqa(t, options, 64) if bias_matrix(t) is None else 1
         )
+    elif head + value == 128 and is_brief(t, options):
+        config = HopperConfig(64, keys, resident=2, consumers=1)
     crowded = any(x is not None for x in (t.mask, t.bias, t.key_start, options.left)) or max(head, value) > 128
     # Given more registers, ptxas moves half of the softmax out from under the products, which costs more than a spill.
     if value == 64 or (OLDER_PTXAS and config.consumers == 2 and not crowded):
         config = dataclasses.replace(config, spared=40)
     return fitted(
         target, t, options, config, 2 * config.queries * head, 2 * config.keys * head, 2 * config.keys * value
+    )
+
+
+def is_brief(t: Tensors, options: Options) -> bool:
+    """Whether every tile takes a step or two, and masks the last. Each instruction then runs once, and fetching them is
+    the limit. Two consumers have a copy of them each, where two programs share one."""
+    return (
+        is_light(t, options) and not planning.is_uneven(t, options) and t.k.shape[2] < BRIEF and t.k.shape[2] % 128 != 0
     )
 
 
@@ -87,25 +100,45 @@ def queries_config(target: Target, t: Tensors, options: Options) -> HopperConfig
     )
 
 
-def keys_config(target: Target, t: Tensors, options: Options, with_keys: bool, with_queries: bool) -> HopperConfig:
+def keys_config(target: Target, t: Tensors, options: Options, with_queries: bool) -> HopperConfig:
     """For the kernel that sums dV, or dK, or both; `with_queries`, also dQ."""
-    head, value = head_sizes(t)
-    crowded = head + value > 256 and not sums_keys_apart(t, options)  # dK and dV take 160 of a thread's registers
-    planes = 3 if t.key_start is None and options.left is None else 5
-    in_order = with_queries and not takes_any_order(t, options)
-    config = HopperConfig(32 if crowded else 64, 128, by_keys=True, in_order=in_order, planes=planes)
+    (head, value), planes = head_sizes(t), 3 if t.key_start is None and options.left is None else 5
+    config = HopperConfig(64, 128, by_keys=True, planes=planes)
     if 64 < max(t.q.shape[3], t.v.shape[3]) <= 80:  # the consumers can do without
         config = dataclasses.replace(config, spared=40)
     if terms_of(t, options) or t.seed is not None or options.mask_mod:
         config = dataclasses.replace(config, reads_ahead=False)
-    if needs_small_tiles(t, options):
+    elif with_queries and head == 64 and t.mask is None:
+        config = dataclasses.replace(config, queries=128, reads_ahead=False)
+    scratch, wishes = 0, WISHES
+    if with_queries:  # the shares, and the blocks of dS, which double as staging buffers
+        stages = 2 if config.queries == 128 or bias_matrix(t) is not None else 3
+        config = dataclasses.replace(config, in_order=not takes_any_order(t, options), score_stages=stages)
+        scratch, wishes = config.queries * (4 * head + 2 * stages * config.keys), WISHES_WITHOUT_STAGING
+    elif takes_a_pair(t, options):
+        config, scratch = dataclasses.replace(config, keys=64), 4 * 64 * config.queries
+    elif needs_small_tiles(t, options):
         config = dataclasses.replace(config, keys=64, consumers=1)
-    own = 2 * config.keys * (head + (value if with_keys else 0))
+    if head + value > 256 and all(options.wanted[1:3]) and not takes_a_pair(t, options):
+        config = dataclasses.replace(config, queries=32)  # dK and dV take 160 of a thread's registers
+    own = 2 * config.keys * (head + (value if options.wanted[1] else 0))
     first, second = config.queries * (2 * head + 4 * config.planes), 2 * config.queries * value
-    if with_queries:  # three blocks of dS, which double as staging buffers
-        wishes = ("first", "second", "bias", "first", "second")
-        return fitted(target, t, options, config, own + 6 * config.keys * config.queries, first, second, wishes)
-    return fitted(target, t, options, config, own, first, second)
+    return fitted(target, t, options, config, own + scratch, first, second, wishes)
+
+
+def takes_bias_gradient(target: Target, t: Tensors) -> bool:
+    """Whether `backward_bias` serves: for a matrix whose rows TMA can store, and whose tiles fill the GPU."""
+    if t.bias is None or bias_matrix(t) is None or max(head_sizes(t)) > 128:
+        return False
+    row_bytes = t.bias.shape[3] * t.bias.element_size()
+    return row_bytes % 16 == 0 and t.bias.numel() >= target.sms * 128 * 128
+
+
+def bias_config(target: Target, t: Tensors) -> HopperConfig:
+    assert t.bias is not None
+    keys, width = 256 // t.bias.element_size(), max(head_sizes(t))
+    stages = (target.shared_memory - BOOKKEEPING_BYTES - 128 * 256) // (2 * (128 + keys) * width)
+    return HopperConfig(128, keys, half_precision=True, value_size=width, first_stages=stages, bias_stages=1)
 
 
 def needs_small_tiles(t: Tensors, options: Options) -> bool:
@@ -115,14 +148,15 @@ def needs_small_tiles(t: Tensors, options: Options) -> bool:
 def rates(t: Tensors, options: Options) -> Rates:
     """Fitted to 16 shapes on an H100."""
     width, rows = sum(head_sizes(t)) / 256, 64 if needs_small_tiles(t, options) else 128
-    keys = 0.24 + 1.47 * width * (1.25 if sums_keys_apart(t, options) else 1)
-    apart = Rates(rows, keys, 0.05 + 0.92 * width, start=2.7)
+    apart = Rates(rows, 0.24 + 1.47 * width, 0.05 + 0.92 * width, start=2.7)
+    if takes_a_pair(t, options):
+        return Rates(64, apart.keys / 2, apart.queries / 2, start=2.7)
     ordered = not takes_any_order(t, options)
     if not all(options.wanted[:3]) or head_sizes(t) not in ((64, 64), (128, 128)) or options.block == 64:
         return apart
     if ordered and not query_sum.can_be_ordered(t, options):
         return apart
-    return apart._replace(together=0.42 + 1.76 * width + (0.25 if ordered else 0))
+    return apart._replace(together=0.42 + 1.69 * width + (0.3 * width - 0.1 if ordered else 0))
 
 
 def takes_any_order(t: Tensors, options: Options) -> bool:
@@ -135,9 +169,9 @@ def takes_any_order(t: Tensors, options: Options) -> bool:
     return head_sizes(t) == (128, 128) and seen >= ANY_ORDER_FROM
 
 
-def sums_keys_apart(t: Tensors, options: Options) -> bool:
-    """Whether dK and dV are too large to share one thread's registers."""
-    return sum(head_sizes(t)) > (320 if is_light(t, options) else 256)
+def takes_a_pair(t: Tensors, options: Options) -> bool:
+    """Whether dK and dV are both wanted, and too large to share one thread's registers."""
+    return all(options.wanted[1:3]) and sum(head_sizes(t)) > (320 if is_light(t, options) else 256)
 
 
 def fitted(
@@ -152,7 +186,7 @@ def fitted(
 ) -> HopperConfig:
     """Start with one stage of each pipeline, of these sizes in bytes, and grant each wish for more while it fits."""
     bias = bias_matrix(t)
-    resident = 2 if options.block == 64 and sum(head_sizes(t)) <= 256 else 1  # each fills the other's gaps
+    resident = 2 if options.block == 64 and sum(head_sizes(t)) <= 256 else config.resident  # to fill each other's gaps
     sizes = {"own": own, "first": first, "second": second, "staging": STAGING_BYTES * config.consumers}
     sizes["bias"] = 0 if bias is None else config.queries * config.keys * bias.element_size()
     counts = {"own": 1, "first": 1, "second": 1, "bias": int(bias is not None), "staging": 0}

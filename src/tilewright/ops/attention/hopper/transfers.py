@@ -19,7 +19,7 @@ from tilewright.runtime.types import PerConsumer, TensorMap
 class Sources(NamedTuple):
     """Tuples of descriptors. Q and K have one for each piece of the head."""
 
-    own: tuple[TensorMap, ...]  # Q and then dO, or K and then V
+    own: TensorMap  # Q and then dO, or K and then V; None for a tile of the bias
     first: tuple[TensorMap, ...]  # the walked side of the scores: K, or Q
     second: tuple[TensorMap, ...]  # V, or dO
     bias: TensorMap  # one descriptor, or None
@@ -30,7 +30,7 @@ class Pipelines(NamedTuple):
     own: PerConsumer  # one for each consumer when they own queries
     first: Pipeline
     second: Pipeline
-    bias: PerConsumer  # one for each consumer, if any
+    bias: PerConsumer  # one for every 64 of the tile's own rows, if any
     tiles: Pipeline  # the queue's announcements
 
 
@@ -50,17 +50,21 @@ def bias_pipelines(sources: Sources, CONFIG: gl.constexpr) -> gl.tuple:
     if sources.bias is None:
         return gl.to_tensor(0)
     else:
-        return pipelines_each((sources.bias,), CONFIG.bias_stages, CONFIG.consumers)
+        return pipelines_each(
+            (sources.bias,), CONFIG.bias_stages, (CONFIG.keys if CONFIG.by_keys else CONFIG.queries) // 64
+        )
+
+
+@gluon.jit
+def staging_for(output: Output, CONFIG: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.to_tensor(0) if output.tiles is None else pipeline.buffer_for(output.tiles, CONFIG.staging)
 
 
 @gluon.jit
 def staging_each(output: Output, CONFIG: gl.constexpr) -> gl.tuple:
     buffers = ()
     for _ in gl.static_range(CONFIG.consumers):
-        if output.tiles is None:
-            buffers += (gl.to_tensor(0),)
-        else:
-            buffers += (pipeline.buffer_for(output.tiles, CONFIG.staging),)
+        buffers += (staging_for(output, CONFIG),)
     return buffers
 
 
@@ -72,6 +76,17 @@ def pipelines_by_queries(sources: Sources, CONFIG: gl.constexpr) -> Pipelines:
         pipeline.allocate(sources.second, CONFIG.second_stages, CONFIG.consumers),
         bias_pipelines(sources, CONFIG),
         queue.announcements(3, CONFIG.consumers),
+    )
+
+
+@gluon.jit
+def pipelines_by_keys(sources: Sources, LISTENERS: gl.constexpr, CONFIG: gl.constexpr) -> Pipelines:
+    return Pipelines(
+        pipeline.allocate(sources.own, CONFIG.own_stages, CONFIG.consumers),
+        pipeline.allocate(sources.first, CONFIG.first_stages, CONFIG.consumers, 1 + 32),
+        pipeline.allocate(sources.second, CONFIG.second_stages, CONFIG.consumers),
+        bias_pipelines(sources, CONFIG),
+        queue.announcements(3, LISTENERS),
     )
 
 
@@ -140,7 +155,7 @@ def fetch_bias(
     CONFIG: gl.constexpr,
 ) -> None:
     if sources.bias is not None:
-        for who in gl.static_range(CONFIG.consumers):
+        for who in gl.static_range(len(pipelines.bias)):
             row, column = (query, key + 64 * who) if CONFIG.by_keys else (query + 64 * who, key)
             place = descriptors.broadcasting(sources.bias, sequence.index, head, row, column)
             pipeline.fetch(pipelines.bias[who], step, (sources.bias,), (place,))

@@ -17,7 +17,8 @@ from torch import Tensor
 from tilewright.core.checks import HALVES
 from tilewright.core.functions.program import INPUTS, parsed
 from tilewright.ops.attention.kernels import generated, planning, products, scheduler, score, softmax, tiling, walk
-from tilewright.ops.attention.kernels.scheduler import View, Work, WorkTile
+from tilewright.ops.attention.kernels.block import Block
+from tilewright.ops.attention.kernels.scheduler import Config, View, Work, WorkTile
 from tilewright.ops.attention.kernels.softmax import Rows
 from tilewright.ops.attention.kernels.terms import Term, terms_for
 from tilewright.ops.attention.kernels.tiling import TritonConfig
@@ -54,14 +55,11 @@ class Gradients:
     half_precision: bool
 
     def of_bias(self, out: Tensor) -> None:
-        terms = terms_for(self.t, self.options) or ()
-        before = list(terms_of(self.t, self.options)).index("bias")
-
         def goal(parts: int) -> Goal:
             found = out[None] if parts == 1 else self.plan.empty((parts, *out.shape), self.rows.stats.dtype)
             return Goal(strided(found), out.shape[2] > 1, out.shape[3] > 1)
 
-        found = self._sum(_without_slopes(terms[:before]) + terms[before:], [size != 1 for size in out.shape], goal)
+        found = self._sum(terms_for_bias(self.t, self.options), [size != 1 for size in out.shape], goal)
         if found is None:
             self.plan.call(Tensor.zero_, out)
         elif found.out.pointer.shape[0] > 1:
@@ -98,9 +96,7 @@ class Gradients:
             work, config = planning.work_of(plan, t, self.options, config, lists=False)
             work = work._replace(score=work.score._replace(terms=terms))
             inputs = [products.operand(plan, x, config.parts) for x in operands]
-            whole = (work.sequences, work.heads, cdiv(work.q_len, config.queries), cdiv(work.k_len, config.keys))
-            owned = Extents(*(count if own else 1 for own, count in zip(varies, whole, strict=True)))
-            summed = Extents(*(1 if own else count for own, count in zip(varies, whole, strict=True)))
+            owned, summed = extents(work, config, varies)
             programs, steps = math.prod(owned), math.prod(summed)
             each = cdiv(steps, min(cdiv(2 * plan.target.sms, programs), steps))
             goals.append(goal_for(cdiv(steps, each)))
@@ -118,6 +114,20 @@ class Gradients:
         return goals[-1] if goals else None
 
 
+def extents(work: Work, config: Config, varies: Sequence[bool]) -> tuple[Extents, Extents]:
+    """Of the blocks that are owned, and of those that each is summed over."""
+    whole = (work.sequences, work.heads, cdiv(work.q_len, config.queries), cdiv(work.k_len, config.keys))
+    axes = list(zip(varies, whole, strict=True))
+    return Extents(*(count if own else 1 for own, count in axes)), Extents(
+        *(1 if own else count for own, count in axes)
+    )
+
+
+def terms_for_bias(t: Tensors, options: Options) -> tuple[Term, ...]:
+    terms, before = terms_for(t, options) or (), list(terms_of(t, options)).index("bias")
+    return _without_slopes(terms[:before]) + terms[before:]
+
+
 def _without_slopes(terms: Sequence[Term]) -> tuple[Term, ...]:
     return tuple(term._replace(slope=None) for term in terms)
 
@@ -129,6 +139,44 @@ def unravel(index: tl.tensor, extents: Extents) -> Extents:
         index % (extents.query_blocks * extents.key_blocks),
     )
     return Extents(lane // extents.heads, lane % extents.heads, block // extents.key_blocks, block % extents.key_blocks)
+
+
+@triton.jit
+def place_in_band(work: Work, own: Extents, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Whether a block of a matrix is seen, and whether it needs a mask. Unless offsets differ, all its steps agree."""
+    seen, masked = True, True
+    if work.q_offset is None:
+        tile = WorkTile(scheduler.sequence_at(work, own.sequences, CONFIG), own.heads, own.query_blocks)
+        band = walk.band(work, tile, CONFIG)
+        seen = (own.key_blocks >= band.first) & (own.key_blocks < band.first + band.blocks)
+        if not (
+            given(work.score.mask)
+            or given(work.score.mask_mod)
+            or given(work.score.keep)
+            or given(work.score.key_start)
+        ):
+            masked = (own.key_blocks < band.clear_first) | (own.key_blocks >= band.clear_end)
+    return seen, masked
+
+
+@triton.jit
+def score_gradient(
+    work: Work,
+    block: Block,
+    dots: tl.tensor,
+    weight_grad: tl.tensor,
+    bias: tl.tensor,
+    statistics: tl.tuple,
+    masked: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> tl.tensor:
+    shift, log_sum, delta = statistics
+    scores, slopes = score.scores_of(work, block, dots, bias, CONFIG)
+    if masked:
+        scores = score.hide(work, block, scores)
+    weights = softmax.probabilities(work, scores - shift, log_sum)
+    kept = score.after_dropout(work, block, weights)
+    return score.through_terms(softmax.score_gradient(work, weights, kept, weight_grad, delta), slopes)
 
 
 @triton.jit
@@ -153,19 +201,11 @@ def broadcast_gradient_kernel(
     own_queries = own.query_blocks * CONFIG.queries + tl.arange(0, CONFIG.queries)[:, None]
     own_keys = own.key_blocks * CONFIG.keys + tl.arange(0, CONFIG.keys)[None, :]
     masked = True
-    if MATRIX:  # then unless the offsets differ, every step has the same place in the band
+    if MATRIX:
         own_sequence = scheduler.sequence_at(work, own.sequences, CONFIG)
         bias = score.bias_of(work, score.block_of(work, own_sequence, own.heads, own_queries, own_keys))
-        if work.q_offset is None:
-            band = walk.band(work, WorkTile(own_sequence, own.heads, own.query_blocks), CONFIG)
-            end = tl.where((own.key_blocks >= band.first) & (own.key_blocks < band.first + band.blocks), end, first)
-            if not (
-                given(work.score.mask)
-                or given(work.score.mask_mod)
-                or given(work.score.keep)
-                or given(work.score.key_start)
-            ):
-                masked = (own.key_blocks < band.clear_first) | (own.key_blocks >= band.clear_end)
+        seen, masked = place_in_band(work, own, CONFIG)
+        end = tl.where(seen, end, first)
     channels, value_channels = tl.arange(0, CONFIG.head_size)[None, :], tl.arange(0, CONFIG.value_size)[None, :]
     total = tl.zeros([CONFIG.queries, CONFIG.keys], rows.stats.dtype.element_ty)
     for step in range(first, end):
@@ -183,13 +223,8 @@ def broadcast_gradient_kernel(
         weight_grad = products.pairs(
             products.load(grad, sequence, head, queries, value_channels, False, CONFIG), values, CONFIG
         )
-        shift, log_sum, delta = softmax.recall(work, rows, sequence, head, queries, CONFIG)
-        scores, slopes = score.scores_of(work, block, dots, bias, CONFIG)
-        if masked:
-            scores = score.hide(work, block, scores)
-        weights = softmax.probabilities(work, scores - shift, log_sum)
-        kept = score.after_dropout(work, block, weights)
-        total += score.through_terms(softmax.score_gradient(work, weights, kept, weight_grad, delta), slopes)
+        statistics = softmax.recall(work, rows, sequence, head, queries, CONFIG)
+        total += score_gradient(work, block, dots, weight_grad, bias, statistics, masked, CONFIG)
     total *= softmax.gradient_factor(work, rows, 1.0)
     inside = True
     if goal.by_query:

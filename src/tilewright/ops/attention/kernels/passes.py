@@ -40,6 +40,7 @@ class Gradients(NamedTuple):
 
 
 Differentiate = Callable[[Plan, Tensors, Options, Gradients, Rows], None]
+OfBias = Callable[[Plan, Tensors, Options, Tensor, Rows], None]  # a backend's own kernel for that gradient
 
 
 def forward(attend: Attend, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor]:
@@ -55,7 +56,13 @@ def forward(attend: Attend, plan: Plan, t: Tensors, options: Options) -> tuple[T
 
 
 def backward(
-    differentiate: Differentiate, plan: Plan, t: Tensors, options: Options, rates: Rates, half_precision: bool
+    differentiate: Differentiate,
+    plan: Plan,
+    t: Tensors,
+    options: Options,
+    rates: Rates,
+    half_precision: bool,
+    of_bias: OfBias | None = None,
 ) -> tuple[Tensor | None, ...]:
     """`differentiate` begins with `delta.compute`."""
     assert t.stats is not None
@@ -86,7 +93,9 @@ def backward(
     else:
         delta.compute(plan, t, options, rows)
     broadcast = broadcast_gradient.Gradients(plan, t, options, rows, half_precision)
-    if bias is not None:
+    if bias is not None and of_bias:
+        of_bias(plan, t, options, bias, rows)
+    elif bias is not None:
         broadcast.of_bias(bias)
     for slot, grad in enumerate(captured):
         if grad is not None:

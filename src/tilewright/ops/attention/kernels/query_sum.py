@@ -22,7 +22,7 @@ from tilewright.ops.attention.problem import Options, Tensors, hides_blocks, seq
 from tilewright.runtime.arguments import Constant
 from tilewright.runtime.integers import cdiv
 from tilewright.runtime.plan import Plan
-from tilewright.runtime.types import Function, Int, Pointer
+from tilewright.runtime.types import Function, Int, Pointer, TensorMap
 
 SEMAPHORES = tl.constexpr(2)  # for each block, since two warpgroups may share one
 
@@ -34,6 +34,7 @@ class QuerySum(NamedTuple):
     width: Int
     semaphores: Pointer  # None for any order
     as_matrix: Function  # takes a block, `queries` and `width`
+    lines: TensorMap = None  # the sum again, where TMA adds to it
 
     @property
     def to_clear(self) -> Tensor:
@@ -55,7 +56,7 @@ def allocate(plan: Plan, t: Tensors, queries: int, width: int, ordered: bool, as
 
 def convert(plan: Plan, t: Tensors, options: Options, total: QuerySum, rows: Rows, out: Tensor) -> None:
     work, config = planning.blocks_of_queries(plan, t, options, total.queries.value)
-    plan.launch(convert_kernel, work.tiles, work, total, rows, planning.view(out), config)
+    plan.launch(convert_kernel, work.tiles, work, total._replace(lines=None), rows, planning.view(out), config)
 
 
 @triton.jit
