@@ -20,10 +20,23 @@ def test_the_layers_run_in_fp8_and_quantize_a_shared_input_once(family):
     (found, counts), expected = operations(model), tiny.run(stock, {"input_ids": tiny.tokens()})
     assert counts["fp8_linear"] == 2 * 4  # not the output layer, and no router
     assert counts["fp8_quantize"] == 2 * (3 if family == "llama" else 2)
+    assert counts["deferred_norm"] == 2 * (2 if family == "llama" else 1)  # a router needs its input whole
     assert 0.01 < (found["logits"] - expected["logits"]).norm() / expected["logits"].norm() < 0.3
     assert model.state_dict().keys() == stock.state_dict().keys()
     for undo in (tw.hf.enable, tw.hf.disable):
         tiny.assert_same(operations(undo(tw.hf.enable(model, fp8=True)))[0], expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
+def test_a_norm_in_the_quantizer_is_the_norm_that_a_hook_sees(family, backend):
+    if backend == "ampere":
+        pytest.skip("it has no FP8")
+    model, seen = tw.hf.enable(tiny.build(family, num_hidden_layers=1), fp8=True), []
+    fused = tiny.run(model, {"input_ids": tiny.tokens()})
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda module, x, y: seen.append(type(y)))
+    apart, counts = operations(model)
+    assert seen == [torch.Tensor] and "deferred_norm" not in counts
+    assert all((fused[name] - x).norm() <= 0.01 * x.norm() for name, x in apart.items())
 
 
 def test_checkpointing_gives_the_same_gradients():

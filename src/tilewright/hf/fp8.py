@@ -1,8 +1,9 @@
 """Which of a model's layers run in FP8, and how those with one input quantize it once."""
 
+import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,12 +12,15 @@ from torch.nn import Module, ModuleList
 
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import autocast_type
+from tilewright.hf.parts.deferred import Deferred, real
 from tilewright.ops.gemm.api import fp8_linear, linear, quantized
 from tilewright.ops.gemm.checks import needs_gradient
 from tilewright.ops.gemm.problem import Options
+from tilewright.ops.mlp.api import mlp
+from tilewright.ops.rowwise.api import deferred_norm
 from tilewright.runtime.torch_compat import version_of
 
-FLAG = "_tilewright_fp8"  # on experts
+FLAG = "_tilewright_fp8"  # on experts, and on the norms before projections
 KEPT_WIDE = ("router", "indexer", "lora_", "embed")  # in the name of a child: what chooses, adapts or embeds
 
 
@@ -29,6 +33,38 @@ def covered(module: Module, in_layer: bool = False) -> Iterator[Module]:
             yield from covered(child, in_layer or isinstance(module, ModuleList))
 
 
+class NormedInput(Deferred):
+    """A norm's result on its way to FP8 layers. Their quantizer applies the norm, so no wider copy is ever written."""
+
+    def __init__(
+        self, compute: Callable[[], Tensor], x: Tensor, norm: tuple[Tensor, float, float], dtype: torch.dtype
+    ) -> None:
+        super().__init__(compute)
+        self.x, self.norm, self.shape, self.dtype, self.device = x, norm, x.shape, dtype, x.device
+        self.forms: dict[bool, tuple[Tensor | None, ...]] = {}
+
+    @functools.cached_property
+    def begun(self) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        return deferred_norm(self.x, *self.norm, autocast_type(self.x) or self.dtype)
+
+    def quantized(self, stand_in: Tensor, for_weight_grad: bool) -> tuple[Tensor | None, ...]:
+        if for_weight_grad not in self.forms:
+            self.forms[for_weight_grad] = quantized(self.x, for_weight_grad, factors=self.begun[1])
+        return self.forms[for_weight_grad]
+
+
+def normed_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Like `only_input`, for a norm's result that nothing has needed whole."""
+    waits = len(args) == 1 and not kwargs and isinstance(args[0], NormedInput) and args[0].value is None
+    return args[0] if waits else None
+
+
+def mlp_in_fp8(x: Tensor | NormedInput, gate: Tensor, up: Tensor, down: Tensor, activation: str) -> Tensor:
+    if isinstance(x, NormedInput):
+        return mlp(x.begun[0], gate, up, down, activation, x.quantized)
+    return mlp(x, gate, up, down, activation, quantized)
+
+
 class _Last(threading.local):
     """The last input, for as long as it lives, with its forms and the layers that have used them."""
 
@@ -39,13 +75,23 @@ class _Last(threading.local):
 _last = _Last()
 
 
-def in_fp8(module: Module, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A layer that meets the same tensor again is in another forward pass, and quantizes it anew."""
-    if torch.compiler.is_compiling() or x.is_inference() or x.shape[-1] != weight.shape[1]:
-        return linear(x, weight, bias, fp8=True)
-    entry, key = _last.entry, (version_of(x), needs_gradient(weight))
-    if not entry or entry[0]() is not x or entry[1] != key or id(module) in entry[2]:
-        entry[:] = weakref.ref(x, lambda _: entry.clear()), key, set(), quantized(x, key[1])
-    entry[2].add(id(module))
+def in_fp8(module: Module, x: Tensor | NormedInput, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if torch.compiler.is_compiling() or x.shape[-1] != weight.shape[1]:
+        return linear(real(x), weight, bias, fp8=True)
+    if isinstance(x, NormedInput):
+        forms, x = x.quantized(x.begun[0], needs_gradient(weight)), x.begun[0]
+    else:
+        forms = _shared_forms(module, x, needs_gradient(weight))
     dtype = autocast_type(x) or x.dtype
-    return fp8_linear(x, weight, bias, Options(dtype, dtype, forced_backend()), forms=entry[3])
+    return fp8_linear(x, weight, bias, Options(dtype, dtype, forced_backend()), forms=forms)
+
+
+def _shared_forms(module: Module, x: Tensor, for_weight_grad: bool) -> tuple[Tensor | None, ...]:
+    """A layer that meets the same tensor again is in another forward pass, and quantizes it anew."""
+    if x.is_inference():
+        return quantized(x, for_weight_grad)
+    entry, key = _last.entry, (version_of(x), for_weight_grad)
+    if not entry or entry[0]() is not x or entry[1] != key or id(module) in entry[2]:
+        entry[:] = weakref.ref(x, lambda _: entry.clear()), key, set(), quantized(x, for_weight_grad)
+    entry[2].add(id(module))
+    return entry[3]

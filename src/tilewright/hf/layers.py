@@ -8,6 +8,7 @@ from tilewright.hf import fp8
 from tilewright.hf.parts import (
     Kind,
     Part,
+    block,
     deferred,
     linear,
     loss,
@@ -76,6 +77,13 @@ def choose_fp8(model: Module, wanted: bool, experts: bool) -> None:
             switch(module, linear.Linear(fp8=module in chosen))
         elif experts and module in chosen and hasattr(module, "_apply_gate"):
             vars(module)[fp8.FLAG] = True
+        elif isinstance(part_of(module), block.Block):
+            switch_back(module)
+    for module in model.modules() if wanted else ():
+        if found := block.recognise(module):
+            switch(module, found)
+            for name in found.norms:
+                vars(getattr(module, name))[fp8.FLAG] = True
 
 
 def disable(modules: list[Module]) -> None:

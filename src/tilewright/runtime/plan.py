@@ -152,7 +152,9 @@ class Plan:
         self._last_use[value.slot] = len(self._steps)
         name, root = f"t{value.slot}", self._roots[value.slot]
         assert root is not None
+        if value.dtype != root.dtype:
+            name += f".view({source(value.dtype)})"
         if (value.shape, value.strides, value.offset) != (root.shape, root.strides, 0):
             start = f"{name}.storage_offset() + {source(value.offset)}"
             name += f".as_strided({source(value.shape)}, {source(value.strides)}, {start})"
-        return name if value.dtype == root.dtype else f"{name}.view({source(value.dtype)})"
+        return name

@@ -44,8 +44,11 @@ class StandIn:
         return replace(self, shape=tuple(shape), strides=tuple(strides))
 
     def view(self, dtype: torch.dtype) -> "StandIn":
-        assert dtype.itemsize == self.dtype.itemsize
-        return replace(self, dtype=dtype)
+        """A wider type takes a vector."""
+        if (ratio := dtype.itemsize // self.dtype.itemsize) == 1:
+            return replace(self, dtype=dtype)
+        assert self.strides == (1,)
+        return replace(self, dtype=dtype, shape=(self.shape[0] // ratio,), offset=self.offset // ratio)
 
     @property
     def mT(self) -> "StandIn":

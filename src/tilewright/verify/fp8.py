@@ -23,27 +23,49 @@ def rounded(x: Tensor, dtype: torch.dtype, height: int = 1) -> Tensor:
 
 
 class Product(torch.autograd.Function):
-    """`x @ weight.T * share`. As in a fused expert, `share` joins `x` for the weight's gradient."""
+    """`x @ weight.T * share`. The backward pass has `again` for `x`, and as in a fused expert `share` joins that."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, share: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight, share)
+    def forward(ctx: Any, x: Tensor, again: Tensor, weight: Tensor, share: Tensor) -> Tensor:
+        ctx.save_for_backward(again, weight, share)
         return rounded(x, x.dtype) @ rounded(weight, x.dtype, 128).T * share
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor, Tensor]:
         x, weight, share = ctx.saved_tensors
         through = rounded(grad, x.dtype) @ rounded(weight, x.dtype, 128)
         weight_grad = rounded(grad.T, x.dtype) @ rounded((x * share).T, x.dtype).T
-        return through * share, weight_grad, (through * x).sum(1, keepdim=True)
+        return through * share, None, weight_grad, (through * x).sum(1, keepdim=True)
+
+
+class Activation(torch.autograd.Function):
+    """Its slope is taken at the quantized pre-activation. Its second result is its value there, and has no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, pre: Tensor, name: str) -> tuple[Tensor, Tensor]:
+        halves = pre.tensor_split(2 if "glu" in name else 1, 1)
+        ctx.kept, ctx.function = torch.cat([rounded(half, pre.dtype) for half in halves], 1), PLAIN_ACTIVATIONS[name]
+        return ctx.function(pre), ctx.function(ctx.kept)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
+        return torch.autograd.functional.vjp(ctx.function, ctx.kept, grad)[1], None
+
+
+def first_layer(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Any) -> tuple[Tensor, Tensor]:
+    """The result, and the same as the backward pass rebuilds it."""
+    rows, halves = x[None].flatten(0, -2), weight.tensor_split(2 if "glu" in str(activation) else 1)
+    pre = torch.cat([Product.apply(rows, rows, half, rows.new_ones(len(rows), 1)) for half in halves], 1)
+    pre = pre if bias is None else pre + bias
+    if isinstance(activation, str):
+        return Activation.apply(pre, activation)
+    return (activation(pre) if activation else pre,) * 2
 
 
 def plain_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Any = None, residual: Any = 0, fp8: bool = True
 ) -> Tensor:
-    rows, halves = x[None].flatten(0, -2), weight.tensor_split(2 if "glu" in str(activation) else 1)
-    pre = torch.cat([Product.apply(rows, half, rows.new_ones(len(rows), 1)) for half in halves], 1)
-    out = PLAIN_ACTIVATIONS.get(activation, activation)(pre if bias is None else pre + bias)
+    out, _ = first_layer(x, weight, bias, activation)
     return out.view(*x.shape[:-1], out.shape[1]) + residual
 
 
@@ -56,7 +78,8 @@ def plain_grouped(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor, acti
 def plain_mlp(
     x: Tensor, gate: Tensor, up: Tensor, down: Tensor, activation: str = "swiglu", fp8: bool = True
 ) -> Tensor:
-    return plain_linear(plain_linear(x, torch.cat([gate, up]), None, activation), down)
+    hidden, again = first_layer(x, torch.cat([gate, up]), None, activation)
+    return Product.apply(hidden, again, down, hidden.new_ones(len(hidden), 1)).view(x.shape)
 
 
 def plain_moe(
@@ -73,10 +96,12 @@ def plain_moe(
     total = torch.zeros_like(x)
     for e in range(up.shape[0]):
         tokens, choices = (expert_ids == e).nonzero(as_tuple=True)
-        hidden = plain_linear(x[tokens], up[e], None if up_bias is None else up_bias[e], activation)
+        hidden, again = first_layer(x[tokens], up[e], None if up_bias is None else up_bias[e], activation)
         share = expert_weights[tokens, choices, None]
         values = (
-            plain_linear(hidden, down[e]) * share if callable(activation) else Product.apply(hidden, down[e], share)
+            plain_linear(hidden, down[e]) * share
+            if callable(activation)
+            else Product.apply(hidden, again, down[e], share)
         )
         total = total.index_add(0, tokens, values if down_bias is None else values + down_bias[e] * share)
     return total

@@ -82,6 +82,21 @@ def test_the_input_is_kept_in_fp8():
     assert sum(y.nbytes for y in kept if y is not weight) == x.numel() * 33 // 32
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w: tw.linear(x, w[0], activation="swiglu", fp8=True),
+        lambda x, w: tw.gated_mlp(x, *w[0].chunk(2), w[1, :128, :128], fp8=True),
+    ],
+)
+def test_so_is_the_pre_activation(layer):
+    kept, x, weights = [], random(256, 128).requires_grad_(), random(2, 256, 128).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.untyped_storage()) or x, lambda x: x):
+        layer(x, weights)
+    own = sum(y.nbytes() for y in kept if y.data_ptr() != weights.data_ptr() and y.nbytes() > 2)
+    assert own == (x.numel() + 256 * 256) * 33 // 32
+
+
 def test_a_changed_weight_is_never_stale():
     x, weight = random(8, 32), random(16, 32)
     before = tw.linear(x, weight, fp8=True)

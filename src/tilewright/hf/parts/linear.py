@@ -11,7 +11,7 @@ from torch.nn import Module
 from tilewright.core import backends
 from tilewright.core.checks import HALVES, autocast_type, is_dtensor
 from tilewright.core.dispatch import failed_backends
-from tilewright.hf.fp8 import in_fp8
+from tilewright.hf.fp8 import in_fp8, normed_input
 from tilewright.hf.parts import Stock, is_ordinary, only_input, stock_forward
 from tilewright.hf.parts.deferred import Logits, is_asked
 from tilewright.ops.gemm.api import linear
@@ -27,6 +27,8 @@ class Linear:
 
     def run(self, module: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         x, weight, bias = only_input(args, kwargs), module.weight, module.bias
+        if self.fp8 and x is None:
+            x = normed_input(args, kwargs)
         if x is None or not takes(x, weight, bias):
             return stock(*args, **kwargs)
         if is_asked(module):

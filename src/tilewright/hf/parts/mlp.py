@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from tilewright.hf.fp8 import mlp_in_fp8, normed_input
 from tilewright.hf.parts import Stock, is_ordinary, linear, only_input, part_of, probe, stock_forward
 from tilewright.ops.gemm.problem import GATES
 from tilewright.ops.gemm.reference import FUNCTIONS
@@ -26,17 +27,20 @@ class MLP:
     others: tuple[tuple[str, type], ...]  # the other children, which a fused form does not call
 
     def run(self, module: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        x = only_input(args, kwargs)
+        x, fp8 = only_input(args, kwargs), self._is_fp8(module)
+        if fp8 and x is None:
+            x = normed_input(args, kwargs)
         if x is None or self._why_stock(module):
             return stock(*args, **kwargs)
         if self._why_only_the_gate(module):
             return self.around_the_gate(module, x)
         weights = [getattr(module, name).weight for name in self.projections]
-        fp8 = self._is_fp8(module)
         if not all([linear.takes(x, weight) for weight in weights]) or not (fp8 or linear.pays(module, x, weights[-1])):  # noqa: C419
             return self.around_the_gate(module, x)
         gate, up = weights[0].chunk(2) if len(weights) == 2 else weights[:2]
-        return gated_mlp(x, gate, up, weights[-1], activation=self.activation, fp8=fp8)
+        if fp8:
+            return mlp_in_fp8(x, gate, up, weights[-1], self.activation)
+        return gated_mlp(x, gate, up, weights[-1], activation=self.activation)
 
     def around_the_gate(self, module: Any, x: Tensor) -> Any:
         *first, down = [getattr(module, name) for name in self.projections]

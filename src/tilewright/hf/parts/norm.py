@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.core.checks import HALVES, autocast_type, is_dtensor
+from tilewright.hf.fp8 import FLAG, NormedInput
 from tilewright.hf.parts import Stock, is_ordinary, only_input, probe, stock_forward
 from tilewright.hf.parts.deferred import Normed, is_asked
 from tilewright.ops.rowwise.api import rms_norm
@@ -33,6 +34,8 @@ class Norm:
         dtype = weight.dtype if as_weight else x.dtype
         eps = getattr(module, self.eps)
         compute = functools.partial(rms_norm, x, weight, eps=eps, offset=self.offset, out_dtype=dtype)
+        if is_asked(module) and FLAG in module.__dict__:
+            return NormedInput(compute, x, (weight, eps, self.offset), dtype)
         # Under autocast, attention would round a wider result anyway.
         if is_asked(module) and x.ndim == 4 and (dtype == x.dtype or autocast_type(x) == x.dtype):
             return Normed(compute, x, (weight, eps, self.offset))

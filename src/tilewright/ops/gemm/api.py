@@ -219,11 +219,13 @@ def _product(t: Tensors, options: Options, **steps: Tensor | float | None) -> Te
     return operation.activated_matmul(t, options._replace(keep_pre=checks.needs_gradient(*extras.leaves(t))))
 
 
-def quantized(x: Tensor, for_weight_grad: bool, offsets: Tensor | None = None) -> tuple[Tensor | None, ...]:
+def quantized(
+    x: Tensor, for_weight_grad: bool, offsets: Tensor | None = None, factors: tuple[Tensor, ...] = ()
+) -> tuple[Tensor | None, ...]:
     """The four tensors that an FP8 layer takes beside `x`. Layers with the same input can share them."""
     checks.check_fp8(x.device)
     options = Options(backend=forced_backend(), wanted=(False, for_weight_grad))
-    forms = fp8_operation.quantize(Unquantized(checks.as_rows(x.detach()), offsets), options)
+    forms = fp8_operation.quantize(Unquantized(checks.as_rows(x.detach()), offsets, *factors), options)
     return tuple(forms) if for_weight_grad else (forms[0], forms[1], None, None)
 
 

@@ -11,17 +11,17 @@ from tilewright.core.checks import check_length, check_offsets, sum_type
 from tilewright.core.operation import Operation, spread_over
 from tilewright.ops.gemm import fp8_reference
 from tilewright.ops.gemm.grouped_operation import group_sum
-from tilewright.ops.gemm.operation import activation_backward, family
+from tilewright.ops.gemm.operation import family
 from tilewright.ops.gemm.problem import (
     BLOCK,
     FP8,
-    Activated,
     Grouped,
     Options,
     ScaledLinear,
     Unquantized,
     blocks_of,
     column_major,
+    pre_bytes,
     width_after,
 )
 
@@ -58,7 +58,8 @@ def _linear(t: ScaledLinear, options: Options) -> tuple[Tensor, Tensor | None]:
 def _linear_fake(t: ScaledLinear, options: Options) -> tuple[Tensor, Tensor | None]:
     assert t.x is not None
     out = t.x.new_empty(t.x.shape[0], width_after(options.activation, t.weight.shape[-2]), dtype=options.out_dtype)
-    return out, out.new_empty(t.x.shape[0], t.weight.shape[-2]) if options.keep_pre else None
+    size = pre_bytes(t.x.shape[0], t.weight.shape[-2], options.activation)
+    return out, out.new_empty(size, dtype=torch.uint8) if options.keep_pre else None
 
 
 def _backward(t: ScaledLinear, options: Options) -> list[Tensor]:
@@ -69,16 +70,16 @@ def _backward_fake(t: ScaledLinear, options: Options) -> list[Tensor]:
     assert t.grad is not None
     weight = t.weight.new_empty(t.weight.mT.shape).mT if column_major(t.weight) else t.weight.new_empty(t.weight.shape)
     x = t.grad.new_empty(t.grad.shape[0], weight.shape[-1], dtype=options.out_dtype)
-    return list(itertools.compress((x, weight), options.wanted))
+    return list(itertools.compress((x, weight, t.grad.new_empty(x.shape[0], weight.shape[-2])), options.wanted))
 
 
 def _flop(t: ScaledLinear, options: Options) -> int:
     rows = t.x if t.grad is None else t.grad
     assert rows is not None
-    return 2 * rows.shape[0] * t.weight.shape[-2:].numel() * (sum(options.wanted) or 1)
+    return 2 * rows.shape[0] * t.weight.shape[-2:].numel() * (sum(options.wanted[:2]) if options.wanted else 1)
 
 
-quantize = Operation("fp8_quantize", "x offsets wanted backend", _quantize, _quantize_fake)
+quantize = Operation("fp8_quantize", "x offsets wanted backend | row_factors column_factors", _quantize, _quantize_fake)
 linear = Operation(
     "fp8_linear",
     "weight x bias offsets values scales kept_values kept_scales activation keep_pre dtype out_dtype backend"
@@ -101,15 +102,14 @@ def _gradients(
     t: ScaledLinear, options: Options, grads: Sequence[Tensor], wanted: tuple[bool, ...]
 ) -> list[Tensor | None]:
     """The only extra is a residual."""
-    (grad,), bias_grad = grads, None
-    if t.pre is not None:
-        grad = activation_backward(Activated(grad, t.pre), options)
+    steps, bias_grad = (*wanted[:2], wanted[2] and t.pre is not None), None
+    settings = Options(options.dtype, options.dtype, options.backend, activation=options.activation, wanted=steps)
+    found = linear_backward(t._replace(grad=grads[0]), settings) if any(steps) else []
+    grad = found[-1] if steps[2] else grads[0]
     if wanted[2] and t.offsets is not None:
         bias_grad = group_sum(Grouped(grad, t.offsets), Options(grad.dtype, sum_type(grad.dtype), options.backend))
     elif wanted[2]:
         bias_grad = grad.sum(0, dtype=sum_type(grad.dtype))
-    settings = Options(options.dtype, options.dtype, options.backend, activation=options.activation, wanted=wanted[:2])
-    found = linear_backward(t._replace(pre=None, grad=grad), settings) if wanted[0] or wanted[1] else []
     return [*spread_over(wanted[:2], found), bias_grad, *[grads[0]] * len(wanted[3:])]
 
 

@@ -21,9 +21,11 @@ from tilewright.ops.gemm.problem import (
     blocks_of,
     column_major,
     halves_of,
+    pre_halves,
     scaled,
+    width_after,
 )
-from tilewright.ops.gemm.reference import STEPS, activate, groups
+from tilewright.ops.gemm.reference import STEPS, activate, differentiate, groups
 
 
 def by_row(x: Tensor, height: int = 1) -> Scaled:
@@ -44,6 +46,17 @@ def widened(x: Scaled, dtype: torch.dtype) -> Tensor:
 def rounded(x: Tensor, dtype: torch.dtype, height: int = 1) -> Tensor:
     """What a product sees of `x`."""
     return widened(by_row(x, height), dtype)[:, : x.shape[1]]
+
+
+def kept(pre: Tensor, activation: str) -> Tensor:
+    """See `pre_bytes`."""
+    values, scales = zip(*map(by_row, pre.tensor_split(halves_of(activation), 1)), strict=True)
+    return torch.cat([x.flatten().view(torch.uint8) for x in (*values, *scales)])
+
+
+def recalled(pre: Tensor, rows: int, width: int, activation: str, dtype: torch.dtype) -> Tensor:
+    halves = pre_halves(pre, rows, width, activation)
+    return torch.cat([widened(half, dtype)[:, : width_after(activation, width)] for half in halves], 1)
 
 
 def forward_product(x: Tensor, weight: Sequence[Tensor]) -> Tensor:
@@ -68,6 +81,8 @@ def _spans(rows: int, offsets: Tensor | None) -> list[tuple[slice, slice]]:
 
 
 def quantize(t: Unquantized, options: Options) -> tuple[Tensor | None, ...]:
+    if t.row_factors is not None and t.column_factors is not None:
+        t = t._replace(x=t.x.float() * t.row_factors[:, None] * t.column_factors.float())
     if not options.wanted[1]:
         return *by_row(t.x), None, None
     moved = t.x.new_zeros(blocks_of(t.x.shape[0], t.offsets) * BLOCK, t.x.shape[1])
@@ -91,17 +106,20 @@ def linear(t: ScaledLinear, options: Options) -> tuple[Tensor, Tensor | None]:
         out[rows] = activate(pre[rows], options.activation)
     for name, argument in extras.named(t, options).items():
         out = STEPS[name](out, argument)
-    return out.to(options.out_dtype), pre.to(options.out_dtype) if options.keep_pre else None
+    return out.to(options.out_dtype), kept(pre, options.activation) if options.keep_pre else None
 
 
 def linear_backward(t: ScaledLinear, options: Options) -> tuple[Tensor, ...]:
     assert t.grad is not None
     grad = t.grad.to(reference_type(options.out_dtype, t.grad.device))
+    if t.pre is not None:
+        pre = recalled(t.pre, grad.shape[0], t.weight.shape[-2], options.activation, grad.dtype)
+        grad = differentiate(grad, pre, options.activation)
     x_grad = grad.new_zeros(grad.shape[0], t.weight.shape[-1], dtype=options.out_dtype)
     w_grad = t.weight.new_empty(t.weight.mT.shape).mT if column_major(t.weight) else t.weight.new_empty(t.weight.shape)
-    kept = widened(scaled(t.kept_values, t.kept_scales), grad.dtype) if options.wanted[1] else None
+    x = widened(scaled(t.kept_values, t.kept_scales), grad.dtype) if options.wanted[1] else None
     for group, (rows, places) in enumerate(_spans(grad.shape[0], t.offsets)):
         x_grad[rows] = input_grad(grad[rows], _each(t.weight, t)[group].tensor_split(halves_of(options.activation)))
-        if kept is not None:
-            _each(w_grad, t)[group] = rounded(grad[rows].T, grad.dtype) @ kept[:, places].T
-    return tuple(itertools.compress((x_grad, w_grad), options.wanted))
+        if x is not None:
+            _each(w_grad, t)[group] = rounded(grad[rows].T, grad.dtype) @ x[:, places].T
+    return tuple(itertools.compress((x_grad, w_grad, grad.to(t.grad.dtype)), options.wanted))

@@ -60,6 +60,8 @@ class Forms(NamedTuple):
 class Unquantized(NamedTuple):
     x: Tensor  # [T, K]
     offsets: Tensor | None = None
+    row_factors: Tensor | None = None  # [T] and [K], by which a norm multiplies it first
+    column_factors: Tensor | None = None
 
 
 class ScaledLinear(NamedTuple):
@@ -73,8 +75,8 @@ class ScaledLinear(NamedTuple):
     scales: Tensor | None = None
     kept_values: Tensor | None = None  # x by column
     kept_scales: Tensor | None = None
-    pre: Tensor | None = None
-    grad: Tensor | None = None  # of `pre`
+    pre: Tensor | None = None  # see `pre_bytes`
+    grad: Tensor | None = None
     extras: tuple[Tensor, ...] | None = None
 
 
@@ -95,7 +97,7 @@ class Options(NamedTuple):
     tf32: bool = False
     extra_names: str = ""  # of the epilogue's steps after the activation
     extra_numbers: tuple[float, ...] = ()
-    wanted: tuple[bool, ...] = ()  # the gradients of a and b
+    wanted: tuple[bool, ...] = ()  # the gradients of a and b, and in FP8 then of the pre-activation
 
 
 def halves_of(activation: str) -> int:
@@ -116,6 +118,24 @@ def blocks_of(length: int, offsets: Tensor | None = None) -> int:
 def scaled(values: Tensor | None, scales: Tensor | None) -> Scaled:
     assert values is not None and scales is not None
     return Scaled(values, scales)
+
+
+def pre_bytes(rows: int, width: int, activation: str) -> int:
+    """An FP8 layer keeps its pre-activation by row, as one vector of bytes: the values, and then the scales."""
+    return rows * halves_of(activation) * blocks_of(width_after(activation, width)) * (BLOCK + 4)
+
+
+def empty_pre(x: Tensor, rows: int, width: int, activation: str, fp8: bool) -> Tensor:
+    return x.new_empty(pre_bytes(rows, width, activation), dtype=torch.uint8) if fp8 else x.new_empty(rows, width)
+
+
+def pre_halves(pre: Tensor, rows: int, width: int, activation: str) -> list[Scaled]:
+    """Views of those bytes, for each half of a gate."""
+    halves, blocks = halves_of(activation), blocks_of(width_after(activation, width))
+    count = halves * blocks * rows
+    values = pre.narrow(0, 0, count * BLOCK).view(FP8).unflatten(0, (halves, rows, blocks * BLOCK))
+    scales = pre.narrow(0, count * BLOCK, count * 4).view(torch.float32).unflatten(0, (halves, blocks, rows))
+    return [Scaled(values[half], scales[half]) for half in range(halves)]
 
 
 def product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:

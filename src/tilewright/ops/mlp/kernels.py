@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tilewright.ops.gemm.kernels import fp8, rowwise
-from tilewright.ops.gemm.kernels.entries import Multiplier, cast, expert_finish
+from tilewright.ops.gemm.kernels.entries import Multiplier, cast
 from tilewright.ops.gemm.kernels.epilogues.activation_backward import ActivationBackward
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
 from tilewright.ops.gemm.kernels.main_loop import MainLoop
@@ -77,8 +77,8 @@ class Layer:
     def _fp8_forward(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
         x, out = scaled(t.values, t.scales), plan.empty(t.x.shape, t.x.dtype)
         products = fp8.Products(self.loop, Quantizer(plan, x.values.shape[0]))
-        pre = plan.empty([x.values.shape[0], 2 * t.gate.shape[0]], out.dtype) if options.keep_pre else None
-        activated = products.forward_to_fp8(x, (t.gate, t.up), expert_finish(None, pre, options.activation))
+        pre, halves = products.empty_pre(2 * t.gate.shape[0], options.activation, options.keep_pre)
+        activated = products.forward_to_fp8(x, (t.gate, t.up), Elementwise({"activation": options.activation}), halves)
         products.forward(activated, [t.down], _rows(plan, out), Elementwise())
         return out, pre
 
@@ -86,10 +86,10 @@ class Layer:
         """An epilogue has too few of a column's rows to quantize it, so the quantizer runs the gate backwards."""
         assert t.pre is not None and t.grad is not None
         (want_x, want_gate, want_up, want_down), found = options.wanted, list[Tensor | None]([None] * 4)
-        tokens, inner = t.pre.shape[0], t.gate.shape[0]
-        products = fp8.Products(self.loop, Quantizer(plan, tokens))
-        grad = products.quantize([_rows(plan, t.grad)], True, want_down)
-        through_down = products.input_grad(grad.by_row, [t.down], plan.empty([tokens, inner], t.x.dtype))
+        rows = _rows(plan, t.grad)
+        products = fp8.Products(self.loop, Quantizer(plan, rows.shape[0]))
+        grad = products.quantize([rows], True, want_down)
+        through_down = products.input_grad(grad.by_row, [t.down], plan.empty([rows.shape[0], t.up.shape[0]], t.x.dtype))
         wanted = want_x, want_gate or want_up, want_down
         pre_grad, activated, _ = products.quantize.through_activation(through_down, t.pre, options.activation, wanted)
         if want_down:

@@ -10,6 +10,7 @@ from torch import Tensor
 from tilewright.core import dispatch
 from tilewright.core.checks import allows_tf32, check_length
 from tilewright.core.operation import Operation, spread_over
+from tilewright.ops.gemm.problem import empty_pre
 from tilewright.ops.mlp import reference
 from tilewright.ops.mlp.problem import Halves, Options, Tensors
 from tilewright.runtime.plan import Plan
@@ -63,7 +64,8 @@ def _forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
 
 
 def _forward_fake(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    return t.x.new_empty(t.x.shape), t.x.new_empty(_rows(t), 2 * t.up.shape[0]) if options.keep_pre else None
+    pre = empty_pre(t.x, _rows(t), 2 * t.up.shape[0], options.activation, options.fp8) if options.keep_pre else None
+    return t.x.new_empty(t.x.shape), pre
 
 
 def _backward(t: Tensors, options: Options) -> list[Tensor]:

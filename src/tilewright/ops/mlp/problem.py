@@ -10,7 +10,7 @@ class Tensors(NamedTuple):
     gate: Tensor  # [I, H]
     up: Tensor  # [I, H]
     down: Tensor  # [H, I]
-    pre: Tensor | None = None  # [T, 2I] the gate's pre-activation, and then `up`'s
+    pre: Tensor | None = None  # [T, 2I] the gate's pre-activation, and then `up`'s. In FP8, see `pre_bytes`
     grad: Tensor | None = None
     values: Tensor | None = None  # in FP8: x by row
     scales: Tensor | None = None

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tilewright.core.checks import reference_type
 from tilewright.ops.gemm import fp8_reference as fp8
-from tilewright.ops.gemm.problem import Scaled
+from tilewright.ops.gemm.problem import Scaled, scaled
 from tilewright.ops.gemm.reference import activate, differentiate, operand
 from tilewright.ops.mlp.problem import Halves, Options, Tensors
 
@@ -22,19 +22,20 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     dtype = t.x.dtype
     if options.fp8:
         wide = reference_type(dtype, t.x.device)
-        pre = fp8.forward_product(fp8.rounded(_rows(t.x), wide), (t.gate, t.up))
+        pre = fp8.forward_product(fp8.widened(scaled(t.values, t.scales), wide)[:, : t.x.shape[-1]], (t.gate, t.up))
         out = fp8.forward_product(fp8.rounded(activate(pre, options.activation), wide), [t.down]).view(t.x.shape)
-    else:
-        pre = operand(t.x, dtype) @ _joined(t.gate, t.up, 0, dtype).T
-        out = activate(pre, options.activation) @ operand(t.down, dtype).T
+        return out.to(dtype), fp8.kept(pre, options.activation) if options.keep_pre else None
+    pre = operand(t.x, dtype) @ _joined(t.gate, t.up, 0, dtype).T
+    out = activate(pre, options.activation) @ operand(t.down, dtype).T
     return out.to(dtype).contiguous(), _rows(pre).to(dtype) if options.keep_pre else None
 
 
 def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
     assert t.pre is not None and t.grad is not None
     dtype = t.x.dtype
-    x, pre, grad = (_rows(operand(x, dtype)) for x in (t.x, t.pre, t.grad))
+    x, grad = (_rows(operand(x, dtype)) for x in (t.x, t.grad))
     if options.fp8:
+        pre = fp8.recalled(t.pre, x.shape[0], 2 * t.up.shape[0], options.activation, x.dtype)
         pre_grad = differentiate(fp8.input_grad(grad, [t.down]), pre, options.activation)
         x_grad = fp8.input_grad(pre_grad, (t.gate, t.up))
         down_grad = fp8.weight_grad(grad, activate(pre, options.activation))
@@ -42,6 +43,7 @@ def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
             x = fp8.widened(Scaled(t.kept_values, t.kept_scales), x.dtype)[:, : x.shape[0]].T
         pre_grad = fp8.rounded(pre_grad.T, x.dtype).T
     else:
+        pre = operand(t.pre, dtype)
         pre_grad = differentiate(grad @ operand(t.down, dtype), pre, options.activation)
         x_grad, down_grad = pre_grad @ _joined(t.gate, t.up, 0, dtype), grad.T @ activate(pre, options.activation)
     grads = x_grad.view(t.x.shape), *(half.T @ x for half in pre_grad.tensor_split(2, 1)), down_grad

@@ -9,6 +9,7 @@ from torch import Tensor
 from tilewright.core import dispatch
 from tilewright.core.checks import allows_tf32, check_length
 from tilewright.core.operation import Operation, spread_over
+from tilewright.ops.gemm.problem import empty_pre
 from tilewright.ops.moe import reference
 from tilewright.ops.moe.problem import Combined, Gate, Gated, Options, Tensors, gradient_of
 from tilewright.runtime.plan import Plan
@@ -57,7 +58,10 @@ def _forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
 
 
 def _forward_fake(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    return t.x.new_empty(t.x.shape), t.x.new_empty(t.tokens.shape[0], t.up.shape[1]) if options.keep_pre else None
+    sizes = t.tokens.shape[0], t.up.shape[1]
+    return t.x.new_empty(t.x.shape), empty_pre(
+        t.x, *sizes, options.activation, options.fp8
+    ) if options.keep_pre else None
 
 
 def _backward(t: Tensors, options: Options) -> list[Tensor]:

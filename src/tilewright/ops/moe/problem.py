@@ -20,7 +20,7 @@ class Tensors(NamedTuple):
     down: Tensor
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
-    pre: Tensor | None = None  # [T * top_k, width] the pre-activation, by row
+    pre: Tensor | None = None  # [T * top_k, width] the pre-activation, by row. In FP8, see `pre_bytes`
     grad: Tensor | None = None
 
 

@@ -43,11 +43,12 @@ def _linear(x: Tensor, t: Tensors, expert: int, options: Options, up: bool) -> T
 def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     x = operand(t.x, t.x.dtype)
     by_slot = x.new_zeros(*t.ids.shape, x.shape[1])
-    kept = t.x.new_zeros(t.ids.numel(), t.up.shape[1])
+    kept = (x if options.fp8 else t.x).new_zeros(t.ids.numel(), t.up.shape[1])
     for expert, tokens, choices, rows in _experts(t):
         kept[rows] = pre = _linear(x[tokens], t, expert, options, up=True)
         values = _linear(activate(pre, options.activation), t, expert, options, up=False)
         by_slot[tokens, choices] = values * t.weights[tokens, choices, None].to(x.dtype)
+    kept = fp8.kept(kept, options.activation) if options.fp8 else kept
     return by_slot.sum(1).to(t.x.dtype), kept if options.keep_pre else None
 
 
@@ -57,6 +58,7 @@ def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
     x_by_slot = t.x.new_zeros(*t.ids.shape, t.x.shape[1], dtype=wide)
     weights, up, down = t.weights.new_zeros(t.weights.shape), gradient_of(t.up), gradient_of(t.down)
     up_bias, down_bias = (None if bias is None else bias.new_zeros(bias.shape) for bias in (t.up_bias, t.down_bias))
+    kept = fp8.recalled(t.pre, t.ids.numel(), t.up.shape[1], options.activation, wide) if options.fp8 else t.pre
 
     def input_grad(grad: Tensor, weight: Tensor, halves: int) -> Tensor:
         return fp8.input_grad(grad, weight.tensor_split(halves)) if options.fp8 else grad @ operand(weight, dtype)
@@ -65,7 +67,7 @@ def backward(t: Tensors, options: Options) -> tuple[Tensor | None, ...]:
         return fp8.weight_grad(grad, x) if options.fp8 else grad.T @ x
 
     for expert, tokens, choices, rows in _experts(t):
-        pre, grad, share = t.pre[rows].to(wide), t.grad[tokens].to(wide), t.weights[tokens, choices, None].to(wide)
+        pre, grad, share = kept[rows].to(wide), t.grad[tokens].to(wide), t.weights[tokens, choices, None].to(wide)
         activated, through_down = activate(pre, options.activation), input_grad(grad, t.down[expert], 1)
         from_bias = 0 if t.down_bias is None else grad @ t.down_bias[expert].to(wide)
         weights[tokens, choices] = ((through_down * activated).sum(1) + from_bias).to(weights.dtype)

@@ -1,9 +1,10 @@
-"""The registered norm and rotation, which are two names for one pair of passes."""
+"""The registered norm and rotation, which are names for one pair of passes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from tilewright.core import dispatch
@@ -18,6 +19,7 @@ Results = tuple[Tensor, Tensor | None]
 
 class Backend(dispatch.Backend[Tensors, Options], Protocol):
     def forward(self, plan: Plan, t: Tensors, options: Options, /) -> Results: ...
+    def factors(self, plan: Plan, t: Tensors, options: Options, /) -> Tensor: ...
     def backward(self, plan: Plan, t: Tensors, options: Options, /) -> Results: ...
 
 
@@ -33,6 +35,7 @@ def _check_lengths(t: Tensors, options: Options) -> None:
 
 family = dispatch.Family("rowwise", hopper=_kernels, ampere=_kernels, portable=_kernels)
 _forward_pass = family.entry(reference.forward, lambda backend: backend.forward, _check_lengths)
+_factors_pass = family.entry(reference.factors, lambda backend: backend.factors, _check_lengths)
 _backward_pass = family.entry(reference.backward, lambda backend: backend.backward)
 
 
@@ -42,6 +45,19 @@ def _forward(t: Tensors, options: Options) -> Results:
 
 def _forward_fake(t: Tensors, options: Options) -> Results:
     return empty_like(t.x, options.out_dtype), None if t.residual is None else empty_like(t.x, sum_dtype(t))
+
+
+def _deferred(t: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    """For a norm that another kernel will apply: a stand-in that takes its result's gradient, and each row's factor."""
+    return _stand_in(t, options), _factors_pass(t, options)
+
+
+def _deferred_fake(t: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    return _stand_in(t, options), t.x.new_empty(t.x.shape[0], dtype=torch.float32)
+
+
+def _stand_in(t: Tensors, options: Options) -> Tensor:
+    return t.x.new_full((), math.nan, dtype=options.out_dtype).expand(t.x.shape)
 
 
 def _backward(t: Tensors, options: Options) -> Results:
@@ -58,9 +74,11 @@ def _save(t: Tensors, options: Options, results: Any) -> Tensors:
     return t._replace(x=x if options.normalise else None, residual=None)  # type: ignore[arg-type]
 
 
-def _register(name: str) -> Operation[Tensors, Options]:
+def _register(
+    name: str, run: Callable[[Tensors, Options], Any], fake: Callable[[Tensors, Options], Any]
+) -> Operation[Tensors, Options]:
     settings = "out_dtype normalise eps offset pairs interleaved backend"
-    forward = Operation(name, f"x weight residual cos sin {settings}", _forward, _forward_fake)
+    forward = Operation(name, f"x weight residual cos sin {settings}", run, fake)
     backward = Operation(f"{name}_backward", f"tensors {settings} weight_grad", _backward, _backward_fake)
 
     def gradients(t: Tensors, options: Options, grads: Sequence[Any], wanted: tuple[bool, ...]) -> list[Tensor | None]:
@@ -77,4 +95,5 @@ def _register(name: str) -> Operation[Tensors, Options]:
     return forward
 
 
-rms_norm, rope = _register("rms_norm"), _register("rope")
+rms_norm, rope = (_register(name, _forward, _forward_fake) for name in ("rms_norm", "rope"))
+deferred_norm = _register("deferred_norm", _deferred, _deferred_fake)

@@ -43,6 +43,10 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     return empty_like(t.x, options.out_dtype).copy_(_rotated(x, t, options)), total
 
 
+def factors(t: Tensors, options: Options) -> Tensor:
+    return _inverse_rms(_wide(t.x, t, options), options).flatten().float()
+
+
 def backward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     assert t.grad is not None
     grad, weight_grad = _rotated(_wide(t.grad, t, options), t, options, backwards=True), None

@@ -181,8 +181,7 @@ def can_stream(product: Product) -> bool:
 
 def suits(tiling: Tiling, product: Product) -> bool:
     if product.a.scales is not None:  # a wave has one weight's scale, and a quantized result one scale for each row
-        width = tiling.columns // product.finish.halves
-        return width == BLOCK if product.out.dtype == FP8 else width >= BLOCK
+        return tiling.columns // product.finish.halves >= BLOCK
     if tiling.columns == pieced.COLUMNS:
         plain = isinstance(product.finish, Elementwise) and product.finish.halves == 1 and product.schedule.split_k <= 1
         return plain and product.b.gather is None and product.b.second is None

@@ -111,28 +111,35 @@ class Gemm:
         return rowwise.group_sum(plan, t.x, t.offsets, options.out_dtype)
 
     def quantize(self, plan: Plan, t: Unquantized, options: Options) -> tuple[Tensor | None, ...]:
-        by_row, by_column = Quantizer(plan, t.x.shape[0], t.offsets)([t.x], True, options.wanted[1])
+        factors = None if t.row_factors is None or t.column_factors is None else (t.row_factors, t.column_factors)
+        by_row, by_column = Quantizer(plan, t.x.shape[0], t.offsets)([t.x], True, options.wanted[1], factors=factors)
         return *(by_row or ()), *(by_column or (None, None))
 
     def fp8_linear(self, plan: Plan, t: ScaledLinear, options: Options) -> tuple[Tensor, Tensor | None]:
         x = scaled(t.values, t.scales)
         products = fp8.Products(self.loop, Quantizer(plan, x.values.shape[0], t.offsets))
-        out, pre = _results(plan, None, (x.values.shape[0], t.weight.shape[-2]), options)
-        finish = expert_finish(t.bias if t.bias is None or t.bias.ndim == 2 else t.bias[None], pre, options.activation)
+        out = plan.empty((x.values.shape[0], width_after(options.activation, t.weight.shape[-2])), options.out_dtype)
+        pre, halves = products.empty_pre(t.weight.shape[-2], options.activation, options.keep_pre)
+        finish = expert_finish(t.bias if t.bias is None or t.bias.ndim == 2 else t.bias[None], None, options.activation)
         finish.steps.update({name: as_4d(extra) for name, extra in extras.named(t, options).items()})
-        return products.forward(x, t.weight.chunk(finish.halves, -2), out, finish), pre
+        return products.forward(x, t.weight.chunk(finish.halves, -2), out, finish, halves), pre
 
     def fp8_linear_backward(self, plan: Plan, t: ScaledLinear, options: Options) -> tuple[Tensor, ...]:
         assert t.grad is not None
         products, found = fp8.Products(self.loop, Quantizer(plan, t.grad.shape[0], t.offsets)), []
-        halves = halves_of(options.activation)
-        grad = products.quantize(t.grad.chunk(halves, 1), options.wanted[0], options.wanted[1])
-        if options.wanted[0]:
+        (want_x, want_weight, want_pre), halves = options.wanted, halves_of(options.activation)
+        pre_grad = plan.empty((t.grad.shape[0], t.weight.shape[-2]), t.grad.dtype) if want_pre else None
+        if t.pre is None:
+            grad = products.quantize([t.grad], want_x, want_weight)
+        else:
+            wanted = want_x, want_weight, False
+            grad, _, _ = products.quantize.through_activation(t.grad, t.pre, options.activation, wanted, None, pre_grad)
+        if want_x:
             out = plan.empty((t.grad.shape[0], t.weight.shape[-1]), options.out_dtype)
             found.append(products.input_grad(grad.by_row, t.weight.chunk(halves, -2), out))
-        if options.wanted[1]:
+        if want_weight:
             found.append(products.weight_grad(grad.by_column, scaled(t.kept_values, t.kept_scales), t.weight))
-        return tuple(found)
+        return tuple(found) if pre_grad is None else (*found, pre_grad)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ weight once for each pass, which keeps no copy of it that could go stale.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from tilewright.ops.gemm.kernels import quantize
@@ -19,7 +20,7 @@ from tilewright.ops.gemm.kernels.quantize import Quantizer
 from tilewright.ops.gemm.kernels.schedulers.dense import Dense
 from tilewright.ops.gemm.kernels.schedulers.ragged_k import PaddedK
 from tilewright.ops.gemm.kernels.schedulers.ragged_rows import RaggedRows
-from tilewright.ops.gemm.problem import BLOCK, Scaled, blocks_of, column_major
+from tilewright.ops.gemm.problem import BLOCK, Scaled, blocks_of, column_major, pre_bytes, pre_halves
 from tilewright.runtime.arguments import as_4d
 
 
@@ -31,17 +32,27 @@ class Products:
     quantize: Quantizer  # for the layer's rows
 
     def forward(
-        self, x: Scaled | None, weight: Sequence[Tensor], out: Tensor, finish: Finish, padding: int = 0
+        self, x: Scaled | None, weight: Sequence[Tensor], out: Tensor, finish: Elementwise, pre: Sequence[Scaled] = ()
     ) -> Tensor:
-        return self._by_rows(x, self._weight(weight, backward=False), out, finish, padding)
+        return self._by_rows(x, self._weight(weight, backward=False), out, Quantized(finish, pre) if pre else finish, 0)
 
-    def forward_to_fp8(self, x: Scaled | None, weight: Sequence[Tensor], finish: Elementwise) -> Scaled:
+    def forward_to_fp8(
+        self, x: Scaled | None, weight: Sequence[Tensor], finish: Elementwise, pre: Sequence[Scaled]
+    ) -> Scaled:
         width, plan = weight[0].shape[-2], self.quantize.plan
         out = quantize.empty(plan, (), self.quantize.rows, blocks_of(width))
         for empty in out if width == 0 else ():
             plan.call(Tensor.zero_, empty)
-        self.forward(x, weight, out.values, Quantized(finish, as_4d(out.scales)), out.values.shape[1] - width)
+        right, padding = self._weight(weight, backward=False), out.values.shape[1] - width
+        self._by_rows(x, right, out.values, Quantized(finish, pre, out.scales), padding)
         return out
+
+    def empty_pre(self, width: int, activation: str, wanted: bool) -> tuple[Tensor | None, Sequence[Scaled]]:
+        """The bytes of a pre-activation, and its halves in them."""
+        if not wanted:
+            return None, ()
+        pre = self.quantize.plan.empty([pre_bytes(self.quantize.rows, width, activation)], torch.uint8)
+        return pre, pre_halves(pre, self.quantize.rows, width, activation)
 
     def input_grad(self, grad: Scaled | None, weight: Sequence[Tensor], out: Tensor) -> Tensor:
         return self._by_rows(grad, self._weight(weight, backward=True), out, Elementwise(), 0)

@@ -1,8 +1,7 @@
-"""Quantizes to FP8. A program takes one 128 x 128 tile, and writes it by row and by column in the same pass."""
+"""Quantizes to FP8. A program takes one tile, and writes it by row and by column in the same pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import triton
@@ -12,44 +11,18 @@ from torch import Tensor
 from tilewright.ops.common import ragged
 from tilewright.ops.common.ragged import Ragged
 from tilewright.ops.gemm import problem
-from tilewright.ops.gemm.kernels import activations, scales
+from tilewright.ops.gemm.kernels import activations
 from tilewright.ops.gemm.kernels.activations import Activation
-from tilewright.ops.gemm.kernels.scales import BLOCK
-from tilewright.ops.gemm.problem import FP8, Forms, Scaled, blocks_of
+from tilewright.ops.gemm.kernels.blocks import Config, Grid, Outputs, Written, at, inside, load, recall, store, tile_of
+from tilewright.ops.gemm.problem import FP8, Forms, Scaled, blocks_of, pre_halves
 from tilewright.runtime.arguments import Size, Strided, strided, table
+from tilewright.runtime.integers import cdiv
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.triton_compat import count_of, given
-from tilewright.runtime.types import Int
 
-
-class Grid(NamedTuple):
-    rows: Int
-    columns: Int
-    down: Int  # tiles; with groups, the most that there can be
-    across: Int
-    groups: Ragged | None
-
-
-class Tile(NamedTuple):
-    batch: Int
-    down: Int
-    across: Int
-    rows: Int
-    row_end: Int
-    columns: Int
-    column_end: Int
-
-
-class Written(NamedTuple):
-    """`Scaled` with a batch axis."""
-
-    codes: Strided
-    scales: Strided
-
-
-class Outputs(NamedTuple):
-    by_row: Written | None
-    by_column: Written | None
+BAND = 4
+WEIGHT, BY_ROW = Config(problem.BLOCK, warps=4, weight=True), Config(32, warps=4)
+BY_COLUMN, BACKWARDS = Config(problem.BLOCK, warps=4, shuffled=True), Config(problem.BLOCK, warps=8, shuffled=True)
 
 
 def empty(plan: Plan, batch: Sequence[int], rows: int, blocks: int) -> Scaled:
@@ -70,14 +43,24 @@ class Quantizer:
         return None if self.offsets is None else self.plan.once(ragged.cut, self.offsets, self.rows, problem.BLOCK)
 
     def __call__(
-        self, parts: Sequence[Tensor], by_row: bool, by_column: bool, gather: Tensor | None = None, weight: bool = False
+        self,
+        parts: Sequence[Tensor],
+        by_row: bool,
+        by_column: bool,
+        gather: Tensor | None = None,
+        weight: bool = False,
+        factors: tuple[Tensor, Tensor] | None = None,
     ) -> Forms:
-        """Of the `parts` side by side, each of which starts a block. A `weight` has one scale for each tile."""
+        """Of the `parts` side by side, each of which starts a block. A `weight` has one scale for each tile.
+
+        A norm's `factors`, of the rows and of the columns, are applied first.
+        """
         forms, outputs = self._allocate(parts[0], len(parts), by_row, by_column)
-        grid, batches = self._grid(parts[0]), _batched(parts[0]).shape[0]
+        config = WEIGHT if weight else BY_COLUMN if by_column else BY_ROW
+        grid, batches = self._grid(parts[0], config), _batched(parts[0]).shape[0]
         for part, out in zip(parts, outputs if by_row or by_column else (), strict=False):
-            arguments = grid, strided(_batched(part)), gather, out, weight
-            self.plan.launch(quantize_kernel, batches * grid.down * grid.across, *arguments)
+            arguments = grid, strided(_batched(part)), gather, factors and tuple(map(table, factors)), out, config
+            self.plan.launch(quantize_kernel, batches * grid.down * grid.across, *arguments, num_warps=config.warps)
         return forms
 
     def through_activation(
@@ -94,31 +77,27 @@ class Quantizer:
         `wanted` are the gradient of `pre` by row and by column, and the activation's result by column. These are
         returned with the dot products. `pre_grad` gets that gradient unquantized.
         """
-        activation, grid = Activation.named(name, FP8), self._grid(grad)
+        activation, grid = Activation.named(name, FP8), self._grid(grad, BACKWARDS)
         grads, grad_outputs = self._allocate(grad, activation.halves, *wanted[:2])
         activated, (out,) = self._allocate(grad, 1, False, wanted[2])
         dots = None if row_weights is None else self.plan.empty((grid.across, self.rows), torch.float32)
-        halves, plain = (
-            x and tuple(strided(half[None]) for half in x.chunk(activation.halves, 1)) for x in (pre, pre_grad)
-        )
+        kept = pre_halves(pre, self.rows, activation.halves * grad.shape[1], name)
+        halves = tuple(Written(strided(half.values[None]), table(half.scales[None])) for half in kept)
+        plain = pre_grad and tuple(strided(half[None]) for half in pre_grad.chunk(activation.halves, 1))
         arguments = grid, strided(grad[None]), halves, row_weights, grad_outputs, plain, out, dots, activation
-        self.plan.launch(
-            through_activation_kernel,
-            (activation.halves + 1) * grid.down * grid.across,
-            *arguments,
-            num_warps=8,
-            maxnreg=128,
-        )
+        programs, settings = (activation.halves + 1) * grid.down * grid.across, {"num_warps": BACKWARDS.warps}
+        self.plan.launch(through_activation_kernel, programs, *arguments, BACKWARDS, **settings, maxnreg=128)
         return grads, activated, dots
 
-    def _grid(self, like: Tensor) -> Grid:
-        columns = like.shape[-1]
+    def _grid(self, like: Tensor, config: Config) -> Grid:
+        columns, whole = like.shape[-1], config.rows == problem.BLOCK
         return Grid(
             Size(self.rows) if like.stride(-2) == 1 else self.rows,
             Size(columns),
-            blocks_of(self.rows, self.offsets),
+            blocks_of(self.rows, self.offsets) if whole else cdiv(self.rows, config.rows),
             blocks_of(columns),
-            self.groups,
+            BAND,
+            self.groups if whole else None,
         )
 
     def _allocate(self, like: Tensor, parts: int, by_row: bool, by_column: bool) -> tuple[Forms, tuple[Outputs, ...]]:
@@ -142,67 +121,23 @@ def _batched(x: Tensor) -> Tensor:
 
 
 @triton.jit
-def tile_of(grid: Grid, index: tl.tensor) -> Tile:
-    """One that no group has gets no rows."""
-    line, across = index // grid.across, index % grid.across
-    down = line % grid.down
-    start, end = down * BLOCK, grid.rows
-    if given(grid.groups):
-        end = 0
-        if down < ragged.tile_count(grid.groups):
-            group, place = ragged.owner_of(grid.groups, down)
-            start, end = ragged.extent(grid.groups, group)
-            start += place * BLOCK
-    within = tl.arange(0, BLOCK)
-    return Tile(line // grid.down, down, across, start + within, end, across * BLOCK + within, grid.columns)
-
-
-@triton.jit
-def at(x: Strided, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    return x.pointer + batch * x.strides[0] + rows.to(tl.int64) * x.strides[1] + columns.to(tl.int64) * x.strides[2]
-
-
-@triton.jit
-def inside(tile: Tile) -> tl.tensor:
-    return (tile.rows < tile.row_end)[:, None] & (tile.columns < tile.column_end)[None, :]
-
-
-@triton.jit
-def load(x: Strided, tile: Tile, rows: tl.tensor) -> tl.tensor:
-    return tl.load(at(x, tile.batch, rows[:, None], tile.columns[None, :]), inside(tile), other=0.0).to(tl.float32)
-
-
-@triton.jit
-def peaks_of(values: tl.tensor, AXIS: tl.constexpr, WEIGHT: tl.constexpr) -> tl.tensor:
-    if WEIGHT:
-        return tl.max(tl.abs(values)) + tl.zeros([BLOCK], tl.float32)
-    else:
-        return tl.max(tl.abs(values), AXIS)
-
-
-@triton.jit
-def store(out: Outputs, tile: Tile, values: tl.tensor, WEIGHT: tl.constexpr) -> None:
-    if given(out.by_row):
-        scale, inverse = scales.scale_and_inverse(peaks_of(values, 1, WEIGHT))
-        exists = tile.rows < tile.row_end
-        tl.store(at(out.by_row.scales, tile.batch, tile.across, tile.rows), scale, exists)
-        places = at(out.by_row.codes, tile.batch, tile.rows[:, None], tile.columns[None, :])
-        tl.store(places, scales.rounded(values * inverse[:, None]), exists[:, None])
-    if given(out.by_column):
-        scale, inverse = scales.scale_and_inverse(peaks_of(values, 0, WEIGHT))
-        exists, along = tile.columns < tile.column_end, tile.down * BLOCK + tl.arange(0, BLOCK)
-        tl.store(at(out.by_column.scales, tile.batch, tile.down, tile.columns), scale, exists)
-        places = at(out.by_column.codes, tile.batch, tile.columns[None, :], along[:, None])
-        tl.store(places, scales.rounded(values * inverse[None, :]), exists[None, :])
-
-
-@triton.jit
-def quantize_kernel(grid: Grid, x: Strided, gather: tl.tensor, out: Outputs, WEIGHT: tl.constexpr) -> None:
-    tile = tile_of(grid, tl.program_id(0))
+def quantize_kernel(
+    grid: Grid, x: Strided, gather: tl.tensor, factors: tl.tuple, out: Outputs, CONFIG: tl.constexpr
+) -> None:
+    tile = tile_of(grid, tl.program_id(0), CONFIG)
     rows = tile.rows
     if gather is not None:
         rows = tl.load(gather + rows, rows < tile.row_end, other=0)
-    store(out, tile, load(x, tile, rows), WEIGHT)
+    values = load(x, tile, rows)
+    if given(factors):
+        values *= along(factors[0], rows, tile.row_end)[:, None]
+        values *= along(factors[1], tile.columns, tile.column_end)[None, :]
+    store(out, tile, values, CONFIG)
+
+
+@triton.jit
+def along(vector: Strided, indices: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return tl.load(vector.pointer + indices * vector.strides[0], indices < end, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -216,19 +151,21 @@ def through_activation_kernel(
     activated: Outputs,
     dots: tl.tensor,
     ACTIVATION: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     """A tile has a program for each half's gradient and one for the result: one program's registers would not do."""
     PARTS: tl.constexpr = count_of(pre) + 1
     for part in tl.static_range(PARTS):
         if tl.program_id(0) % PARTS == part:
-            tile, weights = tile_of(grid, tl.program_id(0) // PARTS), 1.0
+            tile = tile_of(grid, tl.program_id(0) // PARTS, CONFIG)
             exists, incoming = tile.rows < tile.row_end, load(grad, tile, tile.rows)
+            weights = exists.to(tl.float32)[:, None]
             if row_weights is not None:
                 weights = tl.load(row_weights + tile.rows, exists, other=0.0).to(tl.float32)[:, None]
-            halves = [load(half, tile, tile.rows) for half in pre]
-            value, grads = activations.differentiate(halves, incoming * weights, ACTIVATION)
+            weighted = incoming if row_weights is None else incoming * weights
+            value, grads = activations.differentiate([recall(half, tile) for half in pre], weighted, ACTIVATION)
             if part < PARTS - 1:
-                store(pre_grad[part], tile, grads[part], False)
+                store(pre_grad[part], tile, grads[part], CONFIG)
                 if given(unquantized):
                     places = at(unquantized[part], tile.batch, tile.rows[:, None], tile.columns[None, :])
                     tl.store(places, grads[part].to(unquantized[part].pointer.dtype.element_ty), inside(tile))
@@ -236,4 +173,4 @@ def through_activation_kernel(
                 if dots is not None:
                     places = dots + tile.across.to(tl.int64) * grid.rows + tile.rows
                     tl.store(places, tl.sum(incoming * value, 1), exists)
-                store(activated, tile, tl.where(exists[:, None], value * weights, 0.0), False)
+                store(activated, tile, value * weights, CONFIG)

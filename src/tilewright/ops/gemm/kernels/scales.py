@@ -12,7 +12,8 @@ from tilewright.runtime.types import Int, Pointer
 
 BLOCK, LARGEST_FP8, LEAST_PEAK = map(tl.constexpr, (problem.BLOCK, problem.LARGEST_FP8, problem.LEAST_PEAK))
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-TO_E4M3 = tl.constexpr("cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;")
+TO_E4M3 = tl.constexpr("""{ .reg .b16 low, high;
+    cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }""")
 
 
 class Scales(NamedTuple):
@@ -36,7 +37,18 @@ def addresses(scales: Scales, inner: tl.tensor, block: tl.tensor, rows: tl.tenso
 def scale_and_inverse(peak: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """An infinite peak times its inverse is NaN, which E4M3 holds. A NaN stays one, whether or not it is the peak."""
     peak = tl.maximum(peak, LEAST_PEAK)
-    return peak * (1 / LARGEST_FP8), tl.div_rn(LARGEST_FP8, peak)
+    return peak * (1 / LARGEST_FP8), largest_over(peak)
+
+
+@triton.jit
+def largest_over(peak: tl.tensor) -> tl.tensor:
+    """`tl.div_rn` without its branches: an estimate and a step of Newton's method. A quarter's inverse is normal."""
+    if INTERPRETED:
+        return tl.div_rn(LARGEST_FP8, peak)
+    else:
+        inverse = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [peak * 0.25], tl.float32, True, 1)
+        estimate = inverse * (LARGEST_FP8 / 4)
+        return tl.fma(tl.fma(estimate, peak * -0.25, LARGEST_FP8 / 4), inverse, estimate)
 
 
 @triton.jit
@@ -45,4 +57,4 @@ def rounded(values: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         return values.to(tl.float8e4nv)
     else:
-        return tl.inline_asm_elementwise(TO_E4M3, "=h,f,f", [values], tl.float8e4nv, is_pure=True, pack=2)
+        return tl.inline_asm_elementwise(TO_E4M3, "=r,f,f,f,f", [values], tl.float8e4nv, is_pure=True, pack=4)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tilewright.ops.gemm.kernels import rowwise
 from tilewright.ops.gemm.kernels.entries import expert_finish
+from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
 from tilewright.ops.gemm.kernels.fp8 import Products
 from tilewright.ops.gemm.kernels.main_loop import MainLoop
 from tilewright.ops.gemm.kernels.quantize import Quantizer
@@ -19,9 +20,12 @@ from tilewright.runtime.plan import Plan
 def forward(loop: MainLoop, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     rows, dtype = t.tokens.shape[0], t.x.dtype
     products = Products(loop, Quantizer(plan, rows, t.offsets))
-    pre = plan.empty([rows, t.up.shape[1]], dtype) if options.keep_pre else None
-    x, finish = products.quantize([t.x], True, False, t.tokens), expert_finish(t.up_bias, pre, options.activation)
-    activated = products.forward_to_fp8(x.by_row, t.up.chunk(finish.halves, 1), finish)
+    pre, halves = products.empty_pre(t.up.shape[1], options.activation, options.keep_pre)
+    x, finish = (
+        products.quantize([t.x], True, False, t.tokens),
+        Elementwise(expert_finish(t.up_bias).steps | {"activation": options.activation}),
+    )
+    activated = products.forward_to_fp8(x.by_row, t.up.chunk(finish.halves, 1), finish, halves)
     values = products.forward(activated, [t.down], plan.empty([rows, t.x.shape[1]], dtype), expert_finish(t.down_bias))
     return combining.combine(plan, values, combining.slots_of(t.rows, t.weights, t.offsets)), pre
 
@@ -37,7 +41,7 @@ def backward(loop: MainLoop, plan: Plan, t: Tensors, options: Options) -> tuple[
         products.quantize([t.grad], True, want_down, t.tokens),
     )
     through_down = products.input_grad(grad.by_row, [t.down], plan.empty([rows, t.down.shape[2]], dtype))
-    unquantized = plan.empty(t.pre.shape, dtype) if want_up_bias else None
+    unquantized = plan.empty([rows, t.up.shape[1]], dtype) if want_up_bias else None
     pre_grad, weighted, dots = products.quantize.through_activation(
         through_down, t.pre, options.activation, (want_x, want_up, want_down), row_weights, unquantized
     )

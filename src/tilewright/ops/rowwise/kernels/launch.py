@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
-from tilewright.ops.rowwise.kernels.passes import Arguments, add_shares_kernel, backward_kernel, forward_kernel
+from tilewright.ops.rowwise.kernels.passes import (
+    Arguments,
+    add_shares_kernel,
+    backward_kernel,
+    factors_kernel,
+    forward_kernel,
+)
 from tilewright.ops.rowwise.kernels.rows import Config
 from tilewright.ops.rowwise.problem import Options, Tensors, is_transposed, sum_dtype
 from tilewright.runtime.arguments import Constant, Strided, as_4d, scalar, strided
@@ -32,6 +38,14 @@ def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | 
         results = _ordered(out, t), _ordered(total, t)
         plan.launch(forward_kernel, blocks, _arguments(t, options), *results, config, num_warps=warps)
     return out, total
+
+
+def factors(plan: Plan, t: Tensors, options: Options) -> Tensor:
+    out = plan.empty([t.x.shape[0]], torch.float32)
+    if t.x.numel():
+        config, blocks, warps = _tiling(plan, t, options)
+        plan.launch(factors_kernel, blocks, _arguments(t, options), out, config, num_warps=warps)
+    return out
 
 
 def backward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:

@@ -51,6 +51,12 @@ def forward_kernel(a: Arguments, out: Strided, total: Strided | None, CONFIG: tl
 
 
 @triton.jit
+def factors_kernel(a: Arguments, out: tl.tensor, CONFIG: tl.constexpr) -> None:
+    index, inside = rows.locate(tl.program_id(0), a.shape, CONFIG)
+    tl.store(out + index[2], inverse_rms(rows.load(a.x, index, inside, CONFIG), a.eps, CONFIG).to(tl.float32), inside)
+
+
+@triton.jit
 def backward_kernel(
     a: Arguments, grad: Strided, out: Strided, shares: Strided | None, blocks: tl.tensor, CONFIG: tl.constexpr
 ) -> None:

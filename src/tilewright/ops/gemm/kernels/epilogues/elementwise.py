@@ -53,18 +53,19 @@ class Elementwise:
         return all(x is None or name in ("bias", "activation") for name, x in self.steps.items())
 
     def epilogue(self, plan: Plan, product: Product, config: Config, memory: Memory) -> Epilogue:
-        wanted = {name: x for name, x in self.steps.items() if x is not None}
-        adder = memory.adder(product.out) if "accumulate" in wanted else None
-        if adder:
-            del wanted["accumulate"]
-        steps, out = [_step(name, x, product) for name, x in wanted.items()], adder or memory.output(product.out)
-        if config.ragged == "m" and not all(step.keeps_zeros for step in steps):
-            steps.append(_step("padding", None, product))
-        if self.pre is None:
-            return Epilogue(out, Chain(tuple(steps) or None, None), finish, late=(out,))
-        before = list(wanted).index("activation")
-        chain = Chain(tuple(steps[:before]) or None, tuple(steps[before:]))
-        return Epilogue(out, chain, finish, late=tuple(map(memory.output, self.pre.chunk(self.halves, 3))))
+        adder = None if self.steps.get("accumulate") is None else memory.adder(product.out)
+        out, steps = adder or memory.output(product.out), self.steps | ({"accumulate": None} if adder else {})
+        late = (out,) if self.pre is None else tuple(map(memory.output, self.pre.chunk(self.halves, 3)))
+        return Epilogue(out, chain_of(steps, product, config, self.pre is not None), finish, late=late)
+
+
+def chain_of(arguments: dict[str, Any], product: Product, config: Config, keeps_pre: bool) -> Chain:
+    wanted = {name: x for name, x in arguments.items() if x is not None}
+    steps = [_step(name, x, product) for name, x in wanted.items()]
+    if config.ragged == "m" and not all(step.keeps_zeros for step in steps):
+        steps.append(_step("padding", None, product))
+    before = list(wanted).index("activation") if keeps_pre else len(steps)
+    return Chain(tuple(steps[:before]) or None, tuple(steps[before:]) or None)
 
 
 def _step(name: str, argument: Any, product: Product) -> Step:

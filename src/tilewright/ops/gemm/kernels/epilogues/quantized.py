@@ -1,5 +1,9 @@
-"""A bias and an activation whose result is the next FP8 product's operand, quantized while it is in registers."""
+"""`elementwise`'s steps for an FP8 layer, which quantizes by row while the values are in registers.
 
+It does so to the pre-activation that the backward pass keeps, and to a result that is the next product's operand.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -8,26 +12,40 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.ops.gemm.kernels import scales
-from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Outputs, Place, absolute, chunk_place, row_vector
-from tilewright.ops.gemm.kernels.epilogues.elementwise import Chain, Elementwise, take
+from tilewright.ops.gemm.kernels.epilogues import (
+    Epilogue,
+    Memory,
+    Output,
+    Outputs,
+    Place,
+    absolute,
+    chunk_place,
+    row_vector,
+)
+from tilewright.ops.gemm.kernels.epilogues.elementwise import Chain, Elementwise, chain_of, take
 from tilewright.ops.gemm.kernels.product import Config, Product
 from tilewright.ops.gemm.kernels.scales import BLOCK, Scales
+from tilewright.ops.gemm.problem import Scaled
+from tilewright.runtime.arguments import as_4d
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.triton_compat import given
+from tilewright.runtime.types import State
 
 
 class Quantizing(NamedTuple):
     chain: Chain
-    pre: Outputs
-    scales: Scales
+    scales: Scales | None  # of `out`, if that is in FP8
+    pre: Outputs  # one for each half of a gate
+    pre_scales: State
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """The product's `out` gets the values. A tile must be one block wide."""
+    """A tile must be whole blocks wide."""
 
     before: Elementwise
-    scales: Tensor
+    pre: Sequence[Scaled] = ()
+    scales: Tensor | None = None  # with these, the product's `out` gets FP8 values
 
     heavy: ClassVar[bool] = False
 
@@ -36,38 +54,83 @@ class Quantized:
         return self.before.halves
 
     def epilogue(self, plan: Plan, product: Product, config: Config, memory: Memory) -> Epilogue:
-        plain = self.before.epilogue(plan, product, config, memory)
-        pre = None if self.before.pre is None else plain.late
-        return Epilogue(plain.out, Quantizing(plain.state, pre, scales.scales_of(self.scales)), finish)
+        state = Quantizing(
+            chain_of(self.before.steps, product, config, bool(self.pre)),
+            None if self.scales is None else scales.scales_of(as_4d(self.scales)),
+            tuple(memory.output(as_4d(half.values)) for half in self.pre) or None,
+            tuple(scales.scales_of(as_4d(half.scales)) for half in self.pre) or None,
+        )
+        return Epilogue(memory.output(product.out), state, finish)
 
 
 @triton.jit
 def finish(
     epilogue: Epilogue, chunks: tl.tuple, item: tl.tensor, within: Place, context: tl.tuple, CONFIG: tl.constexpr
 ) -> None:
+    for block in tl.static_range(CONFIG.width // BLOCK):
+        finish_block(epilogue.out, epilogue.state, chunks, absolute(within), context, block, CONFIG)
+
+
+@triton.jit
+def finish_block(
+    out: Output,
+    state: Quantizing,
+    chunks: tl.tuple,
+    corner: Place,
+    context: tl.tuple,
+    INDEX: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> None:
     HALVES: tl.constexpr = CONFIG.columns // CONFIG.width
-    COUNT: tl.constexpr = len(chunks) // HALVES
-    first, results = absolute(within), ()
+    COUNT: tl.constexpr = BLOCK // corner.columns.shape[1]
+    KEPT: tl.constexpr = HALVES if given(state.pre) else 0
+    STORES: tl.constexpr = INDEX * (KEPT + (1 if given(state.scales) else COUNT))  # of earlier blocks
+    first, block = chunk_place(corner, INDEX * COUNT), ()
     for i in tl.static_range(COUNT):
-        values = (chunks[i], chunks[COUNT + i]) if HALVES == 2 else (chunks[i],)
-        place = chunk_place(first, i)
-        if given(epilogue.state.chain.to_late):
-            values = take(epilogue.state.chain.to_late, values, place)
-        if given(epilogue.state.pre):
-            for half in tl.static_range(HALVES):
-                epilogue.state.pre[half].store(
-                    epilogue.state.pre[half], place, values[half], context, i * HALVES + half, CONFIG
-                )
-            values = take(epilogue.state.chain.to_out, values, place)
-        results += (tl.where(place.columns < place.column_end, values[0], 0.0),)
-    peaks = tl.max(tl.maximum(tl.abs(results[0]), tl.abs(results[COUNT - 1])), 1)
-    scale, inverse = scales.scale_and_inverse(peaks)
+        values = (chunks[i], chunks[COUNT + i]) if HALVES == 2 else (chunks[INDEX * COUNT + i],)
+        if given(state.chain.to_late):
+            values = take(state.chain.to_late, values, chunk_place(first, i))
+        block += (values,)
+    for half in tl.static_range(KEPT):
+        store(state.pre[half], state.pre_scales[half], first, [x[half] for x in block], context, STORES + half, CONFIG)
+    results = ()
+    for i in tl.static_range(COUNT):
+        results += take(state.chain.to_out, block[i], chunk_place(first, i)) if KEPT else block[i]
+        if not given(state.scales):
+            out.store(out, chunk_place(first, i), results[i], context, STORES + KEPT + i, CONFIG)
+    if given(state.scales):
+        store(out, state.scales, first, results, context, STORES + KEPT, CONFIG)
+
+
+@triton.jit
+def store(
+    output: Output,
+    factors: Scales,
+    first: Place,
+    chunks: tl.tuple,
+    context: tl.tuple,
+    NTH: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> None:
+    """One block, which is filled up with zeros. A tile's second block may lie wholly outside."""
+    parts = ()
+    for i in tl.static_range(len(chunks)):
+        parts += (tl.where(chunk_place(first, i).columns < first.column_end, chunks[i], 0.0),)
+    peaks, exists = tl.abs(parts[0]), first.column < first.column_end
+    for i in tl.static_range(1, len(parts)):
+        peaks = tl.maximum(peaks, tl.abs(parts[i]))
+    scale, inverse = scales.scale_and_inverse(tl.max(peaks, 1))
     rows = row_vector(first)
-    tl.store(
-        scales.addresses(epilogue.state.scales, 0, first.column // BLOCK, rows)[0], scale, rows < first.tile.row_end
-    )
-    block = results[0] * inverse[:, None]
-    if COUNT == 2:
-        block = tl.join(block, results[1] * inverse[:, None]).permute(0, 2, 1).reshape(block.shape[0], BLOCK)
-    whole = Place(first.tile, first.row, first.column, first.rows, first.columns, first.column + BLOCK)
-    epilogue.out.store(epilogue.out, whole, scales.rounded(block), context, len(chunks), CONFIG)
+    tl.store(scales.addresses(factors, 0, first.column // BLOCK, rows)[0], scale, (rows < first.tile.row_end) & exists)
+    block = side_by_side([part * inverse[:, None] for part in parts])
+    whole = Place(first.tile, first.row, first.column, first.rows, first.columns, first.column + BLOCK * exists)
+    output.store(output, whole, scales.rounded(block), context, NTH, CONFIG)
+
+
+@triton.jit
+def side_by_side(chunks: tl.tuple) -> tl.tensor:
+    if len(chunks) == 1:
+        return chunks[0]
+    else:
+        left, right = side_by_side(chunks[: len(chunks) // 2]), side_by_side(chunks[len(chunks) // 2 :])
+        return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
