@@ -28,9 +28,7 @@ def test_the_layers_run_in_fp8_and_quantize_a_shared_input_once(family):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
-def test_a_norm_in_the_quantizer_is_the_norm_that_a_hook_sees(family, backend):
-    if backend == "ampere":
-        pytest.skip("it has no FP8")
+def test_a_norm_in_the_quantizer_is_the_norm_that_a_hook_sees(family, float32_backend):
     model, seen = tw.hf.enable(tiny.build(family, num_hidden_layers=1), fp8=True), []
     fused = tiny.run(model, {"input_ids": tiny.tokens()})
     model.model.layers[0].input_layernorm.register_forward_hook(lambda module, x, y: seen.append(type(y)))

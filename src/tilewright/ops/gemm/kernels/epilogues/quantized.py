@@ -123,8 +123,17 @@ def store(
     rows = row_vector(first)
     tl.store(scales.addresses(factors, 0, first.column // BLOCK, rows)[0], scale, (rows < first.tile.row_end) & exists)
     block = side_by_side([part * inverse[:, None] for part in parts])
-    whole = Place(first.tile, first.row, first.column, first.rows, first.columns, first.column + BLOCK * exists)
-    output.store(output, whole, scales.rounded(block), context, NTH, CONFIG)
+    output.store(output, block_place(first, first.column + BLOCK * exists), scales.rounded(block), context, NTH, CONFIG)
+
+
+@triton.jit
+def block_place(first: Place, column_end: tl.tensor) -> Place:
+    """Of the chunks `side_by_side`, with indices that lie in the registers as those do."""
+    rows, columns = (), ()
+    for i in tl.static_range(BLOCK // first.columns.shape[1]):
+        row, column = tl.broadcast(first.rows, chunk_place(first, i).columns)
+        rows, columns = rows + (row,), columns + (column,)
+    return Place(first.tile, first.row, first.column, side_by_side(rows), side_by_side(columns), column_end)
 
 
 @triton.jit
