@@ -146,6 +146,8 @@ ONLY = {
         "attention-ranges": lambda _: attention(key_range=(BOUNDS, BOUNDS), sinks=empty(2), window=(900, 0)),
         "attention-ordered": lambda _: attention(causal=True, deterministic=True),
         "attention-64-any-order": lambda _: attention(64, causal=True, deterministic=False),
+        "attention-brief": lambda _: attention(64, length=197),
+        "attention-bias": lambda _: attention(bias=empty(1, 2, 2048, 2048)),
         "attention-paged": lambda _: paged(),
         "attention-mask-bits": lambda _: attention(mask_mod=lambda b, h, i, j: BOUNDS[i] == BOUNDS[j]),
         "attention-self-bias": lambda _: attention(self_bias=1.0, causal=True),

@@ -124,7 +124,7 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**18)
 
 @pytest.mark.parametrize("home", sorted({"cpu", DEVICE.type}))
 def test_a_layout_may_first_be_used_under_selective_checkpointing(backend, home):
-    layout, inputs = tw.BlockLayout(EYE.to(home), 16), [randn(1, 1, 32, 32, grad=True) for _ in range(2)]
+    layout, inputs = tw.BlockLayout(EYE.to(home), 64), [randn(1, 1, 128, 128, grad=True) for _ in range(2)]
 
     def layer(a, b):
         return tw.sparse.sdd(a, b, layout) * a.count_nonzero()
