@@ -79,12 +79,12 @@ CHANGING = {
 @pytest.mark.parametrize("work", CHANGING)
 def test_200_lengths_need_only_a_few_compilations(name, work):
     random.seed(0)
-    kernels = set()
+    kernels, most = set(), 0
     with planning_only(90) as launches, tw.backend(name):
         for length in random.sample(range(1000, 9001), 200):
             out = CHANGING[work](length)
             out.backward(torch.empty_like(out))
-            most = len(launches)
+            most = max(most, len(launches))
             kernels |= {id(launch.binary) for launch in launches}
             launches.clear()
     assert 0 < len(kernels) <= 3 * most  # for each launch, a few tile shapes and alignments

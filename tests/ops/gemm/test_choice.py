@@ -1,3 +1,4 @@
+import heapq
 import itertools
 
 import pytest
@@ -11,8 +12,8 @@ from tilewright.runtime.target import Target
 pytest.importorskip("triton")
 
 from tilewright.ops.gemm import candidates
-from tilewright.ops.gemm.kernels import choice
-from tilewright.ops.gemm.kernels.choice import Split, Stream, Tiling
+from tilewright.ops.gemm.kernels import choice, waves
+from tilewright.ops.gemm.kernels.choice import Choice, Split, Stream, Tiling
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
 from tilewright.ops.gemm.kernels.product import Operand, Product
 from tilewright.ops.gemm.kernels.schedulers.dense import Dense
@@ -35,6 +36,16 @@ def test_every_split_covers_k_with_no_empty_part(split_k, steps, tiles, programs
         assert (split.pieces - 1) * split.piece_steps < last <= split.pieces * split.piece_steps
 
 
+@given(st.integers(1, 20), st.lists(st.tuples(st.integers(1, 200), st.integers(1, 50)), min_size=1, max_size=4))
+def test_waves_end_as_if_each_tile_were_handed_out_in_turn(count, runs):
+    sms, free = ((0.0, count),), [0.0] * count
+    for tiles, time in runs:
+        sms = waves.after(sms, waves.Run(tiles, time))
+        for _ in range(tiles):
+            heapq.heapreplace(free, free[0] + time)
+    assert sorted(free) == sorted(time for time, number in sms for _ in range(number))
+
+
 def test_small_products_get_small_tiles_and_long_ones_a_split():
     assert chosen(8192, 8192, 8192) == (TILINGS[0], None)
     assert chosen(256, 1024, 256) == (TILINGS[2], None)
@@ -47,7 +58,7 @@ def test_small_products_get_small_tiles_and_long_ones_a_split():
 def test_a_last_part_in_pieces(kernels, monkeypatch, parts, whole):
     loop = candidates.main_loop(kernels)
     tiling = candidates.legal(loop, H100, torch.bfloat16)[-1]
-    monkeypatch.setattr(choice, "choose", lambda *_: (tiling, Split(parts, 4, whole, 3, 1)))
+    monkeypatch.setattr(choice, "choose", lambda *_: Choice(tiling, Split(parts, 4, whole, 3, 1)))
     a, b = randn(128, (4 * parts - 1) * 64 - 8), randn((4 * parts - 1) * 64 - 8, 128)
     assert relative_error(candidates.bind(loop, tiling, a, b)(), a.double() @ b.double()) < 2**-8
 

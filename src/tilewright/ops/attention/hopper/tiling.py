@@ -11,7 +11,15 @@ from tilewright.ops.attention.kernels import planning, query_sum
 from tilewright.ops.attention.kernels.planning import bias_matrix
 from tilewright.ops.attention.kernels.scheduler import Config
 from tilewright.ops.attention.kernels.strategy import Rates
-from tilewright.ops.attention.problem import Options, Tensors, is_light, reads_by_key, sequence_count, terms_of
+from tilewright.ops.attention.problem import (
+    Options,
+    Tensors,
+    hides_blocks,
+    is_light,
+    reads_by_key,
+    sequence_count,
+    terms_of,
+)
 from tilewright.runtime.integers import next_power_of_two, round_up
 from tilewright.runtime.target import Target
 from tilewright.runtime.triton_compat import OLDER_PTXAS
@@ -21,7 +29,7 @@ BOOKKEEPING_BYTES = 1024  # barriers, and the arguments that are handed to each 
 RESERVED_BYTES = 1024  # by the driver, for each program
 WISHES = ("first", "second", "staging", "bias", "own", "staging", "first", "second")
 WISHES_WITHOUT_STAGING = ("first", "second", "bias", "first", "second")
-BRIEF = 256  # keys
+BRIEF = 768  # keys
 ANY_ORDER_FROM = 1024  # keys that a query sees
 
 
@@ -83,11 +91,10 @@ def forward_config(target: Target, t: Tensors, options: Options) -> HopperConfig
 
 
 def is_brief(t: Tensors, options: Options) -> bool:
-    """Whether every tile takes a step or two, and masks the last. Each instruction then runs once, and fetching them is
-    the limit. Two consumers have a copy of them each, where two programs share one."""
-    return (
-        is_light(t, options) and not planning.is_uneven(t, options) and t.k.shape[2] < BRIEF and t.k.shape[2] % 128 != 0
-    )
+    """Whether tiles take so few steps that fetching their instructions is the limit. Two consumers have a copy of those
+    each, where two programs share one. But these read K and V twice, which is slow unless rows are whole sectors."""
+    plain = is_light(t, options) and not hides_blocks(t, options) and t.cu_q is None
+    return plain and t.k.shape[2] <= BRIEF and t.k.shape[3] % 16 == t.v.shape[3] % 16 == 0
 
 
 def queries_config(target: Target, t: Tensors, options: Options) -> HopperConfig:
@@ -106,10 +113,9 @@ def keys_config(target: Target, t: Tensors, options: Options, with_queries: bool
     config = HopperConfig(64, 128, by_keys=True, planes=planes)
     if 64 < max(t.q.shape[3], t.v.shape[3]) <= 80:  # the consumers can do without
         config = dataclasses.replace(config, spared=40)
-    if terms_of(t, options) or t.seed is not None or options.mask_mod:
-        config = dataclasses.replace(config, reads_ahead=False)
-    elif with_queries and head == 64 and t.mask is None:
-        config = dataclasses.replace(config, queries=128, reads_ahead=False)
+    if with_queries:
+        config = dataclasses.replace(config, queries=queries_with_shares(t, options))
+    config = dataclasses.replace(config, reads_ahead=config.queries == 64 and not has_terms(t, options))
     scratch, wishes = 0, WISHES
     if with_queries:  # the shares, and the blocks of dS, which double as staging buffers
         stages = 2 if config.queries == 128 or bias_matrix(t) is not None else 3
@@ -146,17 +152,27 @@ def needs_small_tiles(t: Tensors, options: Options) -> bool:
 
 
 def rates(t: Tensors, options: Options) -> Rates:
-    """Fitted to 16 shapes on an H100."""
-    width, rows = sum(head_sizes(t)) / 256, 64 if needs_small_tiles(t, options) else 128
-    apart = Rates(rows, 0.24 + 1.47 * width, 0.05 + 0.92 * width, start=2.7)
+    """Fitted to swept shapes, of other seeds than the published one."""
+    width, rows = (used(t.q.shape[3]) + used(t.v.shape[3])) / 256, 64 if needs_small_tiles(t, options) else 128
+    apart = Rates(rows, 0.15 + 2.0 * width, 0.7 * width, start=3.9)
     if takes_a_pair(t, options):
-        return Rates(64, apart.keys / 2, apart.queries / 2, start=2.7)
+        return Rates(64, apart.keys / 2, apart.queries / 2, start=apart.start)
     ordered = not takes_any_order(t, options)
     if not all(options.wanted[:3]) or head_sizes(t) not in ((64, 64), (128, 128)) or options.block == 64:
         return apart
     if ordered and not query_sum.can_be_ordered(t, options):
         return apart
-    return apart._replace(together=0.42 + 1.69 * width + (0.3 * width - 0.1 if ordered else 0))
+    head, block = head_sizes(t)[0], queries_with_shares(t, options)
+    return apart._replace(together=0.57 + 1.5 * width, turn=1.1 * ordered, block=block, width=head)
+
+
+def queries_with_shares(t: Tensors, options: Options) -> int:
+    """In a step of the kernel that also sums dQ."""
+    return 128 if head_sizes(t)[0] == 64 and not has_terms(t, options) and t.mask is None else 64
+
+
+def has_terms(t: Tensors, options: Options) -> bool:
+    return bool(terms_of(t, options) or t.seed is not None or options.mask_mod)
 
 
 def takes_any_order(t: Tensors, options: Options) -> bool:

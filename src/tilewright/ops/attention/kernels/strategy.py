@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tilewright.ops.attention.kernels.planning import L2_BYTES, LAST_WAVES
 from tilewright.ops.attention.problem import Options, Tensors, sequence_count
-from tilewright.runtime.integers import cdiv
+from tilewright.runtime.integers import cdiv, round_up
 from tilewright.runtime.lengths import computed
 from tilewright.runtime.target import Target
 
@@ -29,6 +29,9 @@ class Rates(NamedTuple):
     queries: float  # the one for dQ; infinite if there is none
     together: float = math.inf  # the one for all three
     start: float = 4.0  # of a tile, with its end
+    turn: float = 0.0  # in an ordered reduction, a tile's wait at each head for the tile before it
+    block: int = 64  # queries in a step of the kernel for all three
+    width: int = 0  # of dQ's sum, if that is padded
 
 
 class _Shape(NamedTuple):
@@ -63,27 +66,29 @@ def fastest(rates: Rates, sms: int, may_divide: bool, sizes: tuple[int, ...]) ->
 
 
 def microseconds(rates: Rates, sms: int, shape: _Shape, five: int, parts: int) -> float:
-    lanes = shape.sequences * shape.key_heads
+    lanes, share = shape.sequences * shape.key_heads, shape.group // parts
 
     def kernel(step: float, lanes: int, own: int, other: int, behind: int, ahead: int) -> float:
         """Row `i` of the tiles' own side sees the other from `i - behind` to `i + ahead`."""
         blocks = max(cdiv(own, rates.rows), 1)
         firsts = {round(i * (blocks - 1) / (SAMPLES - 1)) * rates.rows for i in range(SAMPLES)}
         spans = [max(min(i + rates.rows + ahead, other) - max(i - behind, 0), 1) for i in firsts]
-        return _makespan([cdiv(span, 64) * step + rates.start for span in spans], lanes * blocks / sms)
+        block, start = (rates.block, rates.start + rates.turn * share) if five else (64, rates.start)
+        return _makespan([round_up(span, block) / 64 * step + start for span in spans], lanes * blocks / sms)
 
     def stream(rows: int, bytes_each: float) -> float:
-        return lanes * rows * shape.channels * bytes_each / (BYTES_PER_MICROSECOND * sms) + LAUNCH_MICROSECONDS
+        return lanes * rows * bytes_each / (BYTES_PER_MICROSECOND * sms) + LAUNCH_MICROSECONDS
 
-    step = (rates.together if five else rates.keys) * (shape.group // parts)
+    step = (rates.together if five else rates.keys) * share
     if math.isinf(step if five else rates.queries):
         return math.inf
     total = kernel(step, lanes * parts, shape.k_len, shape.q_len, shape.ahead, shape.behind)
     if five:
-        total = total * _crowding(rates, sms, shape, parts) + stream(shape.group * shape.q_len, 5)
+        total *= _crowding(rates, sms, shape, parts)
+        total += stream(shape.group * shape.q_len, 10 * (rates.width or shape.channels / 2))
     else:
         total += kernel(rates.queries, lanes * shape.group, shape.q_len, shape.k_len, shape.behind, shape.ahead)
-    return total + (stream(parts * shape.k_len, 8) if parts > 1 else 0)
+    return total + (stream(parts * shape.k_len, 8 * shape.channels) if parts > 1 else 0)
 
 
 def _crowding(rates: Rates, sms: int, shape: _Shape, parts: int) -> float:

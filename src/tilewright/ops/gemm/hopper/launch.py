@@ -14,7 +14,7 @@ from tilewright.ops.gemm.hopper.memory import ThroughTma
 from tilewright.ops.gemm.hopper.operands import Source, gathered, paired, pieced, scaled, tiled
 from tilewright.ops.gemm.kernels import assembly, choice, loadable
 from tilewright.ops.gemm.kernels.assembly import Assembly
-from tilewright.ops.gemm.kernels.choice import ALONE, Overlap, Split, Tiling
+from tilewright.ops.gemm.kernels.choice import Choice, Split, Tiling
 from tilewright.ops.gemm.kernels.epilogues import Epilogue
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
 from tilewright.ops.gemm.kernels.product import Config, Operand, Product
@@ -73,7 +73,10 @@ def built_in(target: Target, dtype: torch.dtype) -> Sequence[Tiling]:
 
 
 def multiply(plan: Plan, product: Product, only: Tiling | None = None) -> Epilogue:
-    launch = prepare(plan, product, only)
+    product = made_loadable(plan, product)
+    tilings = [only] if only and not product.schedule.block else tilings_for(plan.target, product)
+    chosen = choice.choose(plan.target, product, tilings, step_of(product), can_stream(product))
+    launch = prepare(plan, product, chosen if only else in_whole_rows(product, chosen), follows=False)
     launch.start(plan)
     return launch.built.conclude(plan)
 
@@ -86,14 +89,39 @@ def multiply_all(plan: Plan, products: Sequence[Product]) -> None:
     """
     count = MOST_OVERLAPPED if sum(x.multiplications for x in products) < LONGEST_OVERLAPPED else 1
     for first in range(0, len(products), count):
-        chain = sorted(products[first : first + count], key=lambda x: -x.schedule.steps(x, 1))
-        sizes = [x.multiplications for x in chain]
-        overlaps = [Overlap(i > 0, sum(sizes[i + 1 :])) for i in range(len(chain))] if len(chain) > 1 else [ALONE]
-        launches = [prepare(plan, x, None, overlap) for x, overlap in zip(chain, overlaps, strict=True)]
+        chain = [made_loadable(plan, x) for x in products[first : first + count]]
+        chain.sort(key=lambda x: -x.schedule.steps(x, 1))
+        alone = len(chain) == 1
+        tilings = [[x for x in tilings_for(plan.target, each) if alone or suits_a_chain(x, each)] for each in chain]
+        chosen = choice.choose_chain(plan.target, chain, tilings, step_of(chain[0]), alone and can_stream(chain[0]))
+        launches = [prepare(plan, x, in_whole_rows(x, chosen[i]), follows=i > 0) for i, x in enumerate(chain)]
         for launch in launches:
             launch.start(plan)
         for launch in launches:
             launch.built.conclude(plan)
+
+
+def made_loadable(plan: Plan, product: Product) -> Product:
+    return loadable.loadable(plan, product, descriptors.made_describable, GATHER_AHEAD_FROM)
+
+
+def step_of(product: Product) -> int:
+    return ROW_BYTES // product.a.matrix.element_size()
+
+
+def tilings_for(target: Target, product: Product) -> list[Tiling]:
+    if product.schedule.block:
+        return [product.schedule.block_tiling(product, (256, 128, 64), 600)]
+    tilings = choice.tilings_for(target, "hopper", product, built_in(target, product.a.matrix.dtype))
+    return [x for x in tilings if (x.columns >= 64 or product.m <= 64) and suits(x, product)]
+
+
+def in_whole_rows(product: Product, chosen: Choice) -> Choice:
+    """If `b` stays in L2, whole rows are best gathered, and written, together."""
+    by_rows = type(product.schedule) is Dense or (product.schedule.ragged == "m" and product.a.gather is not None)
+    if by_rows and product.n * product.finish.halves * product.k <= STAYS_IN_L2:
+        return Choice(dataclasses.replace(chosen.tiling, band=1), chosen.way)
+    return chosen
 
 
 @dataclass(frozen=True)
@@ -110,21 +138,8 @@ class Launch:
         plan.launch(gemm_kernel, smaller(work.items, plan.target.sms), *arguments, **roles.LAUNCH)
 
 
-def prepare(plan: Plan, product: Product, only: Tiling | None = None, overlap: Overlap = ALONE) -> Launch:
-    product = loadable.loadable(plan, product, descriptors.made_describable, GATHER_AHEAD_FROM)
-    dtype = product.a.matrix.dtype
-    tilings = [only] if only else choice.tilings_for(plan.target, "hopper", product, built_in(plan.target, dtype))
-    if not only and product.m > 64:
-        tilings = [x for x in tilings if x.columns >= 64]
-    if overlap is not ALONE:  # no wave is left partly idle, so fewer kernels will do
-        tilings = [x for x in tilings if x.columns in (128, 256)]
-    if product.schedule.block:
-        tilings = [product.schedule.block_tiling(product, (256, 128, 64), 600)]
-    tilings, streams = [x for x in tilings if suits(x, product)], overlap is ALONE and can_stream(product)
-    tiling, split = choice.choose(plan.target, product, tilings, ROW_BYTES // dtype.itemsize, streams, overlap)
-    by_rows = type(product.schedule) is Dense or (product.schedule.ragged == "m" and product.a.gather is not None)
-    if not only and by_rows and product.n * product.finish.halves * product.k <= STAYS_IN_L2:
-        tiling = dataclasses.replace(tiling, band=1)  # so that whole rows are gathered, and written, together
+def prepare(plan: Plan, product: Product, chosen: Choice, follows: bool) -> Launch:
+    (tiling, split), dtype = chosen, product.a.matrix.dtype
     element_bytes = 4 if isinstance(split, Split) else max(product.out.element_size(), 2)
     config = configure(plan.target, product, tiling, element_bytes)
     a = source(product.a, config.a_transposed, (rows_to_copy(product, config), config.block_k), 1, config)
@@ -140,11 +155,11 @@ def prepare(plan: Plan, product: Product, only: Tiling | None = None, overlap: O
     defers = dtype != FP8 and work.items > plan.target.sms
     held = deferred.chunks_to_hold(built.epilogue, box[0], config.width, config.chunk) if defers else 0
     whole = dataclasses.replace(config, by_threads=a.by_threads or b.by_threads, epilogue_steps=steps, held=held)
-    one_each = isinstance(split, Split) and split.parts > 1 and split.whole < work.tiles and not overlap.follows
-    counter = plan.counter(needed=work.items > plan.target.sms and not one_each, spare=overlap.follows)
+    one_each = isinstance(split, Split) and split.parts > 1 and split.whole < work.tiles and not follows
+    counter = plan.counter(needed=work.items > plan.target.sms and not one_each, spare=follows)
     if work.stream:
         work = work._replace(state=handover.allocate(plan, work.stream.shares, config, counter))
-    return Launch(a, b, dataclasses.replace(built, work=work, config=whole), counter, overlap.follows)
+    return Launch(a, b, dataclasses.replace(built, work=work, config=whole), counter, follows)
 
 
 def configure(target: Target, product: Product, tiling: Tiling, element_bytes: int) -> HopperConfig:
@@ -152,7 +167,7 @@ def configure(target: Target, product: Product, tiling: Tiling, element_bytes: i
     free = target.shared_memory - consumers * STAGING_BYTES - BARRIER_BYTES
     most = MOST_PAIRED_STAGES if product.schedule.paired_steps else MOST_STAGES
     stages = min(free // (ROW_BYTES * (tiling.rows + tiling.columns)), most)
-    common = assembly.common_config(product, tiling, ROW_BYTES // dtype.itemsize, stages)
+    common = assembly.common_config(product, tiling, step_of(product), stages)
     scale_bytes = scaled.stage_bytes(tiling.rows, tiling.columns, common["scale_rows"])
     crowded = stages * (ROW_BYTES * (tiling.rows + tiling.columns) + scale_bytes) > free
     chunk = min(ROW_BYTES // element_bytes, common["width"])
@@ -192,6 +207,13 @@ def suits(tiling: Tiling, product: Product) -> bool:
     if product.b.gather is not None:  # the producer has the registers to gather 128 columns
         return tiling.columns <= 128
     return tiling.rows <= 128 or (product.a.gather is None and not product.finish.heavy)
+
+
+def suits_a_chain(tiling: Tiling, product: Product) -> bool:
+    """Little of a wave is left idle there, so fewer kernels will do."""
+    if tiling.columns == pieced.COLUMNS:
+        return product.n % pieced.COLUMNS == 0 and product.n % 128 != 0
+    return tiling.columns >= 128 or bool(product.schedule.block)
 
 
 def source(operand: Operand, transposed: bool, block: tuple[int, int], blocks: int, config: Config) -> Source:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.core import tuning
+from tilewright.ops.gemm.kernels import waves
 from tilewright.ops.gemm.kernels.product import Product
 from tilewright.runtime.integers import cdiv
 from tilewright.runtime.lengths import computed
@@ -22,9 +23,9 @@ PREFERENCE = 1.04  # for each earlier, larger shape: its lighter traffic pays mo
 LEAST_STEPS = 4  # in a part, when the split is ours to choose
 PART_BYTES_PER_MICROSECOND = 2.5e6
 REDUCTION_MICROSECONDS = 5.0
-TAIL = 0.75  # of a work tile: how long the last program outlasts the mean, when they start at different times
 HANDOVER_MICROSECONDS, DRIFT = 10.0, 1.02
 MOST_STREAMED_STEPS = 2**23  # of all tiles, so that the shares' bounds take 32 bits
+FIELDS = 7  # of a `_Candidate`
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,12 @@ class Stream(NamedTuple):
     spare: Int  # the tiles of the last wave
 
 
-class Overlap(NamedTuple):
-    """A product's place among independent ones that fill each other's last waves."""
-
-    follows: bool  # another
-    later: Int  # the multiplications of those after it
+Way = Split | Stream | None
 
 
-ALONE = Overlap(False, 0)
+class Choice(NamedTuple):
+    tiling: Tiling
+    way: Way
 
 
 def table_key(backend: str, product: Product) -> str:
@@ -89,75 +88,100 @@ def tilings_for(target: Target, backend: str, product: Product, built_in: Sequen
     return [found.get((c.rows, c.columns)) or dataclasses.replace(c, tflops=c.tflops * unmeasured) for c in built_in]
 
 
-def choose(
-    target: Target,
-    product: Product,
-    tilings: Sequence[Tiling],
-    block_k: int,
-    streams: bool = False,
-    overlap: Overlap = ALONE,
-) -> tuple[Tiling, Split | Stream | None]:
+def choose(target: Target, product: Product, tilings: Sequence[Tiling], block_k: int, streams: bool = False) -> Choice:
     """`streams` says whether the main loop can run this product with stream-K."""
-    counts = tuple(product.schedule.tile_count(product, tiling) for tiling in tilings)
-    shapes = tuple((int(tiling.rows * tiling.columns), tiling.tflops) for tiling in tilings)
-    options = _Options(target.sms, block_k, shapes, streams, overlap.follows)
-    sizes = counts, product.schedule.steps(product, block_k), product.schedule.split_k, overlap.later
-    index, spare, *split = computed(fastest, options, *sizes)
-    return tilings[index], Split(*split) if split[0] else Stream(target.sms, spare) if spare else None
+    return choose_chain(target, [product], [tilings], block_k, streams)[0]
+
+
+def choose_chain(
+    target: Target, chain: Sequence[Product], tilings: Sequence[Sequence[Tiling]], block_k: int, streams: bool = False
+) -> list[Choice]:
+    """For products that each start on the SMs which the one before has left."""
+    shapes = tuple(tuple((int(x.rows * x.columns), x.tflops) for x in each) for each in tilings)
+    sizes = [
+        (x.schedule.steps(x, block_k), x.schedule.split_k, *(x.schedule.tile_count(x, tiling) for tiling in each))
+        for x, each in zip(chain, tilings, strict=True)
+    ]
+    found, choices = computed(fastest, _Options(target.sms, block_k, shapes, streams), *sizes), []
+    for i, each in enumerate(tilings):
+        index, spare, *split = found[FIELDS * i : FIELDS * (i + 1)]
+        choices.append(Choice(each[index], Split(*split) if split[0] else Stream(target.sms, spare) if spare else None))
+    return choices
 
 
 class _Options(NamedTuple):
     sms: int
     block_k: int
-    shapes: tuple[tuple[int, float], ...]  # each tiling's elements, and its TFLOP/s
+    shapes: tuple[tuple[tuple[int, float], ...], ...]  # for each product: each tiling's elements, and its TFLOP/s
     streams: bool
-    follows: bool
+
+
+class _Candidate(NamedTuple):
+    """Times are in microseconds."""
+
+    runs: list[waves.Run]
+    overhead: float
+    fields: tuple[int, ...]  # the tiling's index, its `Stream`'s spare tiles and its `Split`; zeros for what it lacks
+
+
+class _Schedule(NamedTuple):
+    sms: waves.Sms
+    overhead: float = 0.0
+    fields: tuple[int, ...] = ()
+
+    def then(self, candidate: _Candidate) -> "_Schedule":
+        sms = functools.reduce(waves.after, candidate.runs, self.sms)
+        return _Schedule(sms, self.overhead + candidate.overhead, self.fields + candidate.fields)
+
+    def cost(self, wasted: float) -> float:
+        """If this share of the last wave's idle time stays unfilled."""
+        return self.overhead + wasted * waves.end(self.sms) + (1 - wasted) * waves.mean(self.sms)
 
 
 @functools.lru_cache(maxsize=4096)
-def fastest(options: _Options, counts: tuple[int, ...], steps: int, split_k: int, later: int) -> tuple[int, ...]:
-    """The tiling's index, its `Stream`'s spare tiles and the fields of its `Split`, with zeros for what it lacks.
+def fastest(options: _Options, *sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """The `fields` of each product. It runs for each new count of tiles or steps, so few schedules are carried on."""
+    schedules = {_Schedule(((0.0, options.sms),))}
+    for shapes, (steps, split_k, *counts) in zip(options.shapes, sizes, strict=True):
+        found = list(candidates(options, shapes, steps, split_k, counts))
+        longer = [schedule.then(candidate) for schedule in schedules for candidate in found]
+        schedules = {min(longer, key=lambda x: x.cost(wasted)) for wasted in (0, 0.3, 1)}
+    return min(longer, key=lambda x: x.cost(1)).fields
 
-    It runs for each new count of tiles or steps.
-    """
-    sms, filler = options.sms, 2 * later / (max(tflops for _, tflops in options.shapes) * 1e6)
-    best: tuple[float, int, Split | Stream | None] = math.inf, 0, None
-    for index, ((area, tflops), tiles) in enumerate(zip(options.shapes, counts, strict=True)):
+
+def candidates(
+    options: _Options, shapes: Sequence[tuple[int, float]], steps: int, split_k: int, counts: Sequence[int]
+) -> Iterator[_Candidate]:
+    sms, surely_by = options.sms, math.inf
+    for index, ((area, tflops), tiles) in enumerate(zip(shapes, counts, strict=True)):
         step = 2 * area * options.block_k * sms / (tflops * 1e6) * PREFERENCE**index
-        if tiles * steps * step / sms > best[0]:  # no split can beat perfect balance
+        if tiles * steps * step / sms > surely_by:  # no split can beat perfect balance
             continue
-        ways: list[Split | Stream | None] = [*splits(split_k, steps, tiles, sms)]
+        surely_by = min(surely_by, (tiles / sms + 1) * (steps + 1) * step) if split_k <= 1 else surely_by
+        ways: list[Way] = [*splits(split_k, steps, tiles, sms)]
         if options.streams and split_k <= 1 and tiles > sms and tiles % sms and 0 < tiles * steps < MOST_STREAMED_STEPS:
             ways.append(Stream(sms, tiles % sms))
         for way in ways if area.bit_count() == 1 else [None]:  # parts and shares take tiles in one piece
-            items, length = (way.items(tiles), way.steps) if isinstance(way, Split) else (tiles, steps)
-            balanced, time = (tiles * steps + items) / sms * step, makespan(way, tiles, steps, sms) * step
-            if options.follows:
-                time = max(balanced + TAIL * length * step, length * step)
-            if (time := max(time, balanced + filler) + overhead(way, tiles, area)) < best[0]:
-                best = time, index, way
-    _, index, way = best
-    return index, way.spare if isinstance(way, Stream) else 0, *(way if isinstance(way, Split) else (0,) * 5)
+            runs = [waves.Run(count, (length + 1) * step) for count, length in work_tiles(way, tiles, steps) if count]
+            fields = index, way.spare if isinstance(way, Stream) else 0, *(way if isinstance(way, Split) else (0,) * 5)
+            yield _Candidate(runs, overhead(way, tiles, area), fields)
 
 
-def makespan(way: Split | Stream | None, tiles: int, steps: int, sms: int) -> float:
-    """In steps. Each work tile costs about one more than its own.
+def work_tiles(way: Way, tiles: int, steps: int) -> list[tuple[int, float]]:
+    """Their counts and steps, in the order in which they go out. Each costs about one step more than its own.
 
     Under stream-K the programs drift apart along K and share less in L2, which costs about the spare tiles over again,
     and a little on all the others.
     """
     if way is None:
-        return cdiv(tiles, sms) * (steps + 1)
+        return [(tiles, steps)]
     if isinstance(way, Stream):
-        return DRIFT * (tiles + way.spare) * steps / sms + cdiv(tiles, sms)
-    longest = cdiv(way.items(tiles), sms) * (way.steps + 1)
-    if way.whole < tiles:
-        return way.steps + 1 if way.parts > 1 else longest - way.steps + way.piece_steps
-    return longest
+        return [(way.shares, (DRIFT * (tiles + way.spare) * steps + tiles) / way.shares)]
+    last, pieces = steps - (way.parts - 1) * way.steps, (tiles - way.whole) * way.pieces
+    return [(way.whole, last), ((way.parts - 1) * tiles, way.steps), (pieces, way.piece_steps)]
 
 
-def overhead(way: Split | Stream | None, tiles: int, area: int) -> float:
-    """In microseconds."""
+def overhead(way: Way, tiles: int, area: int) -> float:
     if isinstance(way, Split):
         return 2 * 4 * area * way.items(tiles) / PART_BYTES_PER_MICROSECOND + REDUCTION_MICROSECONDS
     return 0 if way is None else HANDOVER_MICROSECONDS

@@ -1,0 +1,35 @@
+"""When work tiles end, if each SM takes the next as soon as it is free."""
+
+import heapq
+from typing import NamedTuple
+
+Sms = tuple[tuple[float, int], ...]  # when they are free, and how many are then
+
+
+class Run(NamedTuple):
+    """Work tiles that take equally long."""
+
+    tiles: int
+    time: float
+
+
+def after(sms: Sms, run: Run) -> Sms:
+    total = sum(count for _, count in sms)
+    rounds = max(int((run.tiles * run.time - (end(sms) - mean(sms)) * total) / (run.time * total)), 0)
+    waiting, left = sorted((free + rounds * run.time, count) for free, count in sms), run.tiles - rounds * total
+    while left:  # only the tiles that even out the SMs, and the last wave
+        free, count = waiting[0]
+        taken = min(count, left)
+        heapq.heapreplace(waiting, (free + run.time, taken))
+        if taken < count:
+            heapq.heappush(waiting, (free, count - taken))
+        left -= taken
+    return tuple(waiting)
+
+
+def end(sms: Sms) -> float:
+    return max(sms)[0]
+
+
+def mean(sms: Sms) -> float:
+    return sum(free * count for free, count in sms) / sum(count for _, count in sms)
