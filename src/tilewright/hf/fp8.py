@@ -54,9 +54,10 @@ class NormedInput(Deferred):
 
 
 def normed_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Like `only_input`, for a norm's result that nothing has needed whole."""
-    waits = len(args) == 1 and not kwargs and isinstance(args[0], NormedInput) and args[0].value is None
-    return args[0] if waits else None
+    """Like `only_input`, for a norm's result. That is a tensor if something has needed it whole."""
+    if len(args) != 1 or kwargs or not isinstance(args[0], NormedInput):
+        return None
+    return args[0] if args[0].value is None else args[0].value
 
 
 def mlp_in_fp8(x: Tensor | NormedInput, gate: Tensor, up: Tensor, down: Tensor, activation: str) -> Tensor:
