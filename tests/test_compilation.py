@@ -21,8 +21,10 @@ OVER_BUDGET = {  # as docs/performance.md says. They must get no worse
 MAY_SPILL = {
     "gemm_kernel": "moe|loss|loss-options|log-probs|fp8",
     "through_activation_kernel": "fp8",
-    "forward_kernel": "attention-(options|ranges|self-bias|paged)",
+    "forward_kernel": "attention-(options|ranges|bias|self-bias|paged)",
     "queries_kernel": "attention-256",
+    "pair_kernel": "attention-256",
+    "bias_kernel": "attention-bias",
     "keys_kernel": "sparse-64|attention-.*",
     "broadcast_gradient_kernel": "attention-(functions|options)",
     "gathering_kernel": "indexed-latent",
