@@ -174,9 +174,17 @@ def test_a_sequences_forward_bits_do_not_depend_on_its_batch(kernels):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("window", [None, (300, 0)])
-def test_deterministic_gradients_repeat_while_another_stream_is_busy(kernels, window):
-    (q, k, v), busy, side = operands(12, 4, 2048, 128), randn(2048, 2048), torch.cuda.Stream()
+def test_a_short_sequence_has_the_same_bits_packed_beside_a_long_one(kernels):
+    q, k, v = operands(1400, 2, 64)
+    together = tw.attention_varlen(q, k, v, offsets_of(300, 1100), causal=True)
+    alone = tw.attention(*(x[None, :300].transpose(1, 2) for x in (q, k, v)), causal=True)
+    assert torch.equal(together[:300], alone[0].transpose(0, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("d", "window"), [(128, None), (128, (300, 0)), (64, None)])
+def test_deterministic_gradients_repeat_while_another_stream_is_busy(kernels, d, window):
+    (q, k, v), busy, side = operands(12, 4, 2048, d), randn(2048, 2048), torch.cuda.Stream()
     out, grad = tw.attention(q, k, v, causal=True, window=window, deterministic=True), randn(*q.shape)
     first, same = torch.autograd.grad(out, (q, k, v), grad, retain_graph=True), torch.tensor(True, device=DEVICE)
     for _ in range(100 if kernels == "portable" else 1000):
