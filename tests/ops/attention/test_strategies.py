@@ -45,6 +45,28 @@ def test_five_products_need_long_sequences():
     assert [chosen(64, 16, 1, length, False)[0] for length in (128, 8192)] == [0, 1]
 
 
+@pytest.mark.parametrize(
+    ("shape", "causal", "five"),
+    [
+        ((32, 16, 16, 512, 128), False, False),
+        ((256, 12, 12, 197, 64), False, False),
+        ((16, 12, 12, 1024, 64), True, False),
+        ((3, 28, 4, 3000, 128), True, False),  # the group's sums of dQ would leave L2
+        ((16, 20, 20, 1500, 64), False, True),
+        ((2, 16, 16, 8192, 128), True, True),
+    ],
+    ids=str,
+)
+def test_hopper_takes_the_way_that_is_faster_on_an_h100(shape, causal, five, monkeypatch):
+    (batch, heads, key_heads, length, d), choose, found = shape, strategy.choose, []
+    monkeypatch.setattr(strategy, "choose", lambda *given: found.append(choose(*given)) or found[-1])
+    shapes = [(batch, n, length, d) for n in (heads, key_heads, key_heads)]
+    inputs = [torch.empty(x, dtype=torch.bfloat16, requires_grad=True) for x in shapes]
+    with pytest.importorskip("tests.support.absent_gpu").planning_only(90), tw.backend("hopper"):
+        torch.autograd.grad(tw.attention(*inputs, causal=causal), inputs, inputs[0])
+    assert found[0][0] == five
+
+
 @pytest.mark.gpu
 def test_two_streams_and_a_graph_draw_tiles_at_once(kernels):
     x = torch.randn(40, 8, 500, 128, device=DEVICE).bfloat16()

@@ -152,9 +152,9 @@ def needs_small_tiles(t: Tensors, options: Options) -> bool:
 
 
 def rates(t: Tensors, options: Options) -> Rates:
-    """Fitted to swept shapes, of other seeds than the published one."""
+    """Fitted to both ways' times on about 120 shapes, none of them of the published sweep."""
     width, rows = (used(t.q.shape[3]) + used(t.v.shape[3])) / 256, 64 if needs_small_tiles(t, options) else 128
-    apart = Rates(rows, 0.15 + 2.0 * width, 0.7 * width, start=3.9)
+    apart = Rates(rows, 0.19 + 2.03 * width, 0.65 * width, start=3.8)
     if takes_a_pair(t, options):
         return Rates(64, apart.keys / 2, apart.queries / 2, start=apart.start)
     ordered = not takes_any_order(t, options)
@@ -162,8 +162,8 @@ def rates(t: Tensors, options: Options) -> Rates:
         return apart
     if ordered and not query_sum.can_be_ordered(t, options):
         return apart
-    head, block = head_sizes(t)[0], queries_with_shares(t, options)
-    return apart._replace(together=0.57 + 1.5 * width, turn=1.1 * ordered, block=block, width=head)
+    head, five = head_sizes(t)[0], apart._replace(together=0.42 + 1.71 * width, block=queries_with_shares(t, options))
+    return five._replace(turn=2.3, sum_bytes=12 * head) if ordered else five._replace(drift=0.11, sum_bytes=17 * head)
 
 
 def queries_with_shares(t: Tensors, options: Options) -> int:

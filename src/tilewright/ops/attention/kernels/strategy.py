@@ -31,7 +31,8 @@ class Rates(NamedTuple):
     start: float = 4.0  # of a tile, with its end
     turn: float = 0.0  # in an ordered reduction, a tile's wait at each head for the tile before it
     block: int = 64  # queries in a step of the kernel for all three
-    width: int = 0  # of dQ's sum, if that is padded
+    sum_bytes: float = 0.0  # that a query's part of the sum moves, if not five for each channel
+    drift: float = 0.0  # the trips of a block of the sum that each visit can cost; ordered tiles cannot drift
 
 
 class _Shape(NamedTuple):
@@ -85,7 +86,8 @@ def microseconds(rates: Rates, sms: int, shape: _Shape, five: int, parts: int) -
     total = kernel(step, lanes * parts, shape.k_len, shape.q_len, shape.ahead, shape.behind)
     if five:
         total *= _crowding(rates, sms, shape, parts)
-        total += stream(shape.group * shape.q_len, 10 * (rates.width or shape.channels / 2))
+        trips = 1 + _misses(rates, sms, shape, share)
+        total += stream(shape.group * shape.q_len, trips * (rates.sum_bytes or 5 * shape.channels))
     else:
         total += kernel(rates.queries, lanes * shape.group, shape.q_len, shape.k_len, shape.behind, shape.ahead)
     return total + (stream(parts * shape.k_len, 8 * shape.channels) if parts > 1 else 0)
@@ -98,6 +100,17 @@ def _crowding(rates: Rates, sms: int, shape: _Shape, parts: int) -> float:
     tiles = shape.sequences * shape.key_heads * parts * max(cdiv(shape.k_len, rates.rows), 1)
     walked = 4 * shape.group // parts * shape.q_len * shape.channels
     return 1 + CROWDING * min(LAST_WAVES * sms / max(tiles, 1), 1) * min(walked / L2_BYTES / 2, 1)
+
+
+def _misses(rates: Rates, sms: int, shape: _Shape, share: int) -> float:
+    """How often a block of dQ's sum comes back from DRAM. Unequal tiles drift apart as they go through their share of
+    heads, so all of those must stay in L2."""
+    if shape.ahead >= shape.k_len:
+        return 0.0
+    blocks = max(cdiv(shape.k_len, rates.rows), 1)
+    visits = min(shape.k_len / 2, shape.behind + shape.ahead) / rates.rows
+    in_flight = sms / blocks * (share - 1) * shape.q_len * 4 * shape.channels
+    return rates.drift * visits * min(max(in_flight / L2_BYTES / 3 - 0.5, 0), 1)
 
 
 def _makespan(tiles: list[float], waves: float) -> float:
