@@ -1,12 +1,11 @@
 """The int32 from which a persistent kernel draws its work tiles. It is 0 between kernels: the last draw clears it.
 
 A stream's kernels run in turn, so they share one, and no launch needs a fill. Flags for the programs follow it,
-which a kernel must leave cleared too. A kernel that overlaps the one before it takes the next of some *spare* ones.
+which a kernel must leave cleared too.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from tilewright.runtime.torch_compat import is_capturing
 
-SIZE, SPARES = 512, 63
+SIZE = 512
 _runs = itertools.count()
 
 
@@ -24,22 +23,20 @@ class Null:
     data_ptr = int
 
 
-def counter(device: torch.device, stream: int, spare: bool) -> Tensor:
+def counter(device: torch.device, stream: int) -> Tensor:
     """A CUDA graph may be replayed on any stream and beside others, so it gets its own."""
     if device.type != "cuda" or is_capturing():
         return torch.zeros(SIZE, dtype=torch.int32, device=device)
-    shared, spares = _of_stream(device, stream)
-    return next(spares) if spare else shared
+    return _of_stream(device, stream)
 
 
 @functools.cache
-def _of_stream(device: torch.device, handle: int) -> tuple[Tensor, Iterator[Tensor]]:
+def _of_stream(device: torch.device, handle: int) -> Tensor:
     """Made on another thread: `torch.compile` warms a graph up in a memory pool, in which nothing may stay."""
 
-    def allocate(stream: torch.cuda.Stream) -> tuple[Tensor, Iterator[Tensor]]:
+    def allocate(stream: torch.cuda.Stream) -> Tensor:
         with torch.cuda.stream(stream):
-            shared, *spares = torch.zeros(1 + SPARES, SIZE, dtype=torch.int32, device=device)
-        return shared, itertools.cycle(spares)
+            return torch.zeros(SIZE, dtype=torch.int32, device=device)
 
     with ThreadPoolExecutor(1) as other:
         return other.submit(allocate, torch.cuda.current_stream(device)).result()

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 from tilewright.runtime.triton_compat import VERSION
 
-__all__ = ["anew", "as_blocks", "async_load", "barrier", "builtin", "tma_add", "tma_load", "tma_store"]
+__all__ = ["anew", "as_blocks", "async_load", "barrier", "builtin", "reinterpret", "tma_add", "tma_load", "tma_store"]
 
 FENCES_PRODUCTS = gl.constexpr(not VERSION.startswith("3.6."))  # of a tile that threads have written
 
@@ -24,7 +24,7 @@ barrier = _first(gl, "barrier", "thread_barrier")  # among the warps of one part
 tma_load = _first(tma, "async_load", "async_copy_global_to_shared")
 tma_store = _first(tma, "async_store", "async_copy_shared_to_global")
 async_load = _first(async_copy, "async_load", "async_copy_global_to_shared")  # cp.async
-_reinterpret = _first(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
+reinterpret = _first(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 
 
 @builtin
@@ -42,10 +42,10 @@ def as_blocks(
     buffer: gl.shared_memory_descriptor, tiles: gl.base_value, COUNT: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """The same bytes, as `COUNT` of a descriptor's blocks."""
-    return _reinterpret(buffer, tiles.dtype, [COUNT] + tiles.block_type.shape, tiles.layout)
+    return reinterpret(buffer, tiles.dtype, [COUNT] + tiles.block_type.shape, tiles.layout)
 
 
 @gluon.jit
 def anew(tile: gl.shared_memory_descriptor, zero: gl.tensor) -> gl.shared_memory_descriptor:
     """The same tile. Behind a `zero` that the compiler cannot see, its addresses are not held in registers."""
-    return _reinterpret(tile, tile.dtype, [1] + tile.shape, tile.layout).index(zero)
+    return reinterpret(tile, tile.dtype, [1] + tile.shape, tile.layout).index(zero)

@@ -53,10 +53,10 @@ class Plan:
         self.call(Tensor.zero_, root)
         return root
 
-    def counter(self, needed: bool = True, spare: bool = False) -> Tensor:
+    def counter(self, needed: bool = True) -> Tensor:
         """See `counters`. One that is not needed is a null pointer, so that the same kernel serves."""
         source, root = self._formula.source, StandIn(len(self._roots), torch.int32, (counters.SIZE,), (1,))
-        found = f"{source(counters.counter)}({source(self.target.device)}, stream, {spare})"
+        found = f"{source(counters.counter)}({source(self.target.device)}, stream)"
         self._roots.append(root)
         self._steps.append(f"t{root.slot} = {found if needed else source(counters.Null)}")
         return cast(Tensor, root)

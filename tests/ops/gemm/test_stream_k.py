@@ -14,12 +14,13 @@ import triton.language as tl
 
 from tilewright.core import dispatch
 from tilewright.ops.gemm import candidates
-from tilewright.ops.gemm.kernels import choice
-from tilewright.ops.gemm.kernels.choice import Stream, Tiling
+from tilewright.ops.gemm.kernels import cost
+from tilewright.ops.gemm.kernels.choice import Tiling
 from tilewright.ops.gemm.kernels.epilogues.elementwise import Elementwise
 from tilewright.ops.gemm.kernels.product import Config, Operand, Product
 from tilewright.ops.gemm.kernels.schedulers import stream_k
 from tilewright.ops.gemm.kernels.schedulers.dense import Dense
+from tilewright.ops.gemm.kernels.ways import Stream
 
 on_hopper = pytest.mark.skipif("hopper" not in AVAILABLE, reason="needs a Hopper GPU")
 
@@ -64,12 +65,12 @@ def streaming(monkeypatch):
     """Gives a function that makes stream-K always win, or never."""
 
     def turn(on):
-        monkeypatch.setattr(choice, "HANDOVER_MICROSECONDS", -1e3 if on else 1e9)
-        choice.fastest.cache_clear()
+        monkeypatch.setattr(cost, "HANDOVER_MICROSECONDS", -1e3 if on else 1e9)
+        cost.best_schedule.cache_clear()
         dispatch.forget_plans()
 
     yield turn
-    choice.fastest.cache_clear()
+    cost.best_schedule.cache_clear()
     dispatch.forget_plans()
 
 

@@ -1,8 +1,8 @@
-"""Hands out work tiles to persistent programs, through the producer.
+"""Hands out work tiles to persistent programs.
 
-A program draws each tile from a counter when it is ready for one. So one that starts late, because a collective holds
-its SM, costs only its share; and every tile before a drawn one is running or done. Where the tiles are one
-wave, the counter may be null. The producer announces what it has drawn to the consumers.
+A program draws each tile from a counter when it is nearly ready for one. So one that starts late, because a collective
+holds its SM, costs only its share; and every tile before a drawn one is done, or has a program that is running. Where
+the tiles are one wave, the counter may be null. The warp that draws a tile announces it to the others.
 """
 
 from triton.experimental import gluon

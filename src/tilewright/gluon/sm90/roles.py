@@ -12,53 +12,35 @@ LAUNCH = {"num_warps": 4, "launch_pdl": True}
 
 
 @gluon.jit
-def follow_previous_kernel(overlaps: gl.tensor = 0) -> None:
+def follow_previous_kernel() -> None:
     """`LAUNCH` lets a kernel start and set up its barriers while the one before it ends, which saves a microsecond.
 
-    It must call this before it touches global memory. One that `overlaps` needs nothing of that kernel, which made
-    this call too. It goes straight on, and must `outlast_previous_kernel`, since the next waits only for it.
+    It must call this before it touches global memory.
     """
-    _wait_unless(gl.to_tensor(overlaps))
-    START_NEXT: gl.constexpr = "griddepcontrol.launch_dependents; mov.b32 $0, 0;"
-    gl.inline_asm_elementwise(START_NEXT, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def outlast_previous_kernel() -> None:
-    """One program waits, and the others give up their SMs."""
-    _wait_unless(gl.program_id(0))
-
-
-@gluon.jit
-def _wait_unless(skip: gl.tensor) -> None:
-    WAIT: gl.constexpr = "{ .reg .pred waits; setp.eq.b32 waits, $1, 0; @waits griddepcontrol.wait; mov.b32 $0, 0; }"
-    gl.inline_asm_elementwise(WAIT, "=r,r", [skip], gl.int32, is_pure=False, pack=1)
+    FOLLOW: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(FOLLOW, "=r,r", [gl.to_tensor(0)], gl.int32, is_pure=False, pack=1)
 
 
 @builtin
 def specialize(
-    consume: Any,
-    produce: Any,
-    arguments: Any,
+    consumer: Any,
     consumers: Any,
-    producer_warps: Any,
-    producer_registers: Any,
-    assist: Any = None,
+    helpers: Any,
+    helper_registers: Any,
+    producer_warps: Any = 1,
     _semantic: Any = None,
     _generator: Any = None,
 ) -> None:
-    """Run `consume(*arguments, WHO)` on each of `consumers` warpgroups, and `produce(*arguments)` beside them.
+    """Each role is a function and its arguments. The `consumer` runs on several warpgroups, with `WHO` as a last one.
 
-    With `assist(*arguments, WHO)`, each consumer gets a warp as its assistant, with as few registers as the producer.
-    The consumers share the registers that the producer leaves. Launch with the options in `LAUNCH`.
+    The `helpers` share one more warpgroup: the producer first, and then any others on a warp each. The consumers
+    share the registers that those leave. Launch with the options in `LAUNCH`.
     """
-    others = int(consumers) - 1
-    share = (512 - int(producer_registers)) // int(consumers) // 8 * 8
-    partitions = [(consume, (*arguments, gl.constexpr(who))) for who in range(int(consumers))] + [(produce, arguments)]
-    warps, registers = [4] * others + [producer_warps], [share] * others + [producer_registers]
-    if getattr(assist, "value", assist) is not None:
-        partitions += [(assist, given) for _, given in partitions[:-1]]
-        warps, registers = warps + [1] * int(consumers), registers + [producer_registers] * int(consumers)
+    (consume, arguments), others = consumer, int(consumers) - 1
+    share = (512 - int(helper_registers)) // int(consumers) // 8 * 8
+    partitions = [(consume, (*arguments, gl.constexpr(who))) for who in range(int(consumers))] + list(helpers)
+    warps = [4] * others + [producer_warps] + [1] * (len(helpers) - 1)
+    registers = [share] * others + [helper_registers] * len(helpers)
     gl.warp_specialize(partitions, warps, registers, _semantic=_semantic, _generator=_generator)
 
 

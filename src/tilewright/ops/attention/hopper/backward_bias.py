@@ -52,19 +52,11 @@ def bias_kernel(
     operands = pipeline.allocate(sources.first, CONFIG.first_stages, CONFIG.consumers)
     biases, tiles = transfers.bias_pipelines(sources, CONFIG), queue.announcements(1, CONFIG.consumers)
     roles.follow_previous_kernel()
+    context = Context(counter, Pipelines(operands, operands, operands, biases, tiles), owned, summed)
     roles.specialize(
-        consume,
-        produce,
-        (
-            work,
-            Context(counter, Pipelines(operands, operands, operands, biases, tiles), owned, summed),
-            sources,
-            rows,
-            out,
-            CONFIG,
-        ),
+        (consume, (work, context, sources, rows, out, CONFIG)),
         CONFIG.consumers,
-        1,
+        ((produce, (work, context, sources, rows, out, CONFIG)),),
         CONFIG.spared,
     )
 

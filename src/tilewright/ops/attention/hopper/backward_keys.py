@@ -5,7 +5,8 @@ the same pass adds up dQ; without, `backward_queries` does. The largest heads go
 
 Warps
     consumers   Two warpgroups with 64 keys each, whose dK and dV stay in registers. 232 or 240 registers a thread.
-    producer    One warp that draws the tiles, drives TMA and copies the rows' `statistics`.
+    producer    One warp that drives TMA and copies the rows' `statistics`.
+    dispatcher  One warp that draws the tiles.
     assistants  With `query_sum`, one warp for each consumer: see `query_shares`.
 
 Barriers
@@ -30,7 +31,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 from tilewright.gluon.sm90 import layouts, pipeline, roles
 from tilewright.gluon.sm90.store import as_staging, drain_stores
 from tilewright.gluon.warp import uniform
-from tilewright.ops.attention.hopper import producer, query_shares, statistics, transfers
+from tilewright.ops.attention.hopper import dispatcher, producer, query_shares, statistics, transfers
 from tilewright.ops.attention.hopper.transfers import Output, Pipelines, Sources
 from tilewright.ops.attention.kernels import score, softmax, walk
 from tilewright.ops.attention.kernels.query_sum import QuerySum
@@ -85,37 +86,36 @@ def keys_kernel(
         scratch = transfers.staging_each(dv, CONFIG)
     roles.follow_previous_kernel()
     roles.specialize(
-        consume,
-        load,
-        (Context(work, pipelines, planes, rows, dk, dv, dq, scratch), counter, sources, CONFIG),
+        (consume, (Context(work, pipelines, planes, rows, dk, dv, dq, scratch), CONFIG)),
         CONFIG.consumers,
-        1,
+        (
+            (producer.produce_by_keys, (work, sources, pipelines, planes, rows, CONFIG)),
+            (dispatcher.dispatch, (work, counter, sources, pipelines, CONFIG)),
+            (assist, (work, pipelines, dq, scratch, CONFIG, 0)),
+            (assist, (work, pipelines, dq, scratch, CONFIG, 1)),
+        )[: 4 if given(dq) else 2],
         CONFIG.spared,
-        assist if given(dq) else None,
     )
 
 
 @gluon.jit
-def load(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.constexpr) -> None:
-    producer.produce_by_keys(context.work, counter, sources, context.pipelines, context.planes, context.rows, CONFIG)
-
-
-@gluon.jit
-def assist(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.constexpr, WHO: gl.constexpr) -> None:
+def assist(
+    work: Work, pipelines: Pipelines, dq: QuerySum, shares: query_shares.Shares, CONFIG: gl.constexpr, WHO: gl.constexpr
+) -> None:
     nth = 0
     query_shares.open_buffer(WHO)
-    tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
+    tile, exists = dispatcher.next_tile(work, pipelines, nth, CONFIG)
     while exists:
-        path = walk.walk_of(context.work, tile, CONFIG)
-        query_shares.add_all(context.dq, context.scratch, context.work, tile, path, CONFIG, WHO)
+        path = walk.walk_of(work, tile, CONFIG)
+        query_shares.add_all(dq, shares, work, tile, path, CONFIG, WHO)
         nth += 1
-        tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
+        tile, exists = dispatcher.next_tile(work, pipelines, nth, CONFIG)
 
 
 @gluon.jit
-def consume(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.constexpr, WHO: gl.constexpr) -> None:
+def consume(context: Context, CONFIG: gl.constexpr, WHO: gl.constexpr) -> None:
     nth, owned, step, shifted = 0, 0, 0, uniform(softmax.any_shifted(context.rows).to(gl.int32)) != 0
-    tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
+    tile, exists = dispatcher.next_tile(context.work, context.pipelines, nth, CONFIG)
     while exists:
         path = walk.walk_of(context.work, tile, CONFIG)
         totals = ()  # the pieces of dK, then those of dV
@@ -130,7 +130,7 @@ def consume(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.c
             step += path.steps
         write_results(context, tile, totals, CONFIG, WHO)
         nth += 1
-        tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
+        tile, exists = dispatcher.next_tile(context.work, context.pipelines, nth, CONFIG)
     drain_stores()
 
 

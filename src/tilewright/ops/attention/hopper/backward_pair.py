@@ -3,7 +3,7 @@
 Warps
     consumers   Two warpgroups on the same 64 keys. One makes S = K Q^T and sums dV; the other makes dP = V dO^T and
                 sums dK. 240 registers a thread.
-    producer    One warp, that of `backward_keys`.
+    producer    One warp, that of `backward_keys`. So is the dispatcher.
 
 Barriers
     pipelines   As there, and one stage in which the first consumer passes P to the second, in float32.
@@ -25,7 +25,7 @@ from tilewright.gluon.sm90 import layouts, pipeline, roles
 from tilewright.gluon.sm90.pipeline import Pipeline
 from tilewright.gluon.sm90.store import drain_stores
 from tilewright.gluon.warp import uniform
-from tilewright.ops.attention.hopper import producer, statistics, transfers
+from tilewright.ops.attention.hopper import dispatcher, producer, statistics, transfers
 from tilewright.ops.attention.hopper.transfers import Output, Pipelines, Sources
 from tilewright.ops.attention.kernels import score, softmax, walk
 from tilewright.ops.attention.kernels.block import Block
@@ -55,25 +55,21 @@ def pair_kernel(
     staging = transfers.staging_for(dv, CONFIG), transfers.staging_for(dk, CONFIG)
     roles.follow_previous_kernel()
     roles.specialize(
-        consume,
-        load,
-        (Context(work, pipelines, planes, rows, weights, (dv, dk), staging), counter, sources, CONFIG),
+        (consume, (Context(work, pipelines, planes, rows, weights, (dv, dk), staging), CONFIG)),
         2,
-        1,
+        (
+            (producer.produce_by_keys, (work, sources, pipelines, planes, rows, CONFIG)),
+            (dispatcher.dispatch, (work, counter, sources, pipelines, CONFIG)),
+        ),
         CONFIG.spared,
     )
 
 
 @gluon.jit
-def load(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.constexpr) -> None:
-    producer.produce_by_keys(context.work, counter, sources, context.pipelines, context.planes, context.rows, CONFIG)
-
-
-@gluon.jit
-def consume(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.constexpr, WHO: gl.constexpr) -> None:
+def consume(context: Context, CONFIG: gl.constexpr, WHO: gl.constexpr) -> None:
     USED: gl.constexpr = CONFIG.head_used if WHO else CONFIG.value_used
     nth, owned, step, shifted = 0, 0, 0, uniform(softmax.any_shifted(context.rows).to(gl.int32)) != 0
-    tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
+    tile, exists = dispatcher.next_tile(context.work, context.pipelines, nth, CONFIG)
     while exists:
         path, totals = walk.walk_of(context.work, tile, CONFIG), transfers.zeros_for(USED)
         keys = tile.block * CONFIG.keys + layouts.row_indices(64, CONFIG.queries)
@@ -99,7 +95,7 @@ def consume(context: Context, counter: gl.tensor, sources: Sources, CONFIG: gl.c
         drain_stores()
         transfers.write(context.outputs[WHO], results, context.work, tile, context.staging[WHO], 0, CONFIG, 0)
         nth, owned = nth + 1, owned + (path.steps > 0).to(gl.int32)
-        tile, exists = producer.next_tile(context.work, context.pipelines, nth, CONFIG)
+        tile, exists = dispatcher.next_tile(context.work, context.pipelines, nth, CONFIG)
     drain_stores()
 
 

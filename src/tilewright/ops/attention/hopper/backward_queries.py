@@ -3,13 +3,13 @@
 Warps
     consumers   Two warpgroups (one for small tiles) with 64 queries each, whose dQ stays in registers.
                 240 registers a thread.
-    producer    One warp, the forward pass's.
+    producer    One warp, the forward pass's. So is the dispatcher.
 
 Barriers
     pipelines   Q with dO for each consumer, K, V, a bias for each consumer, and the tiles' announcements.
 
 A step is S = Q K^T and dP = dO V^T, then dQ += dS K. The exponentials run under dP, and the two consumers fill each
-other's gaps on the tensor cores without taking turns.
+other's gaps on the tensor cores without taking turns. A tile begins with its `deltas`.
 """
 
 from triton.experimental import gluon
@@ -18,10 +18,10 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from tilewright.gluon.sm90 import layouts, pipeline, roles
 from tilewright.gluon.sm90.store import drain_stores
-from tilewright.ops.attention.hopper import producer, transfers
-from tilewright.ops.attention.hopper.forward_pass import load
+from tilewright.ops.attention.hopper import deltas, dispatcher, producer, transfers
 from tilewright.ops.attention.hopper.transfers import Output, Pipelines, Sources
 from tilewright.ops.attention.kernels import score, softmax, walk
+from tilewright.ops.attention.kernels.delta import Inputs
 from tilewright.ops.attention.kernels.scheduler import Work, WorkTile
 from tilewright.ops.attention.kernels.softmax import Rows
 from tilewright.ops.attention.kernels.walk import Walk
@@ -29,34 +29,42 @@ from tilewright.ops.attention.kernels.walk import Walk
 
 @gluon.jit
 def queries_kernel(
-    work: Work, counter: gl.tensor, sources: Sources, rows: Rows, dq: Output, CONFIG: gl.constexpr
+    work: Work, counter: gl.tensor, sources: Sources, rows: Rows, inputs: Inputs, dq: Output, CONFIG: gl.constexpr
 ) -> None:
     pipelines, staging = transfers.pipelines_by_queries(sources, CONFIG), transfers.staging_each(dq, CONFIG)
     roles.follow_previous_kernel()
     roles.specialize(
-        consume, load, (work, counter, sources, pipelines, rows, dq, staging, CONFIG), CONFIG.consumers, 1, 24
+        (consume, (work, pipelines, rows, inputs, dq, staging, CONFIG)),
+        CONFIG.consumers,
+        (
+            (producer.produce_by_queries, (work, sources, pipelines, CONFIG)),
+            (dispatcher.dispatch, (work, counter, sources, pipelines, CONFIG)),
+        ),
+        24,
     )
 
 
 @gluon.jit
 def consume(
     work: Work,
-    counter: gl.tensor,
-    sources: Sources,
     pipelines: Pipelines,
     rows: Rows,
+    inputs: Inputs,
     dq: Output,
     staging: gl.tuple,
     CONFIG: gl.constexpr,
     WHO: gl.constexpr,
 ) -> None:
-    nth, step, shifted = 0, 0, softmax.any_shifted(rows)
-    tile, exists = producer.next_tile(work, pipelines, nth, CONFIG)
+    nth, step = 0, 0
+    tile, exists = dispatcher.next_tile(work, pipelines, nth, CONFIG)
+    loaded = deltas.load(work, rows, inputs, tile, CONFIG, WHO)
     while exists:
-        path = walk.walk_of(work, tile, CONFIG)
-        totals = sum_over_keys(
-            work, pipelines, rows, tile, path, transfers.zeros_for(CONFIG.head_used), shifted, nth, step, CONFIG, WHO
-        )
+        path, own = walk.walk_of(work, tile, CONFIG), pipeline.acquire(pipelines.own[WHO], nth)
+        delta = deltas.finish(work, rows, inputs, tile, loaded, own[len(own) - 1], CONFIG, WHO)
+        totals = sum_over_keys(work, pipelines, tile, path, loaded, delta, nth, step, CONFIG, WHO)
+        nth, step = nth + 1, step + gl.maximum(path.steps, 1)
+        upcoming, exists = dispatcher.next_tile(work, pipelines, nth, CONFIG)
+        loaded = deltas.load(work, rows, inputs, upcoming, CONFIG, WHO)
         results = ()
         for i in gl.static_range(len(totals)):
             results += (
@@ -64,8 +72,7 @@ def consume(
             )
         drain_stores()
         transfers.write(dq, results, work, tile, staging[WHO], 0, CONFIG, WHO)
-        nth, step = nth + 1, step + gl.maximum(path.steps, 1)
-        tile, exists = producer.next_tile(work, pipelines, nth, CONFIG)
+        tile = upcoming
     drain_stores()
 
 
@@ -73,19 +80,18 @@ def consume(
 def sum_over_keys(
     work: Work,
     pipelines: Pipelines,
-    rows: Rows,
     tile: WorkTile,
     path: Walk,
-    totals: gl.tuple,
-    shifted: gl.tensor,
+    loaded: deltas.Loaded,
+    delta: gl.tensor,
     nth: gl.tensor,
     first: gl.tensor,
     CONFIG: gl.constexpr,
     WHO: gl.constexpr,
 ) -> gl.tuple:
     queries = tile.block * CONFIG.queries + 64 * WHO + layouts.row_indices(64, CONFIG.keys)
-    shift, log_sum, delta = softmax.recall(work, rows, tile.sequence, tile.head, queries, CONFIG)
-    pipeline.wait(pipelines.own[WHO], nth)
+    shift, log_sum, delta = loaded.shift[:, None], loaded.log_sum[:, None], delta[:, None]
+    totals, shifted = transfers.zeros_for(CONFIG.head_used), gl.max((loaded.shift != 0).to(gl.int32), 0) != 0
     for i in range(gl.maximum(path.steps, 1)):
         head, key_block, masked = walk.visit(work, tile, path, i, CONFIG)
         block = score.block_of(

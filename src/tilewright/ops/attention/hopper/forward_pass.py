@@ -2,7 +2,8 @@
 
 Warps
     consumers   Two warpgroups with 64 queries each and 232 or 240 registers a thread, or one for small tiles.
-    producer    One warp that draws the tiles and drives TMA.
+    producer    One warp that drives TMA.
+    dispatcher  One warp that draws the tiles.
 
 Barriers
     pipelines   Q for each consumer, K, V, a bias for each consumer, and the tiles' announcements: `full` from the
@@ -25,7 +26,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from tilewright.gluon.sm90 import layouts, pipeline, roles
 from tilewright.gluon.sm90.store import drain_stores
 from tilewright.gluon.warp import pinned
-from tilewright.ops.attention.hopper import producer, transfers
+from tilewright.ops.attention.hopper import dispatcher, producer, transfers
 from tilewright.ops.attention.hopper.transfers import Output, Pipelines, Sources
 from tilewright.ops.attention.kernels import lazy_softmax, scheduler, score, softmax, walk
 from tilewright.ops.attention.kernels.block import Block
@@ -42,34 +43,19 @@ def forward_kernel(
     pipelines, staging = transfers.pipelines_by_queries(sources, CONFIG), transfers.staging_each(out, CONFIG)
     roles.follow_previous_kernel()
     roles.specialize(
-        consume,
-        load,
-        (work, counter, sources, pipelines, rows, out, staging, CONFIG),
+        (consume, (work, pipelines, rows, out, staging, CONFIG)),
         CONFIG.consumers,
-        1,
+        (
+            (producer.produce_by_queries, (work, sources, pipelines, CONFIG)),
+            (dispatcher.dispatch, (work, counter, sources, pipelines, CONFIG)),
+        ),
         CONFIG.spared,
     )
 
 
 @gluon.jit
-def load(
-    work: Work,
-    counter: gl.tensor,
-    sources: Sources,
-    pipelines: Pipelines,
-    rows: Rows,
-    out: Output,
-    staging: gl.tuple,
-    CONFIG: gl.constexpr,
-) -> None:
-    producer.produce_by_queries(work, counter, sources, pipelines, CONFIG)
-
-
-@gluon.jit
 def consume(
     work: Work,
-    counter: gl.tensor,
-    sources: Sources,
     pipelines: Pipelines,
     rows: Rows,
     out: Output,
@@ -80,7 +66,7 @@ def consume(
     if WHO == CONFIG.consumers - 1:
         roles.ping_pong_pass(WHO, CONFIG.consumers)
     nth, step = 0, 0
-    tile, exists = producer.next_tile(work, pipelines, nth, CONFIG)
+    tile, exists = dispatcher.next_tile(work, pipelines, nth, CONFIG)
     pipeline.wait(pipelines.own[WHO], nth, exists)
     pipeline.wait(pipelines.first, step, exists)
     first_q, first_k = pipeline.peek(pipelines.own[WHO], nth), pipeline.peek(pipelines.first, step)
@@ -93,7 +79,7 @@ def consume(
         running, total, operand = attend(work, pipelines, tile, path, heads, queries, products, nth, step, CONFIG, WHO)
         nth, step = nth + 1, step + gl.maximum(path.steps, 1)
 
-        upcoming, exists = producer.next_tile(work, pipelines, nth, CONFIG)
+        upcoming, exists = dispatcher.next_tile(work, pipelines, nth, CONFIG)
         v = pipeline.acquire(pipelines.second, step - 1)[0]
         roles.ping_pong_wait(WHO, CONFIG.consumers)
         summing = warpgroup_mma(operand, v, total, is_async=True)

@@ -45,15 +45,18 @@ def attend(plan: Plan, t: Tensors, options: Options, out: Tensor, rows: Rows) ->
 
 def differentiate(plan: Plan, t: Tensors, options: Options, grads: Gradients, rows: Rows) -> None:
     total = query_sum_for(plan, t, options) if grads.five_products else None
-    delta.compute(plan, t, options, rows, None if total is None else total.to_clear)
+    by_queries = grads.q is not None and total is None
+    inputs = delta.inputs_of(t, options) if by_queries and tiling.finds_deltas(t) else None
+    if inputs is None:
+        delta.compute(plan, t, options, rows, None if total is None else total.to_clear)
     loaded = loadable(plan, t)
     assert loaded.grad is not None
-    if grads.q is not None and total is None:
+    if grads.q is not None and by_queries:
         work, config = planning.work_of(plan, t, options, tiling.queries_config(plan.target, t, options), bits=True)
         own = (*tiles(loaded.q, 64, config), value_tiles(loaded.grad, 64, config))
         walked = tiles(loaded.k, config.keys, config), (value_tiles(loaded.v, config.keys, config),)
         sources = Sources(own, *walked, bias_tiles(loaded, config))
-        launch(plan, queries_kernel, work, config, sources, rows, output(grads.q, config))
+        launch(plan, queries_kernel, work, config, sources, rows, inputs, output(grads.q, config))
     if grads.k is not None or grads.v is not None:
         config = tiling.keys_config(plan.target, t, options, grads.five_products)
         work, config = planning.work_of(plan, t, options, config, grads.share, bits=True)

@@ -1,38 +1,17 @@
-"""The producer's side of the attention kernels: choosing tiles, and fetching what they own and walk over."""
+"""The producer's side of the attention kernels: fetching what their tiles own and walk over."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewright.gluon.sm90 import pipeline, queue
-from tilewright.ops.attention.hopper import statistics, transfers
+from tilewright.gluon.sm90 import pipeline
+from tilewright.ops.attention.hopper import dispatcher, statistics, transfers
 from tilewright.ops.attention.hopper.transfers import Pipelines, Sources
-from tilewright.ops.attention.kernels import scheduler, walk
+from tilewright.ops.attention.kernels import walk
 from tilewright.ops.attention.kernels.scheduler import Work, WorkTile
 from tilewright.ops.attention.kernels.softmax import Rows
 
-LOOK_AHEAD = gl.constexpr(3)  # steps: enough to hide the counter's and Q's latency, too few to upset the balance
-
-
-@gluon.jit
-def open_tile(
-    work: Work, counter: gl.tensor, pipelines: Pipelines, nth: gl.tensor, CONFIG: gl.constexpr
-) -> tuple[WorkTile, gl.tensor]:
-    """Draw and announce the program's `nth` tile, and say whether it exists. If not, a harmless one stands in."""
-    count = scheduler.tile_count(work, CONFIG)
-    index = queue.draw(counter, nth, count)
-    exists = index < count
-    sequence, head, block = 0, 0, 0
-    if exists:
-        sequence, head, block = scheduler.place_of(work, index, CONFIG)
-    queue.announce(pipelines.tiles, nth, (sequence, head, gl.where(exists, block, -1)))
-    return WorkTile(scheduler.sequence_at(work, sequence, CONFIG), head, block), exists
-
-
-@gluon.jit
-def next_tile(work: Work, pipelines: Pipelines, nth: gl.tensor, CONFIG: gl.constexpr) -> tuple[WorkTile, gl.tensor]:
-    """The same, for a consumer."""
-    sequence, head, block = queue.listen(pipelines.tiles, nth)
-    return WorkTile(scheduler.sequence_at(work, sequence, CONFIG), head, gl.maximum(block, 0)), block >= 0
+QUERIES_AHEAD = gl.constexpr(3)  # the steps before a tile's end at which the next one's Q is fetched
+ASKS_AHEAD = gl.constexpr(2)  # the steps that the dispatcher is given
 
 
 @gluon.jit
@@ -55,17 +34,17 @@ def fetch_queries(
 
 
 @gluon.jit
-def produce_by_queries(
-    work: Work, counter: gl.tensor, sources: Sources, pipelines: Pipelines, CONFIG: gl.constexpr
-) -> None:
+def produce_by_queries(work: Work, sources: Sources, pipelines: Pipelines, CONFIG: gl.constexpr) -> None:
     """Every tile takes at least one step, which is masked and loads only zeros if the tile sees nothing."""
     nth, step = 0, 0
-    tile, exists = open_tile(work, counter, pipelines, nth, CONFIG)
+    tile, exists = dispatcher.next_tile(work, pipelines, nth, CONFIG)
     fetch_queries(work, sources, pipelines, nth, tile, exists, CONFIG)
     while exists:
         path, key_head, upcoming = walk.walk_of(work, tile, CONFIG), tile.head // work.group, tile
         nth += 1
         for i in range(gl.maximum(path.steps, 1)):
+            if i == gl.maximum(path.steps - QUERIES_AHEAD - ASKS_AHEAD + 1, 0):
+                dispatcher.ask()
             _head, block, _masked = walk.visit(work, tile, path, i, CONFIG)
             key = gl.where(path.steps > 0, block * CONFIG.keys, tile.sequence.k_len)
             pipeline.fetch(
@@ -91,8 +70,8 @@ def produce_by_queries(
                 transfers.places(sources.second, 1, work, tile.sequence, key_head, key, True, CONFIG),
             )
             step += 1
-            if i == gl.maximum(path.steps - LOOK_AHEAD, 0):
-                upcoming, exists = open_tile(work, counter, pipelines, nth, CONFIG)
+            if i == gl.maximum(path.steps - QUERIES_AHEAD, 0):
+                upcoming, exists = dispatcher.next_tile(work, pipelines, nth, CONFIG)
                 if CONFIG.own_stages > 1:
                     fetch_queries(work, sources, pipelines, nth, upcoming, exists, CONFIG)
         tile = upcoming
@@ -103,7 +82,6 @@ def produce_by_queries(
 @gluon.jit
 def produce_by_keys(
     work: Work,
-    counter: gl.tensor,
     sources: Sources,
     pipelines: Pipelines,
     planes: gl.shared_memory_descriptor,
@@ -112,10 +90,14 @@ def produce_by_keys(
 ) -> None:
     PIECES: gl.constexpr = len(sources.first)
     nth, owned, step = 0, 0, 0
-    tile, exists = open_tile(work, counter, pipelines, nth, CONFIG)
+    tile, exists = dispatcher.next_tile(work, pipelines, nth, CONFIG)
     while exists:
         path, sequence, key = walk.walk_of(work, tile, CONFIG), tile.sequence, tile.block * CONFIG.keys
+        if path.steps < ASKS_AHEAD:
+            dispatcher.ask()
         for i in range(path.steps):
+            if i == path.steps - ASKS_AHEAD:
+                dispatcher.ask()
             head, block, _masked = walk.visit(work, tile, path, i, CONFIG)
             query = block * CONFIG.queries
             if CONFIG.planes > statistics.START:
@@ -132,5 +114,4 @@ def produce_by_keys(
                 owned += 1
             step += 1
         nth += 1
-        tile, exists = open_tile(work, counter, pipelines, nth, CONFIG)
-        transfers.prefetch(sources.ahead, tile.sequence, tile.head // work.group, tile.block * CONFIG.keys, CONFIG)
+        tile, exists = dispatcher.next_tile(work, pipelines, nth, CONFIG)

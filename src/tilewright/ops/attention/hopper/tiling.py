@@ -107,6 +107,11 @@ def queries_config(target: Target, t: Tensors, options: Options) -> HopperConfig
     )
 
 
+def finds_deltas(t: Tensors) -> bool:
+    """Whether a tile of queries has the registers for its rows of O."""
+    return max(head_sizes(t)) <= 192
+
+
 def keys_config(target: Target, t: Tensors, options: Options, with_queries: bool) -> HopperConfig:
     """For the kernel that sums dV, or dK, or both; `with_queries`, also dQ."""
     (head, value), planes = head_sizes(t), 3 if t.key_start is None and options.left is None else 5

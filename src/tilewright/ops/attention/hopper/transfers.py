@@ -31,7 +31,7 @@ class Pipelines(NamedTuple):
     first: Pipeline
     second: Pipeline
     bias: PerConsumer  # one for every 64 of the tile's own rows, if any
-    tiles: Pipeline  # the queue's announcements
+    tiles: Pipeline  # the `dispatcher`'s announcements
 
 
 class Output(NamedTuple):
@@ -75,7 +75,7 @@ def pipelines_by_queries(sources: Sources, CONFIG: gl.constexpr) -> Pipelines:
         pipeline.allocate(sources.first, CONFIG.first_stages, CONFIG.consumers),
         pipeline.allocate(sources.second, CONFIG.second_stages, CONFIG.consumers),
         bias_pipelines(sources, CONFIG),
-        queue.announcements(3, CONFIG.consumers),
+        queue.announcements(3, CONFIG.consumers + 1),
     )
 
 
@@ -86,7 +86,7 @@ def pipelines_by_keys(sources: Sources, LISTENERS: gl.constexpr, CONFIG: gl.cons
         pipeline.allocate(sources.first, CONFIG.first_stages, CONFIG.consumers, 1 + 32),
         pipeline.allocate(sources.second, CONFIG.second_stages, CONFIG.consumers),
         bias_pipelines(sources, CONFIG),
-        queue.announcements(3, LISTENERS),
+        queue.announcements(3, LISTENERS + 1),
     )
 
 

@@ -1,6 +1,7 @@
 """The start of the backward pass: dO in the tiles' type, and each row's delta."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,15 +10,25 @@ from torch import Tensor
 
 from tilewright.ops.attention.kernels import planning, scheduler, softmax
 from tilewright.ops.attention.kernels.block import number
-from tilewright.ops.attention.kernels.scheduler import View
+from tilewright.ops.attention.kernels.scheduler import Sequence, View
 from tilewright.ops.attention.kernels.softmax import Rows
 from tilewright.ops.attention.problem import Options, Tensors
+from tilewright.ops.common import early_launch
 from tilewright.runtime.arguments import Constant, Stride, Strided, table
 from tilewright.runtime.integers import cdiv, next_power_of_two, round_up
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.triton_compat import given
+from tilewright.runtime.types import Float
 
 CLEARED = tl.constexpr(1024)  # elements at a time
+
+
+class Inputs(NamedTuple):
+    """What delta follows from, besides dO."""
+
+    out: View
+    lse_grad: Strided | None
+    kept: Float  # 1 - dropout
 
 
 def prepare(plan: Plan, t: Tensors, options: Options) -> tuple[Tensors, Rows]:
@@ -32,15 +43,20 @@ def prepare(plan: Plan, t: Tensors, options: Options) -> tuple[Tensors, Rows]:
     return t._replace(grad=grad), Rows(t.stats, Stride(count), None, delta, plan.stamp(), grad_scale)
 
 
+def inputs_of(t: Tensors, options: Options) -> Inputs:
+    assert t.out is not None
+    lse_grad = None if t.lse_grad is None else table(t.lse_grad)
+    return Inputs(planning.view(t.out), lse_grad, number(1 - options.dropout, options))
+
+
 def compute(plan: Plan, t: Tensors, options: Options, rows: Rows, to_clear: Tensor | None = None) -> None:
     """The same launch can fill a contiguous tensor with zeros."""
-    assert t.out is not None and t.grad is not None
+    assert t.grad is not None
     (batch, heads, length), width = t.grad.shape[:3], max(next_power_of_two(t.grad.shape[3]), 16)
-    height, lse_grad = 4096 // width, None if t.lse_grad is None else table(t.lse_grad)
     cleared = None if to_clear is None else (to_clear, Stride(cdiv(to_clear.numel(), CLEARED.value)))
-    tensors = planning.view(t.out), planning.view(t.grad), lse_grad, rows, cleared
-    sizes = number(1 - options.dropout, options), heads, length, Constant(height), Constant(width)
-    plan.launch(delta_kernel, batch * heads * cdiv(length, height), *tensors, *sizes)
+    tensors, height = (inputs_of(t, options), planning.view(t.grad), rows, cleared), 4096 // width
+    sizes = heads, length, Constant(height), Constant(width)
+    early_launch.launch(plan, delta_kernel, batch * heads * cdiv(length, height), *tensors, *sizes)
 
 
 def cleared_later(plan: Plan, count: int, dtype: torch.dtype) -> Tensor:
@@ -60,29 +76,47 @@ def _scale_into_float16(scaled: Tensor, scale: Tensor, grad: Tensor, lse_grad: T
 
 @triton.jit
 def delta_kernel(
-    out: View,
+    inputs: Inputs,
     grad: View,
-    lse_grad: Strided,
     rows: Rows,
     cleared: tl.tuple,
-    kept: tl.tensor,
     heads: tl.tensor,
     length: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    early_launch.follow_previous_kernel(EARLY)
     DTYPE: tl.constexpr = rows.delta.dtype.element_ty
     sequence, head, queries = scheduler.plain_rows(heads, length, ROWS)
     columns, numbers = tl.arange(0, WIDTH)[None, :], (sequence.index.to(tl.int64) * heads + head) * length + queries
     shift = tl.load(rows.stats + numbers, queries < length, other=0.0)
     incoming = scheduler.load(grad, sequence, head, queries[:, None], columns, False).to(DTYPE)
-    total = tl.sum(incoming * scheduler.load(out, sequence, head, queries[:, None], columns, False).to(DTYPE), 1)
-    if lse_grad is not None:
-        at = sequence.index * lse_grad.strides[0] + head * lse_grad.strides[1] + queries * lse_grad.strides[2]
-        direct = tl.load(lse_grad.pointer + at, queries < length, other=0.0).to(DTYPE)
-        total -= direct if rows.grad_scale is None else direct * tl.load(rows.grad_scale)
-    tl.store(rows.delta + numbers, total * kept, queries < length)
-    tl.store(softmax.shift_flag(rows) + 0 * queries, rows.stamp, shift != 0)
+    out = scheduler.load(inputs.out, sequence, head, queries[:, None], columns, False).to(DTYPE)
+    conclude(inputs, rows, sequence, head, queries, numbers, tl.sum(incoming * out, 1), shift)
     if given(cleared):
         for piece in range(tl.program_id(0).to(tl.int64), cleared[1], tl.num_programs(0)):
             tl.store(cleared[0] + piece * CLEARED + tl.arange(0, CLEARED), 0)
+
+
+@triton.jit
+def conclude(
+    inputs: Inputs,
+    rows: Rows,
+    sequence: Sequence,
+    head: tl.tensor,
+    queries: tl.tensor,
+    numbers: tl.tensor,
+    total: tl.tensor,
+    shift: tl.tensor,
+) -> tl.tensor:
+    """Stores and returns the delta of rows whose dO . O is `total`, and flags any that has a `shift`."""
+    inside = queries < sequence.q_len
+    if given(inputs.lse_grad):
+        strides = inputs.lse_grad.strides
+        at = sequence.index * strides[0] + head * strides[1] + (sequence.q_start + queries) * strides[2]
+        direct = tl.load(inputs.lse_grad.pointer + at, inside, other=0.0).to(total.dtype)
+        total -= direct if rows.grad_scale is None else direct * tl.load(rows.grad_scale)
+    tl.store(rows.delta + numbers, total * inputs.kept, inside)
+    tl.store(softmax.shift_flag(rows) + 0 * queries, rows.stamp, shift != 0)
+    return total * inputs.kept

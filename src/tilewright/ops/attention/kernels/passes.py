@@ -23,6 +23,7 @@ from tilewright.ops.attention.kernels.softmax import Rows
 from tilewright.ops.attention.kernels.split_keys import Attend
 from tilewright.ops.attention.kernels.strategy import Rates
 from tilewright.ops.attention.problem import Options, Tensors, captured_by
+from tilewright.ops.common import early_launch
 from tilewright.runtime.arguments import Constant, Stride
 from tilewright.runtime.integers import cdiv, next_power_of_two
 from tilewright.runtime.plan import Plan
@@ -64,7 +65,7 @@ def backward(
     half_precision: bool,
     of_bias: OfBias | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """`differentiate` begins with `delta.compute`."""
+    """`differentiate` must fill in `rows.delta`."""
     assert t.stats is not None
     want_q, want_k, want_v, want_bias, want_sinks = options.wanted[:5]
     q, k, v = (
@@ -114,7 +115,7 @@ def add_parts(plan: Plan, pairs: list[tuple[Tensor, Tensor]]) -> None:
     (batch, heads, length, _), width = pairs[0][1].shape, max(next_power_of_two(max(x.shape[3] for x, _ in pairs)), 16)
     sizes = heads, length, pairs[0][0].shape[1] // heads, Constant(2048 // width), Constant(width)
     parts, sums = (tuple(map(planning.view, x)) for x in zip(*pairs, strict=True))
-    plan.launch(add_parts_kernel, batch * heads * cdiv(length, 2048 // width), parts, sums, *sizes)
+    early_launch.launch(plan, add_parts_kernel, batch * heads * cdiv(length, 2048 // width), parts, sums, *sizes)
 
 
 def _sink_gradient(
@@ -135,7 +136,9 @@ def add_parts_kernel(
     count: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    early_launch.follow_previous_kernel(EARLY)
     sequence, head, rows = scheduler.plain_rows(heads, length, ROWS)
     columns = tl.arange(0, WIDTH)[None, :]
     for i in tl.static_range(count_of(parts)):

@@ -19,6 +19,7 @@ from tilewright.ops.attention.kernels import delta, planning, scheduler, softmax
 from tilewright.ops.attention.kernels.scheduler import View, Work, WorkTile
 from tilewright.ops.attention.kernels.softmax import Rows
 from tilewright.ops.attention.problem import Options, Tensors, hides_blocks, sequence_count
+from tilewright.ops.common import early_launch
 from tilewright.runtime.arguments import Constant
 from tilewright.runtime.integers import cdiv
 from tilewright.runtime.plan import Plan
@@ -56,7 +57,9 @@ def allocate(plan: Plan, t: Tensors, queries: int, width: int, ordered: bool, as
 
 def convert(plan: Plan, t: Tensors, options: Options, total: QuerySum, rows: Rows, out: Tensor) -> None:
     work, config = planning.blocks_of_queries(plan, t, options, total.queries.value)
-    plan.launch(convert_kernel, work.tiles, work, total._replace(lines=None), rows, planning.view(out), config)
+    early_launch.launch(
+        plan, convert_kernel, work.tiles, work, total._replace(lines=None), rows, planning.view(out), config
+    )
 
 
 @triton.jit
@@ -81,7 +84,10 @@ def is_first(work: Work, tile: WorkTile, block: tl.tensor, CONFIG: tl.constexpr)
 
 
 @triton.jit
-def convert_kernel(work: Work, total: QuerySum, rows: Rows, out: View, CONFIG: tl.constexpr) -> None:
+def convert_kernel(
+    work: Work, total: QuerySum, rows: Rows, out: View, CONFIG: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    early_launch.follow_previous_kernel(EARLY)
     AREA: tl.constexpr = total.queries * total.width
     if tl.program_id(0) < scheduler.tile_count(work, CONFIG):
         tile = scheduler.tile_at(work, tl.program_id(0), CONFIG)

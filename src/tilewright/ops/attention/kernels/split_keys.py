@@ -6,7 +6,6 @@ zeros, and one part alone keeps its bits. So a sequence's bits depend on neither
 
 from collections.abc import Callable
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,6 +15,7 @@ from tilewright.ops.attention.kernels.scheduler import View
 from tilewright.ops.attention.kernels.score import HIDDEN
 from tilewright.ops.attention.kernels.softmax import LN_2, Rows
 from tilewright.ops.attention.problem import Options, Tensors, key_count
+from tilewright.ops.common import early_launch
 from tilewright.runtime.arguments import Constant, Stride
 from tilewright.runtime.integers import next_power_of_two
 from tilewright.runtime.plan import Plan
@@ -38,9 +38,7 @@ def attend(whole: Attend, plan: Plan, t: Tensors, options: Options, out: Tensor,
     whole(plan, t, options, partial, of_parts)
     sizes = planning.unit_of(t, options), parts, heads, length, Constant(max(next_power_of_two(width), 16))
     views = planning.view(partial), of_parts, planning.view(out), rows
-    early = plan.target.arch == 90 and not torch.version.hip  # it may be launched before the parts are done
-    settings = planning.COMPILE | ({"launch_pdl": True} if early else {})
-    plan.launch(merge_kernel, batch * heads * length, *views, *sizes, early, **settings)
+    early_launch.launch(plan, merge_kernel, batch * heads * length, *views, *sizes, **planning.COMPILE)
 
 
 @triton.jit
@@ -58,8 +56,7 @@ def merge_kernel(
 ) -> None:
     """A program has one row."""
     SUM: tl.constexpr = rows.stats.dtype.element_ty
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
+    early_launch.follow_previous_kernel(EARLY)
     sequence, head, query = scheduler.plain_rows(heads, length, 1)
     first, step = sequence.index.to(tl.int64) * parts, tl.cast(heads, tl.int64) * length
     own = first * step + tl.program_id(0) % step

@@ -3,7 +3,7 @@
 Warps
     consumers   Two warpgroups (one for a 64-row tile), each with half of the tile's rows in its registers.
                 232 registers a thread, or 224 beside a producer of four warps.
-    producer    One warp that drives TMA, or four if an operand is gathered.
+    producer    One warp that places the tiles and drives TMA, or four if an operand is gathered.
 
 Barriers, one pair for each stage
     full        The producer's byte count, and each copying thread's arrival. Consumers wait on it.
@@ -15,144 +15,67 @@ Shared memory
 
 The producer runs on into the next work tile while the consumers are in their epilogue, and the consumers leave most of
 their stores until they are in it too: see `deferred`. Under stream-K a work tile may be part of a tile: see `handover`.
+A launch may have several products, so that each one's last wave is filled by the next.
 """
-
-from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_init,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
 
 from tilewright.gluon.sm90 import layouts, pipeline, queue, roles
-from tilewright.gluon.sm90.pipeline import Pipeline
 from tilewright.gluon.sm90.store import drain_stores
-from tilewright.ops.gemm.hopper import deferred, handover, memory, scaled_sums
+from tilewright.ops.gemm.hopper import deferred, handover, scaled_sums, shared
+from tilewright.ops.gemm.hopper.jobs import NUMBERS, Buffers, listen
 from tilewright.ops.gemm.hopper.memory import Context
-from tilewright.ops.gemm.hopper.operands import Source, scaled
+from tilewright.ops.gemm.hopper.producer import produce
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Place, finish_now
-from tilewright.ops.gemm.kernels.schedulers import Scheduler, stream_k
+from tilewright.ops.gemm.kernels.schedulers import Scheduler, WorkTile, stream_k
 from tilewright.runtime.gluon_compat import barrier
-from tilewright.runtime.triton_compat import given
-from tilewright.runtime.types import Pointer, SharedTile
-
-
-class Buffers(NamedTuple):
-    stages: Pipeline
-    staging: tuple[SharedTile, ...]  # for each consumer
-    items: Pipeline  # the queue's announcements
-    counter: Pointer
+from tilewright.runtime.triton_compat import count_of, given
 
 
 @gluon.jit
-def gemm_kernel(
-    a: Source,
-    b: Source,
+def gemm_kernel(jobs: gl.tuple, counter: gl.tensor) -> None:
+    CONFIG: gl.constexpr = jobs[0].config
+    staging = [shared.allocate_staging(CONFIG) for _ in (0,) * CONFIG.consumers]
+    buffers = Buffers(shared.allocate(CONFIG), staging, queue.announcements(NUMBERS, CONFIG.consumers), counter)
+    REGISTERS: gl.constexpr = 56 if CONFIG.producer_warps > 1 else 40
+    roles.specialize(
+        (consume, (jobs, buffers)), CONFIG.consumers, ((produce, (jobs, buffers)),), REGISTERS, CONFIG.producer_warps
+    )
+
+
+@gluon.jit
+def consume(jobs: gl.tuple, buffers: Buffers, WHO: gl.constexpr) -> None:
+    first, nth, step = 0, 0, 0
+    index, tile = listen(buffers, nth)
+    for i in gl.static_range(count_of(jobs)):
+        index, tile, nth, step = consume_job(
+            jobs[i].epilogue, jobs[i].work, buffers, first, index, tile, nth, step, jobs[i].config, WHO
+        )
+        first += jobs[i].work.items
+    drain_stores()
+
+
+@gluon.jit
+def consume_job(
     epilogue: Epilogue,
     work: Scheduler,
-    counter: gl.tensor,
-    overlaps: gl.tensor,
+    buffers: Buffers,
+    first: gl.tensor,
+    index: gl.tensor,
+    tile: WorkTile,
+    nth: gl.tensor,
+    step: gl.tensor,
     CONFIG: gl.constexpr,
-) -> None:
-    tiles = (operand_buffer(CONFIG.rows, not CONFIG.a_transposed, CONFIG),)
-    for i in gl.static_range(CONFIG.piece_count):
-        tiles += (operand_buffer(CONFIG.pieces[i], CONFIG.b_transposed, CONFIG),)
-    stages = Pipeline(
-        tiles + scaled.buffers(CONFIG) if CONFIG.scale_rows else tiles,
-        pipeline.barriers(CONFIG.stages, 1 + 32 * CONFIG.producer_warps if CONFIG.by_threads else 1),
-        pipeline.barriers(CONFIG.stages, CONFIG.consumers),
-    )
-    staging = ()
-    for _ in gl.static_range(CONFIG.consumers):
-        staging += (
-            gl.to_tensor(0) if epilogue.out.tiles is None else pipeline.buffer_for(epilogue.out.tiles, CONFIG.staging),
-        )
-    buffers = Buffers(stages, staging, queue.announcements(1, CONFIG.consumers), counter)
-    roles.follow_previous_kernel(overlaps)
-    roles.specialize(
-        consume,
-        produce,
-        (a, b, epilogue, work, buffers, CONFIG),
-        CONFIG.consumers,
-        CONFIG.producer_warps,
-        56 if CONFIG.producer_warps > 1 else 40,
-    )
-
-
-@gluon.jit
-def operand_buffer(SIDE: gl.constexpr, ALONG_K: gl.constexpr, CONFIG: gl.constexpr) -> gl.shared_memory_descriptor:
-    SHAPE: gl.constexpr = [CONFIG.stages, SIDE, CONFIG.block_k] if ALONG_K else [CONFIG.stages, CONFIG.block_k, SIDE]
-    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(min(2 * SHAPE[2], 128), CONFIG.dtype.primitive_bitwidth)
-    return gl.allocate_shared_memory(CONFIG.dtype, SHAPE, SWIZZLED)
-
-
-@gluon.jit
-def produce(a: Source, b: Source, epilogue: Epilogue, work: Scheduler, buffers: Buffers, CONFIG: gl.constexpr) -> None:
-    stages, step, nth, count = buffers.stages, 0, 0, work.item_count(work, CONFIG)
-    item = announced(buffers, nth, draw(work, buffers, nth, count), count)
-    while item < count:
-        tile = work.tile_at(work, item, CONFIG)
-        a_ahead, b_ahead = a.look_ahead(a.state, tile, tile.k, CONFIG), b.look_ahead(b.state, tile, tile.k, CONFIG)
-        for i in range(tile.steps):
-            k = tile.k + i * CONFIG.block_k
-            if CONFIG.paired_steps:
-                pipeline.reserve(stages, step + 1 - i % 2)
-            a_place, b_place = work.a_at(work, tile, k, CONFIG), work.b_at(work, tile, k, CONFIG)
-            slot = pipeline.reserve(stages, step)
-            mbarrier.expect(stages.full.index(slot), a.tma_bytes + b.tma_bytes)
-            if not a.by_threads:  # TMA goes first
-                a.fetch(a.state, a_ahead, tile, a_place, work, stages, slot, 0, CONFIG)
-            b.fetch(b.state, b_ahead, tile, b_place, work, stages, slot, 1, CONFIG)
-            if a.by_threads:
-                a.fetch(a.state, a_ahead, tile, a_place, work, stages, slot, 0, CONFIG)
-            if CONFIG.by_threads:  # each thread arrives when its own copies have landed
-                async_copy.mbarrier_arrive(stages.full.index(slot), increment_count=False)
-            if CONFIG.ragged == "k":  # then it changes from step to step
-                a_ahead = a.look_ahead(a.state, tile, k + CONFIG.block_k, CONFIG)
-                b_ahead = b.look_ahead(b.state, tile, k + CONFIG.block_k, CONFIG)
-            step += 1
-        if CONFIG.epilogue_steps > 0:
-            for i in range(CONFIG.epilogue_steps):
-                slot = pipeline.reserve(stages, step)
-                memory.prefetch(epilogue.prefetched.tiles, tile, tile.column + 64 * i, stages, slot, CONFIG)
-                step += 1
-        nth += 1
-        if given(work.stream) and stream_k.share_goes_on(work, item, CONFIG):
-            item += 1
-        else:
-            item = draw(work, buffers, nth, count)
-        item = announced(buffers, nth, item, count)
-    roles.outlast_previous_kernel()
-
-
-@gluon.jit
-def draw(work: Scheduler, buffers: Buffers, nth: gl.tensor, count: gl.tensor) -> gl.tensor:
-    EACH: gl.constexpr = stream_k.ITEMS if given(work.stream) else 1
-    return EACH * queue.draw(buffers.counter, nth, count // EACH)
-
-
-@gluon.jit
-def announced(buffers: Buffers, nth: gl.tensor, item: gl.tensor, count: gl.tensor) -> gl.tensor:
-    """The consumers hear of -1 when there are no more."""
-    queue.announce(buffers.items, nth, (gl.where(item < count, item, -1),))
-    return item
-
-
-@gluon.jit
-def consume(
-    a: Source, b: Source, epilogue: Epilogue, work: Scheduler, buffers: Buffers, CONFIG: gl.constexpr, WHO: gl.constexpr
-) -> None:
+    WHO: gl.constexpr,
+) -> tuple[gl.tensor, WorkTile, gl.tensor, gl.tensor]:
+    """From the program's `nth` work tile, until one belongs to a later job."""
     ROWS: gl.constexpr = CONFIG.rows // CONFIG.consumers
-    stages, step, consumer, row, column = buffers.stages, 0, WHO, WHO * ROWS, 0
+    stages, consumer, row, column = shared.laid_out(buffers.stages, CONFIG), WHO, WHO * ROWS, 0
     held = deferred.nothing(epilogue, CONFIG) if CONFIG.held > 0 else 0
-    nth, item = 0, queue.listen(buffers.items, 0)[0]
-    while item >= 0:
-        tile = work.tile_at(work, item, CONFIG)
+    while index < first + work.items:
+        item = index - first
         context = Context(buffers.staging[WHO], stages, step + tile.steps, consumer)
         if WHO == 0 or epilogue.whole_tiles or tile.row + row < tile.row_end:
             entry = item // stream_k.ITEMS * CONFIG.consumers + WHO
@@ -185,10 +108,10 @@ def consume(
                 barrier()
                 pipeline.release(stages, step + i)
         step, nth = step + tile.steps + CONFIG.epilogue_steps, nth + 1
-        item = queue.listen(buffers.items, nth)[0]
+        index, tile = listen(buffers, nth)
     if CONFIG.held > 0:
         deferred.store_due(epilogue, held, 0, 1, Context(buffers.staging[WHO], stages, step, consumer), CONFIG)
-    drain_stores()
+    return index, tile, nth, step
 
 
 @gluon.jit

@@ -62,10 +62,7 @@ def store(
         coordinates = descriptors.bounded((), place.row, place.tile.row_end, place.column)
     else:
         coordinates = place.tile.outer, place.tile.inner, place.row, place.column
-    staging = context.staging
-    if staging.dtype != output.tiles.dtype:
-        staging = as_staging(staging, output.tiles)
-    store_staged(output.tiles, coordinates, values, staging, NTH, output.adds)
+    store_staged(output.tiles, coordinates, values, as_staging(context.staging, output.tiles), NTH, output.adds)
 
 
 @gluon.jit

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.ops.gemm.kernels.choice import Split, Stream, Tiling
+from tilewright.ops.gemm.kernels.choice import Tiling
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, partial_sums
 from tilewright.ops.gemm.kernels.product import Config, Product
-from tilewright.ops.gemm.kernels.schedulers import Scheduler, split_k, stream_k
+from tilewright.ops.gemm.kernels.schedulers import Scheduler, halves, split_k, stream_k
+from tilewright.ops.gemm.kernels.ways import Halves, Stream, Way
 from tilewright.runtime.plan import Plan
 
 
@@ -42,17 +43,19 @@ def assemble(
     plan: Plan,
     product: Product,
     tiling: Tiling,
-    split: Split | Stream | None,
+    way: Way,
     config: Config,
     memory_for: Callable[[Tensor], Memory],
 ) -> Assembly:
     """`memory_for` takes the tensor that the main loop's epilogue will have as its `out`."""
-    work = product.schedule.scheduler(plan, product, tiling, config)
-    if isinstance(split, Stream):
-        work, split = stream_k.divided(work, split), None
+    work, split = product.schedule.scheduler(plan, product, tiling, config), None
+    if isinstance(way, Stream):
+        work = stream_k.divided(work, way)
         plan.config["stream_k"] = True
-    elif split:
-        work = split_k.divided(work, split)
+    elif isinstance(way, Halves):
+        work = halves.divided(work, way)
+    elif way:
+        work, split = split_k.divided(work, way), way
     if work.items >= 2**30:
         raise ValueError(f"this product has {work.items} tiles, and the limit is 2^30")
     plan.config |= {"tile": (config.rows, config.columns, config.block_k), "stages": config.stages}

@@ -52,11 +52,6 @@ class Product:
         return self.a.matrix.shape[3] if gathered is None else gathered.shape[0]
 
     @property
-    def multiplications(self) -> int:
-        batches = 1 if self.schedule.ragged else self.out.shape[0] * self.out.shape[1]
-        return batches * self.m * self.n * self.finish.halves * self.k
-
-    @property
     def layout(self) -> str:
         """As in BLAS: "n" for a row-major operand, "t" for a transposed one."""
         return "".join("t" if column_major(x.matrix) else "n" for x in (self.a, self.b))

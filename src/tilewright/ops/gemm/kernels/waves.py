@@ -14,9 +14,8 @@ class Run(NamedTuple):
 
 
 def after(sms: Sms, run: Run) -> Sms:
-    total = sum(count for _, count in sms)
-    rounds = max(int((run.tiles * run.time - (end(sms) - mean(sms)) * total) / (run.time * total)), 0)
-    waiting, left = sorted((free + rounds * run.time, count) for free, count in sms), run.tiles - rounds * total
+    rounds = max(int(run.tiles / total(sms) - (end(sms) - mean(sms)) / run.time), 0)
+    waiting, left = sorted((free + rounds * run.time, count) for free, count in sms), run.tiles - rounds * total(sms)
     while left:  # only the tiles that even out the SMs, and the last wave
         free, count = waiting[0]
         taken = min(count, left)
@@ -27,9 +26,13 @@ def after(sms: Sms, run: Run) -> Sms:
     return tuple(waiting)
 
 
+def total(sms: Sms) -> int:
+    return sum(count for _, count in sms)
+
+
 def end(sms: Sms) -> float:
     return max(sms)[0]
 
 
 def mean(sms: Sms) -> float:
-    return sum(free * count for free, count in sms) / sum(count for _, count in sms)
+    return sum(free * count for free, count in sms) / total(sms)

@@ -14,3 +14,4 @@ class Source(NamedTuple):
     fetch: Function  # takes `(state, ahead, tile, place, work, stages, slot, SIDE, CONFIG)`; A's side is 0
     tma_bytes: Int  # of a step, which the stage's barrier must expect
     by_threads: bool = False  # whether the producer's threads copy some of it, and each arrives on that barrier
+    halved: bool = False  # whether a tile that is not `halved.is_whole` takes half of `tma_bytes`

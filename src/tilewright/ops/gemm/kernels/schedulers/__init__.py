@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.ops.gemm.kernels.choice import Split, Stream
+from tilewright.ops.gemm.kernels.ways import Split, Stream
 from tilewright.runtime.types import Bool, Function, Int, State
 
 
@@ -21,8 +21,8 @@ class Scheduler(NamedTuple):
     k: Int
     inner_batches: Int
     band: Int
-    tiles: Int  # of the result
-    items: Int  # work tiles: more than `tiles` when K is split, and for ragged rows the most that there can be
+    tiles: Int  # of the result, without any that `halves` has cut
+    items: Int  # work tiles: more than `tiles` when some are cut, and for ragged rows the most that there can be
     state: State
     item_count: Function
     tile_at: Function  # takes an index, and gives a `WorkTile`

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from tilewright.ops.gemm.kernels.choice import Split
 from tilewright.ops.gemm.kernels.schedulers import Scheduler, WorkTile, dense, over
+from tilewright.ops.gemm.kernels.ways import Split
 
 
 def divided(work: Scheduler, split: Split) -> Scheduler:

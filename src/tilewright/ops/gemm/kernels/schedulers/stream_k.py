@@ -9,8 +9,8 @@ head's sums, so the result has the bits of an uncut tile.
 import triton
 import triton.language as tl
 
-from tilewright.ops.gemm.kernels.choice import Stream
 from tilewright.ops.gemm.kernels.schedulers import Scheduler, WorkTile, dense, over
+from tilewright.ops.gemm.kernels.ways import Stream
 
 ITEMS = tl.constexpr(4)  # are set aside for each share, and for each whole tile
 

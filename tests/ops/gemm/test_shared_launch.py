@@ -1,4 +1,4 @@
-"""On Hopper, independent products start in each other's last waves."""
+"""On Hopper, independent products share a launch, and fill each other's last waves."""
 
 import pytest
 import torch
@@ -11,25 +11,38 @@ planning_only = pytest.importorskip("tests.support.absent_gpu").planning_only
 on_hopper = pytest.mark.skipif("hopper" not in AVAILABLE, reason="needs a Hopper GPU")
 
 
-def overlaps_in_backward(tokens, width, weight_learns=True):
-    x = torch.empty(tokens, width, dtype=torch.bfloat16, requires_grad=True)
-    weight = torch.empty(width, width, dtype=torch.bfloat16, requires_grad=weight_learns)
+def launches_in_backward(tokens, n, k, weight_learns=True):
+    """The products in each, which have three descriptors unless a tile's columns come in pieces."""
+    x = torch.empty(tokens, k, dtype=torch.bfloat16, requires_grad=True)
+    weight = torch.empty(n, k, dtype=torch.bfloat16, requires_grad=weight_learns)
     with planning_only(90) as launches, tw.backend("hopper"):
         out = tw.linear(x, weight)
         out.backward(torch.empty_like(out))
-    return [launch.values[-1] for launch in launches[1:] if launch.descriptors]
+    return [len(launch.descriptors) // 3 for launch in launches[1:] if launch.descriptors]
 
 
-def test_only_a_short_product_after_its_sibling_overlaps():
-    assert overlaps_in_backward(2048, 2048) == [0, 1]
-    assert overlaps_in_backward(2048, 2048, weight_learns=False) == [0]
-    assert overlaps_in_backward(16384, 8192) == [0, 0]
+def test_short_products_share_a_launch_and_long_ones_do_not():
+    assert launches_in_backward(2048, 2048, 2048) == [2]
+    assert launches_in_backward(2048, 2048, 2048, weight_learns=False) == [1]
+    assert launches_in_backward(16384, 8192, 8192) == [1, 1]
+
+
+@on_hopper
+@pytest.mark.parametrize("shape", [(803, 5120, 2048), (5472, 576, 2880), (9984, 576, 2304), (130, 72, 200)], ids=str)
+def test_both_gradients_are_right_in_one_launch(shape):
+    """With halves, 192 columns, a split, and a few small tiles."""
+    tokens, n, k = shape
+    x, weight, grad = randn(tokens, k, grad=True), randn(n, k, grad=True), randn(tokens, n)
+    assert launches_in_backward(*shape) == [2]
+    found = torch.autograd.grad(tw.linear(x, weight), (x, weight), grad)
+    assert relative_error(found[0], grad.double() @ weight.double()) < 2**-8
+    assert relative_error(found[1], grad.double().T @ x.double()) < 2**-8
 
 
 @on_hopper
 @pytest.mark.parametrize("shape", [(8192, 1024, 2048), (1429, 2880, 768), (16384, 256, 256)], ids=str)
 def test_what_follows_sees_both_products_whole(shape):
-    """The longer product may outlast the one after it. The next layer reads both results at once."""
+    """The next layer reads both results at once."""
     tokens, n, k = shape
     x, weight, grad = randn(tokens, k, grad=True), (randn(n, k) / k**0.5).requires_grad_(), randn(tokens, n)
     out = tw.linear(x, weight)
@@ -44,7 +57,7 @@ def test_what_follows_sees_both_products_whole(shape):
 
 
 @on_hopper
-def test_a_chain_repeats_in_a_graph_and_on_two_streams():
+def test_four_products_repeat_in_a_graph_and_on_two_streams():
     weights = [(randn(n, k) / k**0.5).requires_grad_() for n, k in ((2880, 1024), (2880, 1024), (1024, 2880))]
     x, grad = randn(5000, 1024, grad=True), randn(5000, 1024)
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
