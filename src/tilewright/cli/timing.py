@@ -25,8 +25,11 @@ class Times(NamedTuple):
     host: float
 
 
-def timed(call: Call, repeats: int, head_start: float = 0.0, lead_in: bool = True) -> Times:
-    """With a `head_start`, in milliseconds, the GPU finds all the launches waiting, and never waits for the host."""
+def timed(call: Call, repeats: int, head_start: float = 0.0, lead_in: bool = True, tries: int = 3) -> Times:
+    """With a `head_start`, in milliseconds, the GPU finds all the launches waiting, and never waits for the host.
+
+    If the host was slower than that allowed for, the round is run again with a longer one.
+    """
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     if head_start:
         keep_gpu_busy(int(head_start * CYCLES_PER_MILLISECOND))
@@ -38,7 +41,10 @@ def timed(call: Call, repeats: int, head_start: float = 0.0, lead_in: bool = Tru
         call()
     host = (time.perf_counter() - began) * 1e3
     end.record()
+    caught_up = head_start > 0 and start.query()
     end.synchronize()
+    if caught_up and tries > 1:
+        return timed(call, repeats, max(2 * head_start, 1.5 * host), lead_in, tries - 1)
     return Times(float(start.elapsed_time(end)) / repeats, host / repeats)
 
 

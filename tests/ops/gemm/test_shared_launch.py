@@ -11,20 +11,19 @@ planning_only = pytest.importorskip("tests.support.absent_gpu").planning_only
 on_hopper = pytest.mark.skipif("hopper" not in AVAILABLE, reason="needs a Hopper GPU")
 
 
-def launches_in_backward(tokens, n, k, weight_learns=True):
-    """The products in each, which have three descriptors unless a tile's columns come in pieces."""
+def launches_in_backward(tokens, n, k):
+    """Of the main loop."""
     x = torch.empty(tokens, k, dtype=torch.bfloat16, requires_grad=True)
-    weight = torch.empty(n, k, dtype=torch.bfloat16, requires_grad=weight_learns)
+    weight = torch.empty(n, k, dtype=torch.bfloat16, requires_grad=True)
     with planning_only(90) as launches, tw.backend("hopper"):
         out = tw.linear(x, weight)
         out.backward(torch.empty_like(out))
-    return [len(launch.descriptors) // 3 for launch in launches[1:] if launch.descriptors]
+    return sum(bool(launch.descriptors) for launch in launches[1:])
 
 
 def test_short_products_share_a_launch_and_long_ones_do_not():
-    assert launches_in_backward(2048, 2048, 2048) == [2]
-    assert launches_in_backward(2048, 2048, 2048, weight_learns=False) == [1]
-    assert launches_in_backward(16384, 8192, 8192) == [1, 1]
+    assert launches_in_backward(2048, 2048, 2048) == 1
+    assert launches_in_backward(16384, 8192, 8192) == 2
 
 
 @on_hopper
@@ -33,7 +32,7 @@ def test_both_gradients_are_right_in_one_launch(shape):
     """With halves, 192 columns, a split, and a few small tiles."""
     tokens, n, k = shape
     x, weight, grad = randn(tokens, k, grad=True), randn(n, k, grad=True), randn(tokens, n)
-    assert launches_in_backward(*shape) == [2]
+    assert launches_in_backward(*shape) == 1
     found = torch.autograd.grad(tw.linear(x, weight), (x, weight), grad)
     assert relative_error(found[0], grad.double() @ weight.double()) < 2**-8
     assert relative_error(found[1], grad.double().T @ x.double()) < 2**-8

@@ -1,7 +1,8 @@
 """Programmatic dependent launch for the small kernels between Hopper's large ones.
 
 Such a kernel is started while the one before it ends, which saves about a microsecond. It takes a last parameter
-`EARLY`, and must begin with `follow_previous_kernel(EARLY)`.
+`EARLY`, and must begin with `follow_previous_kernel(EARLY)`. Its programs crowd onto the SMs that are
+free first, so one with only a few hundred heavy programs is better launched plainly.
 """
 
 from typing import Any

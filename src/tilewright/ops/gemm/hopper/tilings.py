@@ -13,6 +13,7 @@ from tilewright.ops.gemm.kernels.product import Product
 from tilewright.ops.gemm.kernels.schedulers.dense import Dense
 from tilewright.ops.gemm.kernels.ways import Cuts
 from tilewright.ops.gemm.problem import BLOCK, FP8
+from tilewright.runtime.integers import round_up
 from tilewright.runtime.target import Target
 
 STAYS_IN_L2 = 7 * 2**20  # elements of `b`
@@ -38,7 +39,18 @@ def tilings_for(target: Target, product: Product) -> list[Tiling]:
     tilings = choice.tilings_for(target, "hopper", product, built_in(target, product.a.matrix.dtype))
     if in_whole_rows(product):
         tilings = [dataclasses.replace(x, band=1) for x in tilings]
+    if type(product.schedule) is Dense:
+        tilings = [dataclasses.replace(x, tflops=x.tflops / (1 + overhang(product, x))) for x in tilings]
     return [x for x in tilings if (x.columns >= 64 or product.m <= 64) and suits(x, product)]
+
+
+def overhang(product: Product, tiling: Tiling) -> float:
+    """The share of the tiles' columns that do not exist. TMA takes longer to fill those in than to copy them.
+
+    It is rounded, so that one plan serves many widths.
+    """
+    columns = product.n * product.finish.halves
+    return int(-columns % tiling.columns * 50 // round_up(columns, tiling.columns)) / 50
 
 
 def shared_tilings(target: Target, products: Sequence[Product]) -> list[list[Tiling]]:

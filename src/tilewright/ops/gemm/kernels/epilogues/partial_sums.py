@@ -5,7 +5,6 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
-from tilewright.ops.common import early_launch
 from tilewright.ops.gemm.kernels.epilogues import Epilogue, Memory, Place, chunk_place, finish_now
 from tilewright.ops.gemm.kernels.product import Config, Product
 from tilewright.ops.gemm.kernels.schedulers import Scheduler, WorkTile, dense, split_k
@@ -23,9 +22,7 @@ def epilogue(parts: Tensor, memory: Memory) -> Epilogue:
 
 def add_up(plan: Plan, parts: Tensor, last: Epilogue, work: Scheduler, config: Config) -> None:
     rows = config.rows if plan.target.interpreted else 1024 // config.columns
-    early_launch.launch(
-        plan, add_parts_kernel, work.tiles * config.rows // rows, parts, last, work, config, Constant(rows)
-    )
+    plan.launch(add_parts_kernel, work.tiles * config.rows // rows, parts, last, work, config, Constant(rows))
 
 
 @triton.jit
@@ -41,10 +38,9 @@ def keep(
 
 @triton.jit
 def add_parts_kernel(
-    parts: tl.tensor, epilogue: Epilogue, work: Scheduler, CONFIG: tl.constexpr, ROWS: tl.constexpr, EARLY: tl.constexpr
+    parts: tl.tensor, epilogue: Epilogue, work: Scheduler, CONFIG: tl.constexpr, ROWS: tl.constexpr
 ) -> None:
     """Adds a few rows of one tile's parts, in the order of K."""
-    early_launch.follow_previous_kernel(EARLY)
     AREA: tl.constexpr = CONFIG.rows * CONFIG.columns
     index = tl.program_id(0) // (CONFIG.rows // ROWS)
     row = tl.program_id(0) % (CONFIG.rows // ROWS) * ROWS
