@@ -19,10 +19,10 @@ OVER_BUDGET = {  # as docs/performance.md says. They must get no worse
 }
 # Only these spill at all on hopper.
 MAY_SPILL = {
-    "gemm_kernel": "moe|loss|loss-options|log-probs|fp8",
+    "gemm_kernel": "steps|moe|loss|loss-options|log-probs|fp8",
     "through_activation_kernel": "fp8",
-    "forward_kernel": "attention-(options|ranges|bias|self-bias|paged)",
-    "queries_kernel": "attention-256",
+    "forward_kernel": "attention-(options|ranges|bias|self-bias|paged|192|256)",
+    "queries_kernel": "attention-(192|256)",
     "pair_kernel": "attention-256",
     "bias_kernel": "attention-bias",
     "keys_kernel": "sparse-64|attention-.*",

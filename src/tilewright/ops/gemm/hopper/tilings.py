@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from tilewright.gluon.sm90 import descriptors
 from tilewright.ops.gemm.hopper.operands import pieced
 from tilewright.ops.gemm.kernels import choice
 from tilewright.ops.gemm.kernels.choice import Tiling
@@ -78,7 +79,8 @@ def suits(tiling: Tiling, product: Product) -> bool:
         return False
     if product.b.gather is not None:  # the producer has the registers to gather 128 columns
         return tiling.columns <= 128
-    return tiling.rows <= 128 or (product.a.gather is None and not product.finish.heavy)
+    light = not product.finish.heavy and descriptors.storable(product.out)  # direct stores hold each row's address
+    return tiling.rows <= 128 or (product.a.gather is None and light)
 
 
 def cuts_for(products: Sequence[Product]) -> Cuts:
