@@ -5,7 +5,7 @@ A block of it lies in the order of the threads that add to it, and a last kernel
 The additions come in any order, or are an *ordered reduction*, which repeats bit for bit. A semaphore then counts the
 tiles that are done with a block, and the first tile stores its part, so only the semaphores are cleared. Tiles walk
 from the last queries to the first: under causal all then start at the same block, and follow one step apart. They are
-drawn from the counter in the order of their keys, so a tile only ever waits for one that is running.
+drawn from the counter in the order of their keys, so a tile only ever waits for a program that is running.
 """
 
 from typing import NamedTuple
