@@ -12,7 +12,7 @@ from tilewright.ops.indexed.api import attention_indexed
 from tilewright.ops.loss.api import LogProbs, cross_entropy, linear_cross_entropy, linear_log_probs
 from tilewright.ops.mlp.api import gated, gated_mlp
 from tilewright.ops.moe.api import moe
-from tilewright.ops.rowwise.api import rms_norm, rope
+from tilewright.ops.rowwise.api import layer_norm, rms_norm, rope
 
 __version__ = "0.1.0"
 
@@ -35,6 +35,7 @@ __all__ = [
     "grouped_linear",
     "grouped_weight_grad",
     "hf",
+    "layer_norm",
     "linear",
     "linear_cross_entropy",
     "linear_log_probs",

@@ -82,6 +82,7 @@ CALLS = {
         lambda x, weight, residual: torch.stack(tw.rms_norm(x, weight, residual=residual, offset=1.0)),
         lambda n, make: (make(n, 24), make(24), make(n, 24)),
     ),
+    "layer-norm": (tw.layer_norm, lambda n, make: (make(2, n, 24), make(24), make(24))),
     "rope": (
         lambda q, k, norm, cos, sin: torch.cat(tw.rope(q.transpose(1, 2), k, cos, sin, q_norm=norm), 1),
         lambda n, make: (make(2, n, 3, 24), make(2, 2, n, 24), make(24), *make(2, n, 8).detach()),
@@ -116,7 +117,7 @@ QUANTIZED = {
 }
 CALLS |= QUANTIZED
 LOSSES = ("cross-entropy", "linear-cross-entropy", "log-probs")  # their results are float32
-WITHOUT_PRODUCTS = ("gated", "rms-norm", "rms-norm-residual", "rope")  # autocast leaves them alone
+WITHOUT_PRODUCTS = ("gated", "rms-norm", "rms-norm-residual", "layer-norm", "rope")  # autocast leaves them alone
 every_operation = pytest.mark.parametrize("name", CALLS)
 
 

@@ -139,7 +139,9 @@ class Operation(Generic[T, O]):
 
         def in_schema_order(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
             needs = dict(zip(schema.names, ctx.needs_input_grad, strict=False))
-            found = gradients(ctx, grads[:outputs], (*map(needs.__getitem__, names), *(needs.get("extras") or ())))
+            found = gradients(
+                ctx, grads[:outputs], (*[needs.get(name, False) for name in names], *(needs.get("extras") or ()))
+            )
             by_name = dict(zip(names, found, strict=False)) | {"extras": list(found[len(names) :]) or None}
             return tuple(by_name.get(name, [] if need == [] else None) for name, need in needs.items())
 

@@ -37,6 +37,7 @@ ARGUMENTS = {
     "grouped_weight_grad": "x grad_output offsets out_dtype backend",
     "grouped_weight_grad_into": "x grad_output offsets out dtype accumulate backend",
     "indices_as_mask": "q k v indices scale block causal deterministic backend",
+    "layer_norm": "x weight bias residual out_dtype eps offset centred backend",
     "linear": (
         "weight x bias offsets values scales kept_values kept_scales activation keep_preact out_dtype backend "
         "| extra_names extra_numbers extras"

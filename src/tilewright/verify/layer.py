@@ -16,6 +16,14 @@ def plain_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, offse
     return (unit if weight is None else unit * (offset + weight.to(wide.dtype))).to(x.dtype)
 
 
+def plain_layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, offset: float = 0.0
+) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    scaled = plain_norm(wide - wide.mean(-1, keepdim=True), weight, eps, offset)
+    return (scaled if bias is None else scaled + bias).to(x.dtype)
+
+
 def plain_rotation(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     pairs, cos, sin = cos.shape[-1], cos.unsqueeze(-3), sin.unsqueeze(-3)
     axis, shape = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
@@ -64,6 +72,23 @@ def norm_of_sum(name: str, *shape: int, residual: torch.dtype | None = None, **r
         return {"x": make(*shape), "weight": make(shape[-1]), "residual": make(*shape, dtype=residual)}
 
     return Case(f"rms_norm/{name}", ours, plain, inputs, **rest)
+
+
+def layer_norm(name: str, *shape: int, given: str = "weight bias", mean: float = 0.0, **rest: Any) -> Case:
+    def ours(**inputs: Any) -> Tensor | dict[str, Tensor]:
+        found = tw.layer_norm(**inputs)
+        return dict(zip(("out", "sum"), found, strict=True)) if "residual" in inputs else found
+
+    def plain(x: Tensor, residual: Tensor | None = None, **more: Any) -> Tensor | dict[str, Tensor]:
+        if residual is None:
+            return plain_layer_norm(x, **more)
+        return {"out": plain_layer_norm(x + residual, **more), "sum": x + residual}
+
+    def inputs(make: Maker) -> Inputs:
+        others = {name: make(*shape) if name == "residual" else make(shape[-1]) for name in given.split()}
+        return {"x": make(*shape) + mean} | others
+
+    return Case(f"layer_norm/{name}", ours, plain, inputs, **rest)
 
 
 def rope(
@@ -124,6 +149,14 @@ CASES = [
     norm("widest", 300, 32768, large=True),
     norm_of_sum("residual", 2, 35, 136, essential=True),
     norm_of_sum("float32-residual", 70, 64, residual=torch.float32),
+    layer_norm("plain", 3, 50, 200, mean=3.0, essential=True),
+    layer_norm("offset", 150, 72, given="weight", options={"offset": 1.0, "eps": 0.1}, dtype=torch.float16),
+    layer_norm("only-a-bias", 2, 2, 3, 5, 33, given="bias"),
+    layer_norm("residual", 2, 35, 136, given="weight bias residual"),
+    layer_norm("far-from-zero", 40, 1100, mean=300.0, dtype=torch.float32),
+    layer_norm("float64", 40, 72, dtype=torch.float64),
+    layer_norm("no-rows", 0, 16),
+    layer_norm("large", 4100, 768, large=True),
     rope("halves", 37, (4, 2), 64, (32,), essential=True),
     rope("normed", 37, (3, 1), 128, (2, 64), "qk", options={"offset": 1.0}, essential=True),
     rope("partial", 20, (2, 1), 128, (1, 16)),

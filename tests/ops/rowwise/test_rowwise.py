@@ -63,6 +63,16 @@ def test_the_module_is_pytorchs(options, dtype):
     torch.testing.assert_close(ours(x), theirs(x))
 
 
+@pytest.mark.parametrize("options", [{}, {"eps": 0.5, "bias": False}, {"elementwise_affine": False}])
+@pytest.mark.parametrize("shape", [24, (4, 24)])
+def test_the_layer_norm_module_is_pytorchs(options, shape):
+    theirs, ours = (kind(shape, **options, device=DEVICE) for kind in (torch.nn.LayerNorm, tw.nn.LayerNorm))
+    ours.load_state_dict({name: x.normal_() for name, x in theirs.state_dict().items()})
+    x = (1 + randn(5, 4, 24, dtype=torch.float32)).requires_grad_()
+    found, expected = ([module(x), *gradients(module(x), x, *module.parameters())] for module in (ours, theirs))
+    torch.testing.assert_close(found, expected)
+
+
 Q, TABLE = randn(2, 4, 9, 16), randn(9, 8)
 
 
@@ -79,6 +89,8 @@ Q, TABLE = randn(2, 4, 9, 16), randn(9, 8)
         (lambda: tw.rope(Q, Q, randn(3, 9, 8), randn(3, 9, 8)), "cos must have shape"),
         (lambda: tw.rope(Q, Q, TABLE, TABLE[:, :4]), "sin must have shape"),
         (lambda: tw.rope(Q, Q, TABLE, TABLE, k_norm=randn(8)), "k_norm must have shape"),
+        (lambda: tw.layer_norm(Q, bias=randn(9)), "bias must have shape"),
+        (lambda: tw.nn.LayerNorm((4, 16))(Q), "input must have shape"),
         (lambda: tw.nn.RMSNorm((4, 4)), "one axis"),
         (lambda: tw.nn.RMSNorm(4, elementwise_affine=False)(Q), "x must have shape"),
     ],

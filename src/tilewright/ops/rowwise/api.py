@@ -1,4 +1,6 @@
-"""`rms_norm` (https://arxiv.org/abs/1910.07467) and `rope` (https://arxiv.org/abs/2104.09864)."""
+"""`rms_norm` (https://arxiv.org/abs/1910.07467), `layer_norm` (https://arxiv.org/abs/1607.06450) and `rope`
+(https://arxiv.org/abs/2104.09864).
+"""
 
 import math
 from typing import overload
@@ -53,18 +55,82 @@ def rms_norm(
         residual: Shaped like `x`. With it, `x + residual` is normalised, and the result is `(normed, x + residual)`.
         out_dtype: The result's type, by default `x`'s.
     """
+    return _norm(x, weight, None, eps, offset, residual, out_dtype, centred=False)
+
+
+@overload
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    offset: float = 0.0,
+    residual: None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor: ...
+@overload
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    offset: float = 0.0,
+    residual: Tensor,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]: ...
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    offset: float = 0.0,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * (offset + weight) + bias` along the last axis, in float32 and rounded once.
+
+    Autocast leaves it alone.
+
+    Args:
+        x: `[..., N]`.
+        weight: `[N]`, of any float type. Without one, the norm is not multiplied by anything.
+        bias: `[N]`, of any float type.
+        eps: Added to the variance.
+        offset: Added to the weight.
+        residual: Shaped like `x`. With it, `x + residual` is normalised, and the result is `(normed, x + residual)`.
+        out_dtype: The result's type, by default `x`'s.
+    """
+    return _norm(x, weight, bias, eps, offset, residual, out_dtype, centred=True)
+
+
+def _norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    offset: float,
+    residual: Tensor | None,
+    out_dtype: torch.dtype | None,
+    centred: bool,
+) -> Tensor | tuple[Tensor, Tensor]:
     check_tensor("x", x, FLOATS)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., N], got []")
     _check_weight("weight", weight, x)
+    _check_weight("bias", bias, x)
     if residual is not None:
         check_tensor("residual", residual, FLOATS, x)
         check_shape("residual", residual, "x.shape", tuple(x.shape))
         residual = _with_four_axes_at_most(residual)
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"out_dtype must be a float type of 16 to 64 bits, got {out_dtype}")
-    options = Options(forced_backend(), out_dtype or x.dtype, True, *_numbers(eps, offset, weight is not None, x))
-    out, total = operation.rms_norm(Tensors(_with_four_axes_at_most(x), weight, residual), options)
+    numbers = _numbers(eps, offset, weight is not None, x)
+    options = Options(forced_backend(), out_dtype or x.dtype, True, *numbers, centred=centred)
+    t = Tensors(_with_four_axes_at_most(x), weight, residual, bias=bias)
+    out, total = (operation.layer_norm if centred else operation.rms_norm)(t, options)
     return _shaped_like(x, out) if residual is None else (_shaped_like(x, out), _shaped_like(x, total))
 
 

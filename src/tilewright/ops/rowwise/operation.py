@@ -1,4 +1,4 @@
-"""The registered norm and rotation, which are names for one pair of passes."""
+"""The registered norms and rotation, which are names for one pair of passes."""
 
 import math
 from collections.abc import Sequence
@@ -14,11 +14,12 @@ from tilewright.ops.rowwise.problem import Backward, Gradients, Options, Tensors
 from tilewright.runtime.plan import Plan
 
 Results = tuple[Tensor, Tensor | None]
+Found = tuple[Tensor, Tensor | None, Tensor | None]  # The gradients of the input, the weight and the bias.
 
 
 class Backend(dispatch.Backend[Tensors, Options], Protocol):
     def forward(self, plan: Plan, t: Tensors, options: Options, /) -> Results: ...
-    def backward(self, plan: Plan, b: Backward, options: Options, /) -> Results: ...
+    def backward(self, plan: Plan, b: Backward, options: Options, /) -> Found: ...
 
 
 def _kernels() -> Backend:
@@ -44,14 +45,17 @@ def _forward_fake(t: Tensors, options: Options) -> Results:
     return empty_like(t.x, options.out_dtype), None if t.residual is None else empty_like(t.x, sum_dtype(t))
 
 
-def _backward(b: Backward, options: Options) -> Results:
+def _backward(b: Backward, options: Options) -> Found:
     return _backward_pass(b, options)
 
 
-def _backward_fake(b: Backward, options: Options) -> Results:
+def _backward_fake(b: Backward, options: Options) -> Found:
     t = b.inputs
-    weight = t.weight if options.weight_grad else None
-    return empty_like(t.x, t.x.dtype), None if weight is None else weight.new_empty(weight.shape)
+    weight, bias = (
+        x.new_empty(x.shape) if needed and x is not None else None
+        for x, needed in ((t.weight, options.weight_grad), (t.bias, options.bias_grad))
+    )
+    return empty_like(t.x, t.x.dtype), weight, bias
 
 
 def _save(t: Tensors, options: Options, results: Any) -> Saved[Tensors]:
@@ -69,18 +73,18 @@ def _register(name: str) -> Operation[Tensors, Options]:
         t: Tensors, options: Options, kept: object, grads: Sequence[Any], needs: Gradients[bool]
     ) -> Gradients[Tensor | None]:
         grad, sum_grad = grads
-        weight_grad = None
+        weight_grad = bias_grad = None
         if sum_grad is not None and sum_grad.shape != (t.x if options.normalise else grad).shape:  # there was no sum
             sum_grad = None
         if grad is not None:
             t = t._replace(x=t.x if options.normalise else grad, residual=sum_grad)
-            sum_grad, weight_grad = backward(Backward(grad, t), options._replace(weight_grad=needs.weight))
-        return Gradients(
-            sum_grad if needs.x else None, weight_grad if needs.weight else None, sum_grad if needs.residual else None
-        )
+            options = options._replace(weight_grad=needs.weight, bias_grad=needs.bias)
+            sum_grad, weight_grad, bias_grad = backward(Backward(grad, t), options)
+        found = sum_grad, weight_grad, sum_grad, bias_grad
+        return Gradients(*[x if needed else None for x, needed in zip(found, needs, strict=True)])
 
     forward.differentiate(Gradients, gradients, _save, outputs=2)
     return forward
 
 
-rms_norm, rope = _register("rms_norm"), _register("rope")
+rms_norm, layer_norm, rope = map(_register, ("rms_norm", "layer_norm", "rope"))

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from tilewright.core.extras import G
 
+WIDEST = 32768  # The kernels take no wider row, since it stays in one program's registers.
+
 
 class Tensors(NamedTuple):
     x: Tensor  # [..., N] with at most four axes
@@ -14,6 +16,7 @@ class Tensors(NamedTuple):
     residual: Tensor | None = None
     cos: Tensor | None = None  # broadcasts to a 4-D x, with a column for each pair or for each rotated channel
     sin: Tensor | None = None
+    bias: Tensor | None = None  # [N]
 
 
 class Backward(NamedTuple):
@@ -25,6 +28,7 @@ class Gradients(NamedTuple, Generic[G]):
     x: G
     weight: G
     residual: G
+    bias: G
 
 
 class Options(NamedTuple):
@@ -36,6 +40,8 @@ class Options(NamedTuple):
     pairs: int = 0  # This many pairs of channels are rotated.
     interleaved: bool = False
     weight_grad: bool = False  # Whether the weight needs a gradient.
+    bias_grad: bool = False
+    centred: bool = False  # Whether the norm removes the mean first.
 
 
 def is_transposed(x: Tensor) -> bool:

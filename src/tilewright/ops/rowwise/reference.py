@@ -10,6 +10,14 @@ def _wide(x: Tensor, t: Tensors, options: Options) -> Tensor:
     return x.to(reference_type(max(sum_dtype(t), options.out_dtype, key=lambda dtype: dtype.itemsize), x.device))
 
 
+def _centred(x: Tensor, options: Options) -> Tensor:
+    return x - x.mean(-1, keepdim=True) if options.centred else x
+
+
+def _column_sums(x: Tensor, like: Tensor) -> Tensor:
+    return x[None].flatten(0, -2).sum(0).to(like.dtype)
+
+
 def _inverse_rms(x: Tensor, options: Options) -> Tensor:
     return (x.square().mean(-1, keepdim=True) + options.eps).rsqrt()
 
@@ -39,19 +47,23 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
         x = x + t.residual
         total = empty_like(t.x, sum_dtype(t)).copy_(x)
     if options.normalise:
+        x = _centred(x, options)
         x = _weighted(x * _inverse_rms(x, options), t, options)
+    if t.bias is not None:
+        x = x + t.bias
     return empty_like(t.x, options.out_dtype).copy_(_rotated(x, t, options)), total
 
 
-def backward(b: Backward, options: Options) -> tuple[Tensor, Tensor | None]:
+def backward(b: Backward, options: Options) -> tuple[Tensor, Tensor | None, Tensor | None]:
     t = b.inputs
     grad, weight_grad = _rotated(_wide(b.grad, t, options), t, options, backwards=True), None
+    bias_grad = _column_sums(grad, t.bias) if t.bias is not None and options.bias_grad else None
     if options.normalise:
-        x = _wide(t.x, t, options)
+        x = _centred(_wide(t.x, t, options), options)
         inverse = _inverse_rms(x, options)
         unit = x * inverse
         if t.weight is not None and options.weight_grad:
-            weight_grad = (grad * unit)[None].flatten(0, -2).sum(0).to(t.weight.dtype)
+            weight_grad = _column_sums(grad * unit, t.weight)
         grad = _weighted(grad, t, options)
-        grad = (grad - unit * (grad * unit).mean(-1, keepdim=True)) * inverse
-    return empty_like(t.x, t.x.dtype).copy_(grad if t.residual is None else grad + t.residual), weight_grad
+        grad = (_centred(grad, options) - unit * (grad * unit).mean(-1, keepdim=True)) * inverse
+    return empty_like(t.x, t.x.dtype).copy_(grad if t.residual is None else grad + t.residual), weight_grad, bias_grad

@@ -12,6 +12,7 @@ import triton.language as tl
 from tilewright.ops.attention.kernels.block import Block, element
 from tilewright.ops.attention.kernels.scheduler import Sequence, Work
 from tilewright.ops.attention.kernels.terms import Term
+from tilewright.ops.common.elements import scramble
 from tilewright.runtime.arguments import Strided
 from tilewright.runtime.triton_compat import count_of, given
 
@@ -121,13 +122,6 @@ def hide_outside(
         )
         counts &= tl.load(found, counts, other=0) != 0
     return tl.where(counts, scores, HIDDEN)
-
-
-@triton.jit
-def scramble(x: tl.tensor, first_key: tl.tensor, second_key: tl.tensor) -> tl.tensor:
-    x = (x.to(tl.uint32) + first_key) * 0x7FEB352D
-    x = (x ^ (x >> 15) ^ second_key) * 0x5BD1E995
-    return x ^ (x >> 16)
 
 
 @triton.jit

@@ -1,30 +1,163 @@
-"""Fits a call to the row kernels: how many rows a program takes, and in which order."""
+"""Fits calls to the row kernel: how many rows a program takes, in which order, and which calls share a launch."""
 
+import contextlib
 import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
-from tilewright.ops.rowwise.kernels.passes import (
-    Arguments,
-    add_shares_kernel,
-    backward_kernel,
-    factors_kernel,
-    forward_kernel,
-)
+from tilewright.ops.rowwise.kernels import passes
+from tilewright.ops.rowwise.kernels.passes import Columns, Dropout, Problem, Sum
 from tilewright.ops.rowwise.kernels.rows import Config
-from tilewright.ops.rowwise.problem import Backward, Options, Tensors, is_transposed, sum_dtype
-from tilewright.runtime.arguments import Constant, Strided, as_4d, scalar, strided
+from tilewright.ops.rowwise.problem import WIDEST, Backward, Options, Tensors, is_transposed, sum_dtype
+from tilewright.runtime.arguments import Strided, as_4d, scalar, strided
 from tilewright.runtime.integers import cdiv, next_power_of_two
 from tilewright.runtime.lengths import smaller
 from tilewright.runtime.plan import Plan
 
-WIDEST = 32768  # No row may be wider, since it stays in one program's registers.
-BLOCK = 2048  # elements that a program holds at once, unless a row has more
+BLOCK = 2048  # A program holds this many elements at once, unless a row has more.
 PER_THREAD = 16
 THREADS_PER_SM = 512  # The backward pass runs this many threads on each SM.
 STAGES = 3
+
+
+class Join(NamedTuple):
+    """How a row joins its residual. It is dropped out, multiplied by the factor, and then added."""
+
+    factor: float = 1.0
+    dropout: float = 0.0
+    seed: Tensor | None = None
+    stream: int = 0  # Masks that share a seed differ in this.
+    last: bool = False  # Whether that follows the norm.
+
+
+class _Waiting(NamedTuple):
+    problem: Problem | Columns
+    programs: int
+    warps: int
+
+
+class Rows:
+    """Adds passes over rows to a plan. The gradients of weights and biases are complete only after `add_up`."""
+
+    def __init__(self, plan: Plan, adds: bool = False) -> None:
+        """With `adds`, those gradients are added to what their tensors hold."""
+        self.plan, self.adds = plan, adds
+        self._waiting: list[_Waiting] | None = None
+        self._sums: list[Sum] = []
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """The passes inside are independent, and share a launch."""
+        self._waiting = waiting = list[_Waiting]()
+        yield
+        self._waiting = None
+        self._launch(waiting)
+
+    def forward(
+        self, t: Tensors, options: Options, out: Tensor, total: Tensor | None = None, join: Join | None = None
+    ) -> Tensor:
+        """`total` gets the norm's input. `out` may be `x` itself."""
+        if out.numel():
+            join = join or Join()
+            problem, warps = self._problem(passes.forward, t, options, out, join.last)
+            dropout = Dropout(join.seed, join.stream, int(join.dropout * 2**31)) if join.dropout else None
+            factor = join.factor / (1 - join.dropout)
+            scale = None if factor == 1 else scalar(factor, _sum_type(t))
+            self._add(problem._replace(total=_ordered(total, t), dropout=dropout, factor=scale), problem.blocks, warps)
+        return out
+
+    def factors(self, x: Tensor, options: Options) -> Tensor:
+        """What an RMS norm would multiply each row of a matrix by."""
+        out = self.plan.empty([x.shape[0]], torch.float32)
+        if x.numel():
+            problem, warps = self._problem(passes.factors, Tensors(x), options, None)
+            self._add(problem._replace(out=Strided(out, ())), problem.blocks, warps)
+        return out
+
+    def backward(
+        self, b: Backward, options: Options, out: Tensor | None, weight_grad: Tensor | None, bias_grad: Tensor | None
+    ) -> None:
+        t = b.inputs
+        if not t.x.numel():
+            for grad in () if self.adds else filter(None, (weight_grad, bias_grad)):
+                self.plan.call(Tensor.zero_, grad)
+            return
+        problem, warps = self._problem(passes.backward, t, options, out)
+        programs = smaller(problem.blocks, self.plan.target.sms * max(THREADS_PER_SM // (32 * warps), 1))
+
+        def shares_of(grad: Tensor | None) -> Strided | None:
+            if grad is None:
+                return None
+            shares = self.plan.empty([1, 1, programs, t.x.shape[-1]], _sum_type(t))
+            self._sums.append(Sum(shares, programs, grad, int(self.adds)))
+            return strided(shares)
+
+        shares = {"weight_shares": shares_of(weight_grad), "bias_shares": shares_of(bias_grad)}
+        self._add(problem._replace(grad=_ordered(b.grad, t), **shares), programs, warps)  # type: ignore[arg-type]
+
+    def add_up(self) -> None:
+        block = 1024 if self.plan.target.interpreted else 16
+        with self.together():
+            for total in self._sums:
+                config = Config(rows=256, width=int(total.out.shape[0]), rest_block=block)
+                self._add(Columns(passes.add_shares, config, total), cdiv(config.width, block), 4)
+
+    def _problem(
+        self, run: Any, t: Tensors, options: Options, out: Tensor | None, joins_last: bool = False
+    ) -> tuple[Problem, int]:
+        """Also gives a program's warps."""
+        width, pairs = int(t.x.shape[-1]), int(options.pairs)
+        pairs_block, rest_block = (n and next_power_of_two(n) for n in (pairs, width - 2 * pairs))
+        held = next_power_of_two(2 * pairs_block + rest_block)
+        rows = max(BLOCK // held, 1)
+        config = Config(
+            rows,
+            width,
+            rest_block,
+            pairs,
+            pairs_block,
+            options.interleaved,
+            table_for_each=t.cos is not None and t.cos.shape[3] != pairs,
+            normalise=options.normalise,
+            centred=options.centred,
+            joins_last=joins_last,
+            stages=STAGES if STAGES * rows * held * 4 * sum_dtype(t).itemsize <= self.plan.target.shared_memory else 1,
+        )
+        shape = (swapped(t.x) if is_transposed(t.x) else as_4d(t.x)).shape[:3]
+        weight, bias = (None if x is None else strided(as_4d(x)) for x in (t.weight, t.bias))
+        problem = Problem(
+            run,
+            config,
+            shape,
+            cdiv(math.prod(shape), rows),
+            _ordered(t.x, t),
+            weight,
+            bias,
+            _ordered(t.residual, t),
+            (_ordered(t.cos, t), _ordered(t.sin, t)) if pairs else None,
+            scalar(options.eps, _sum_type(t)),
+            scalar(options.offset, _sum_type(t)),
+            _ordered(out, t),
+        )
+        return problem, min(rows * held // (32 * PER_THREAD), 32)
+
+    def _add(self, problem: Problem | Columns, programs: int, warps: int) -> None:
+        if self._waiting is None:
+            self._launch([_Waiting(problem, programs, warps)])
+        else:
+            self._waiting.append(_Waiting(problem, programs, warps))
+
+    def _launch(self, waiting: list[_Waiting]) -> None:
+        """A row's sums depend on the number of warps, so only problems that agree in that go together."""
+        for warps in dict.fromkeys(x.warps for x in waiting):
+            problems, programs, _ = zip(*(x for x in waiting if x.warps == warps), strict=True)
+            # The compiler would fuse other multiplications when a weight needs a gradient, and change the bits of x's.
+            settings = {"num_warps": warps, "enable_fp_fusion": problems[0].run is not passes.backward}
+            self.plan.launch(passes.rows_kernel, sum(programs), problems, programs, **settings)
 
 
 def why_not(t: Tensors, options: Options) -> str | None:
@@ -33,64 +166,21 @@ def why_not(t: Tensors, options: Options) -> str | None:
 
 def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     out, total = _like(plan, t.x, options.out_dtype), None if t.residual is None else _like(plan, t.x, sum_dtype(t))
-    if out.numel():
-        config, blocks, warps = _tiling(plan, t, options)
-        results = _ordered(out, t), _ordered(total, t)
-        plan.launch(forward_kernel, blocks, _arguments(t, options), *results, config, num_warps=warps)
-    return out, total
+    return Rows(plan).forward(t, options, out, total), total
 
 
-def factors(plan: Plan, t: Tensors, options: Options) -> Tensor:
-    out = plan.empty([t.x.shape[0]], torch.float32)
-    if t.x.numel():
-        config, blocks, warps = _tiling(plan, t, options)
-        plan.launch(factors_kernel, blocks, _arguments(t, options), out, config, num_warps=warps)
-    return out
-
-
-def backward(plan: Plan, b: Backward, options: Options) -> tuple[Tensor, Tensor | None]:
-    t = b.inputs
-    out, width = _like(plan, t.x, t.x.dtype), t.x.shape[-1]
-    weight = t.weight if options.weight_grad else None
-    if not out.numel():
-        return out, None if weight is None else plan.zeros([width], weight.dtype)
-    config, blocks, warps = _tiling(plan, t, options)
-    programs = smaller(blocks, plan.target.sms * max(THREADS_PER_SM // (32 * warps), 1))
-    shares = None if weight is None else plan.empty([1, 1, programs, width], _sum_type(t, options))
-    tensors = _ordered(b.grad, t), _ordered(out, t), None if shares is None else strided(shares)
-    # The compiler would fuse other multiplications when the weight wants a gradient, and change the bits of x's.
-    settings = {"num_warps": warps, "enable_fp_fusion": False}
-    plan.launch(backward_kernel, programs, _arguments(t, options), *tensors, blocks, config, **settings)
-    if weight is None:
-        return out, None
-    weight_grad, block = plan.empty([width], weight.dtype), 1024 if plan.target.interpreted else 16
-    plan.launch(add_shares_kernel, cdiv(width, block), shares, weight_grad, programs, Constant(width), Constant(block))
-    return out, weight_grad
-
-
-def _tiling(plan: Plan, t: Tensors, options: Options) -> tuple[Config, int, int]:
-    """Also returns the number of blocks of rows, and a program's warps."""
-    width, pairs = int(t.x.shape[-1]), int(options.pairs)
-    pairs_block, rest_block = (n and next_power_of_two(n) for n in (pairs, width - 2 * pairs))
-    held = next_power_of_two(2 * pairs_block + rest_block)
-    rows = max(BLOCK // held, 1)
-    table_for_each = t.cos is not None and t.cos.shape[3] != pairs
-    stages = STAGES if STAGES * rows * held * 4 * sum_dtype(t).itemsize <= plan.target.shared_memory else 1
-    config = Config(
-        rows, width, pairs, pairs_block, rest_block, options.interleaved, table_for_each, options.normalise, stages
+def backward(plan: Plan, b: Backward, options: Options) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    t, rows = b.inputs, Rows(plan)
+    weight_grad, bias_grad = (
+        plan.empty(x.shape, x.dtype) if needed and x is not None else None
+        for x, needed in ((t.weight, options.weight_grad), (t.bias, options.bias_grad))
     )
-    return config, cdiv(math.prod(t.x.shape[:-1]), rows), min(rows * held // (32 * PER_THREAD), 32)
+    rows.backward(b, options, out := _like(plan, t.x, t.x.dtype), weight_grad, bias_grad)
+    rows.add_up()
+    return out, weight_grad, bias_grad
 
 
-def _arguments(t: Tensors, options: Options) -> Arguments:
-    weight = None if t.weight is None else strided(as_4d(t.weight))
-    tables = (_ordered(t.cos, t), _ordered(t.sin, t)) if options.pairs else None
-    numbers = (scalar(x, _sum_type(t, options)) for x in (options.eps, options.offset))
-    shape = (swapped(t.x) if is_transposed(t.x) else as_4d(t.x)).shape[:3]
-    return Arguments(_ordered(t.x, t), weight, _ordered(t.residual, t), tables, shape, *numbers)  # type: ignore[arg-type]
-
-
-def _sum_type(t: Tensors, options: Options) -> torch.dtype:
+def _sum_type(t: Tensors) -> torch.dtype:
     return sum_type(max((x.dtype for x in t if x is not None), key=lambda dtype: dtype.itemsize))
 
 
@@ -103,6 +193,6 @@ def _like(plan: Plan, x: Tensor, dtype: torch.dtype) -> Tensor:
     return swapped(plan.empty(swapped(x).shape, dtype)) if is_transposed(x) else plan.empty(x.shape, dtype)
 
 
-def _ordered(tensor: Tensor | None, t: Tensors) -> Strided | None:
+def _ordered(tensor: Tensor | None, t: Tensors) -> Any:
     """With its axes in the order in which `x` lies in memory."""
     return None if tensor is None else strided(swapped(tensor) if is_transposed(t.x) else as_4d(tensor))

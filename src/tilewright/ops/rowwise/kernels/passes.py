@@ -1,30 +1,81 @@
-"""The two passes. Each reads and writes an element once; the backward pass works out a row's norm again."""
+"""The two passes. Each reads and writes an element once; the backward pass works out a row's norm again.
+
+A launch may hold several problems, such as the queries and the keys. Each has a run of the programs to itself.
+"""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from tilewright.ops.common.elements import scramble
 from tilewright.ops.rowwise.kernels import rows
+from tilewright.ops.rowwise.kernels.rows import Config
 from tilewright.runtime.arguments import Strided
-from tilewright.runtime.triton_compat import given
-from tilewright.runtime.types import Float, Int
+from tilewright.runtime.triton_compat import count_of, given
+from tilewright.runtime.types import Float, Function, Int, Pointer
 
 
-class Arguments(NamedTuple):
+class Dropout(NamedTuple):
+    seed: Pointer
+    stream: Int  # Masks that share a seed differ in this.
+    drop_below: Int  # The rate, as a share of 2^31.
+
+
+class Problem(NamedTuple):
+    run: Function  # It takes the problem, the index of a program among its own, their number, and the `config`.
+    config: Config
+    shape: tuple[Int, ...]
+    blocks: Int
     x: Strided
     weight: Strided | None
+    bias: Strided | None
     residual: Strided | None
     tables: tuple[Strided, Strided] | None
-    shape: tuple[Int, ...]
     eps: Float
     offset: Float
+    out: Strided | None
+    # These are for the forward pass,
+    total: Strided | None = None
+    dropout: Dropout | None = None
+    factor: Float | None = None
+    # and these for the backward pass. Each program keeps its share of the weight's gradient, and of the bias's.
+    grad: Strided | None = None
+    weight_shares: Strided | None = None
+    bias_shares: Strided | None = None
+
+
+class Sum(NamedTuple):
+    shares: Pointer
+    count: Int
+    out: Pointer
+    adds: Int  # Whether the sum is added to what `out` holds.
+
+
+class Columns(NamedTuple):
+    run: Function
+    config: Config
+    total: Sum
 
 
 @triton.jit
-def load_weight(a: Arguments, CONFIG: tl.constexpr) -> tl.tuple:
+def rows_kernel(problems: tl.tuple, programs: tl.tuple) -> None:
+    program = tl.program_id(0)
+    for i in tl.static_range(count_of(problems)):
+        if (program >= 0) & (program < programs[i]):
+            problems[i].run(problems[i], program, programs[i], problems[i].config)
+        program -= programs[i]
+
+
+@triton.jit
+def load_vector(vector: Strided, CONFIG: tl.constexpr) -> tl.tuple:
     zero = tl.zeros([1, 1], tl.int32)
-    return [segment + a.offset for segment in rows.load(a.weight, (zero, zero, zero), zero == 0, CONFIG)]
+    return rows.load(vector, (zero, zero, zero), zero == 0, CONFIG)
+
+
+@triton.jit
+def load_weight(p: Problem, CONFIG: tl.constexpr) -> tl.tuple:
+    return [segment + p.offset for segment in load_vector(p.weight, CONFIG)]
 
 
 @triton.jit
@@ -37,64 +88,111 @@ def inverse_rms(x: tl.tuple, eps: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def forward_kernel(a: Arguments, out: Strided, total: Strided | None, CONFIG: tl.constexpr) -> None:
-    index, inside = rows.locate(tl.program_id(0), a.shape, CONFIG)
-    row = rows.load(a.x, index, inside, CONFIG)
-    if given(a.residual):
-        row = rows.plus(row, rows.load(a.residual, index, inside, CONFIG))
-        rows.store(total, index, inside, row, CONFIG)
+def after_dropout(dropout: Dropout, row: tl.tuple, block: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
+    """For a row that is not rotated. The mask depends only on the seed, the stream, the row and the column."""
+    seed, numbers = tl.load(dropout.seed), block * CONFIG.rows + tl.arange(0, CONFIG.rows)[:, None]
+    low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    first = scramble(numbers, scramble(dropout.stream, high, low + 2), low)
+    second = scramble(numbers, scramble(dropout.stream, low + 3, high), high)
+    words = scramble(tl.arange(0, CONFIG.rest_block)[None, :], first, second)
+    return (tl.where(words >= dropout.drop_below.to(tl.uint32) * 2, row[0], 0.0),)
+
+
+@triton.jit
+def joined(
+    p: Problem, row: tl.tuple, block: tl.tensor, index: tl.tuple, inside: tl.tensor, CONFIG: tl.constexpr
+) -> tl.tuple:
+    """The row as it joins the residual."""
+    if given(p.dropout):
+        row = after_dropout(p.dropout, row, block, CONFIG)
+    if given(p.factor):
+        row = rows.scaled(row, p.factor)
+    if given(p.residual):
+        row = rows.plus(row, rows.load(p.residual, index, inside, CONFIG))
+    return row
+
+
+@triton.jit
+def forward(p: Problem, block: tl.tensor, programs: tl.tensor, CONFIG: tl.constexpr) -> None:
+    index, inside = rows.locate(block, p.shape, CONFIG)
+    row = rows.load(p.x, index, inside, CONFIG)
+    if not CONFIG.joins_last:
+        row = joined(p, row, block, index, inside, CONFIG)
+    if given(p.total):
+        rows.store(p.total, index, inside, row, CONFIG)
+    if CONFIG.centred:
+        row = rows.centred(row, CONFIG)
     if CONFIG.normalise:
-        row = rows.scaled(row, inverse_rms(row, a.eps, CONFIG))
-    if given(a.weight):
-        row = rows.times(row, load_weight(a, CONFIG))
-    rows.store(out, index, inside, rows.rotate(row, a.tables, index, inside, False, CONFIG), CONFIG)
+        row = rows.scaled(row, inverse_rms(row, p.eps, CONFIG))
+    if given(p.weight):
+        row = rows.times(row, load_weight(p, CONFIG))
+    if given(p.bias):
+        row = rows.plus(row, load_vector(p.bias, CONFIG))
+    if CONFIG.joins_last:
+        row = joined(p, row, block, index, inside, CONFIG)
+    rows.store(p.out, index, inside, rows.rotate(row, p.tables, index, inside, False, CONFIG), CONFIG)
 
 
 @triton.jit
-def factors_kernel(a: Arguments, out: tl.tensor, CONFIG: tl.constexpr) -> None:
-    index, inside = rows.locate(tl.program_id(0), a.shape, CONFIG)
-    tl.store(out + index[2], inverse_rms(rows.load(a.x, index, inside, CONFIG), a.eps, CONFIG).to(tl.float32), inside)
+def factors(p: Problem, block: tl.tensor, programs: tl.tensor, CONFIG: tl.constexpr) -> None:
+    """Only what an RMS norm would multiply each row by."""
+    index, inside = rows.locate(block, p.shape, CONFIG)
+    inverse = inverse_rms(rows.load(p.x, index, inside, CONFIG), p.eps, CONFIG)
+    tl.store(p.out.pointer + index[2], inverse.to(tl.float32), inside)
 
 
 @triton.jit
-def backward_kernel(
-    a: Arguments, grad: Strided, out: Strided, shares: Strided | None, blocks: tl.tensor, CONFIG: tl.constexpr
-) -> None:
-    """It is persistent, and each program keeps its share of the weight's gradient."""
-    weight = load_weight(a, CONFIG) if given(a.weight) else 0
-    if given(shares):
-        share = [tl.zeros([CONFIG.rows, segment.shape[1]], shares.pointer.dtype.element_ty) for segment in weight]
-    for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), num_stages=CONFIG.stages):
-        index, inside = rows.locate(block, a.shape, CONFIG)
-        row = rows.rotate(rows.load(grad, index, inside, CONFIG), a.tables, index, inside, True, CONFIG)
+def store_share(shares: Strided, share: tl.tuple, program: tl.tensor, CONFIG: tl.constexpr) -> None:
+    zero = tl.zeros([1, 1], tl.int32)
+    sums = [tl.sum(segment, 0)[None, :] for segment in share]
+    rows.store(shares, (zero, zero, zero + program), zero == 0, sums, CONFIG)
+
+
+@triton.jit
+def backward(p: Problem, program: tl.tensor, programs: tl.tensor, CONFIG: tl.constexpr) -> None:
+    """Its programs are persistent."""
+    weight = load_weight(p, CONFIG) if given(p.weight) else 0
+    if given(p.weight_shares):
+        weight_share = rows.zeros(p.weight_shares, CONFIG)
+    if given(p.bias_shares):
+        bias_share = rows.zeros(p.bias_shares, CONFIG)
+    for block in tl.range(program, p.blocks, programs, num_stages=CONFIG.stages):
+        index, inside = rows.locate(block, p.shape, CONFIG)
+        row = rows.rotate(rows.load(p.grad, index, inside, CONFIG), p.tables, index, inside, True, CONFIG)
+        if given(p.bias_shares):
+            bias_share = rows.plus(bias_share, row)
         if CONFIG.normalise:
-            x = rows.load(a.x, index, inside, CONFIG)
-            inverse = tl.where(inside, inverse_rms(x, a.eps, CONFIG), 0.0)
+            x = rows.load(p.x, index, inside, CONFIG)
+            if CONFIG.centred:
+                x = rows.centred(x, CONFIG)
+            inverse = tl.where(inside, inverse_rms(x, p.eps, CONFIG), 0.0)
             unit = rows.scaled(x, inverse)
-            if given(shares):
-                share = rows.multiply_add(row, unit, share)
-            if given(a.weight):
+            if given(p.weight_shares):
+                weight_share = rows.multiply_add(row, unit, weight_share)
+            if given(p.weight):
                 row = rows.times(row, weight)
             along = rows.mean(rows.times(row, unit), CONFIG)
+            if CONFIG.centred:
+                row = rows.centred(row, CONFIG)
             row = rows.scaled(rows.multiply_add(unit, [-along for _ in unit], row), inverse)
-        if given(a.residual):
-            row = rows.plus(row, rows.load(a.residual, index, inside, CONFIG))
-        rows.store(out, index, inside, row, CONFIG)
-    if given(shares):
-        zero = tl.zeros([1, 1], tl.int32)
-        sums = [tl.sum(segment, 0)[None, :] for segment in share]
-        rows.store(shares, (zero, zero, zero + tl.program_id(0)), zero == 0, sums, CONFIG)
+        if given(p.residual):
+            row = rows.plus(row, rows.load(p.residual, index, inside, CONFIG))
+        if given(p.out):
+            rows.store(p.out, index, inside, row, CONFIG)
+    if given(p.weight_shares):
+        store_share(p.weight_shares, weight_share, program, CONFIG)
+    if given(p.bias_shares):
+        store_share(p.bias_shares, bias_share, program, CONFIG)
 
 
 @triton.jit
-def add_shares_kernel(
-    shares: tl.tensor, out: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([256, BLOCK], shares.dtype.element_ty)
-    for first in range(0, count, 256):
-        programs = first + tl.arange(0, 256)[:, None]
-        total += tl.load(
-            shares + programs * WIDTH + columns[None, :], (programs < count) & (columns < WIDTH), other=0.0
-        )
-    tl.store(out + columns, tl.sum(total, 0).to(out.dtype.element_ty), columns < WIDTH)
+def add_shares(p: Columns, program: tl.tensor, programs: tl.tensor, CONFIG: tl.constexpr) -> None:
+    columns = program * CONFIG.rest_block + tl.arange(0, CONFIG.rest_block)
+    inside, kind = columns < CONFIG.width, p.total.out.dtype.element_ty
+    total = tl.zeros([CONFIG.rows, CONFIG.rest_block], p.total.shares.dtype.element_ty)
+    for first in range(0, p.total.count, CONFIG.rows):
+        shares = first + tl.arange(0, CONFIG.rows)[:, None]
+        places = p.total.shares + shares * CONFIG.width + columns[None, :]
+        total += tl.load(places, (shares < p.total.count) & inside, other=0.0)
+    before = tl.load(p.total.out + columns, inside & (p.total.adds != 0), other=0.0).to(total.dtype)
+    tl.store(p.total.out + columns, (before + tl.sum(total, 0).to(kind).to(total.dtype)).to(kind), inside)

@@ -17,13 +17,15 @@ from tilewright.runtime.triton_compat import given
 class Config:
     rows: int  # A program holds this many rows at once.
     width: int
-    pairs: int
-    pairs_block: int  # This and `rest_block` are each a power of two, or 0.
-    rest_block: int
-    interleaved: bool
-    table_for_each: bool  # whether `cos` and `sin` have a column for each channel of a pair
-    normalise: bool
-    stages: int  # The backward pass's loop is pipelined over this many stages.
+    rest_block: int  # This and `pairs_block` are each a power of two, or 0.
+    pairs: int = 0
+    pairs_block: int = 0
+    interleaved: bool = False
+    table_for_each: bool = False  # Whether `cos` and `sin` have a column for each channel of a pair.
+    normalise: bool = False
+    centred: bool = False  # Whether the norm removes the mean first.
+    joins_last: bool = False  # Whether the residual is added after the norm.
+    stages: int = 1  # The backward pass's loop is pipelined over this many stages.
 
 
 @triton.jit
@@ -146,6 +148,27 @@ def multiply_add(a: tl.tuple, b: tl.tuple, c: tl.tuple) -> tl.tuple:
 @triton.jit
 def scaled(row: tl.tuple, factors: tl.tensor) -> tl.tuple:
     return [segment * factors for segment in row]
+
+
+@triton.jit
+def zeros(like: Strided, CONFIG: tl.constexpr) -> tl.tuple:
+    row = ()
+    if CONFIG.pairs_block > 0:
+        half = tl.zeros([CONFIG.rows, CONFIG.pairs_block], like.pointer.dtype.element_ty)
+        row += (half, half)
+    if CONFIG.rest_block > 0:
+        row += (tl.zeros([CONFIG.rows, CONFIG.rest_block], like.pointer.dtype.element_ty),)
+    return row
+
+
+@triton.jit
+def centred(row: tl.tuple, CONFIG: tl.constexpr) -> tl.tuple:
+    """The columns that do not exist stay 0."""
+    middle, found = mean(row, CONFIG), ()
+    for i in tl.static_range(len(row)):
+        count = CONFIG.pairs if CONFIG.pairs > 0 and i < 2 else CONFIG.width - 2 * CONFIG.pairs
+        found += (tl.where(tl.arange(0, row[i].shape[1])[None, :] < count, row[i] - middle, 0.0),)
+    return found
 
 
 @triton.jit
