@@ -4,6 +4,7 @@ Both versions have the same parameters, created in the same order, so one seed g
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,13 +50,6 @@ class TorchMLP(nn.Module):
         return self.down(swiglu(self.up(x)))
 
 
-class FusedMLP(TorchMLP):
-    fp8 = False
-
-    def forward(self, x: Tensor) -> Tensor:
-        return tw.gated_mlp(x, *self.up.weight.chunk(2), self.down.weight, fp8=self.fp8)
-
-
 class TorchMoE(tw.nn.MoE):
     """The same router, with the experts on `grouped_mm`."""
 
@@ -89,42 +83,49 @@ def torch_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     return [torch.cat([first * cos - second * sin, second * cos + first * sin], -1) for first, second in halves]
 
 
-class Block(nn.Module):
-    def __init__(self, size: Size, stock: bool, expert_group: Group = None) -> None:
-        super().__init__()
-        self.size, self.stock = size, stock
-        layers, head = nn if stock else tw.nn, size.width // size.heads
-        self.attention_norm, self.mlp_norm = layers.RMSNorm(size.width, EPS), layers.RMSNorm(size.width, EPS)
-        self.qkv = layers.Linear(size.width, (size.heads + 2 * size.key_heads) * head, bias=False)
-        self.project = layers.Linear(size.width, size.width, bias=False)
-        if size.experts:  # a token meets as many weights as in the dense model
-            self.mlp = (TorchMoE if stock else tw.nn.MoE)(
-                size.width, size.inner // size.top_k // 8 * 8, size.experts, size.top_k, group=expert_group
-            )
-        else:
-            self.mlp = (TorchMLP if stock else FusedMLP)(size.width, size.inner)
-        self.qkv.fp8 = self.project.fp8 = self.mlp.fp8 = size.fp8
+def experts_of(size: Size, kind: type[tw.nn.MoE], group: Group) -> tw.nn.MoE:
+    """A token meets as many weights as in the dense model."""
+    return kind(size.width, size.inner // size.top_k // 8 * 8, size.experts, size.top_k, group=group, fp8=size.fp8)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, context_group: Group = None) -> Tensor:
-        if context_group is not None:
-            return tw.distributed.attention(q, k, v, group=context_group, causal=True)
-        if self.stock:
-            mask = sparse_mask(self.size, q.shape[2], q.device) if self.size.pattern else None
-            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
-        layout = sparse_layout(self.size, q.shape[2], q.device) if self.size.pattern else None
-        return tw.attention(q, k, v, causal=True, layout=layout)
+
+def distributed_attention(group: Group) -> Callable[..., Tensor]:
+    return functools.partial(tw.distributed.attention, group=group, causal=True)
+
+
+class Block(tw.nn.TransformerBlock):
+    def __init__(self, size: Size, expert_group: Group) -> None:
+        mlp = experts_of(size, tw.nn.MoE, expert_group) if size.experts else size.inner
+        super().__init__(size.width, size.heads, mlp, key_heads=size.key_heads, eps=EPS, fp8=size.fp8)
+        self.size = size
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, context_group: Group) -> tuple[Tensor, Tensor | float]:
+        attend = None if context_group is None else distributed_attention(context_group)
+        if self.size.pattern:
+            attend = functools.partial(tw.attention, causal=True, layout=sparse_layout(self.size, x.shape[1], x.device))
+        result = super().forward(x, cos, sin, attend=attend)
+        return result if self.size.experts else (result, 0.0)
+
+
+class TorchBlock(nn.Module):
+    def __init__(self, size: Size, expert_group: Group) -> None:
+        super().__init__()
+        self.size, experts = size, experts_of(size, TorchMoE, expert_group) if size.experts else None
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(size.width, EPS), nn.RMSNorm(size.width, EPS)
+        self.qkv = nn.Linear(size.width, (size.heads + 2 * size.key_heads) * (size.width // size.heads), bias=False)
+        self.project = nn.Linear(size.width, size.width, bias=False)
+        self.mlp = experts or TorchMLP(size.width, size.inner)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        mask = sparse_mask(self.size, q.shape[2], q.device) if self.size.pattern else None
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, context_group: Group) -> tuple[Tensor, Tensor | float]:
         heads = (self.size.heads, self.size.key_heads, self.size.key_heads)
         projected = self.qkv(self.attention_norm(x)).unflatten(-1, (sum(heads), -1))
         q, k, v = (y.transpose(1, 2) for y in projected.split(heads, 2))
-        mixed = self.attend(*(torch_rope if self.stock else tw.rope)(q, k, cos, sin), v, context_group)
-        update = self.project(mixed.transpose(1, 2).flatten(2))
-        if self.stock:
-            normed = self.mlp_norm(x := x + update)
-        else:
-            normed, x = tw.rms_norm(update, self.mlp_norm.weight, eps=EPS, residual=x)
-        update, balance_loss = self.mlp(normed) if self.size.experts else (self.mlp(normed), 0.0)
+        attend = self.attend if context_group is None else distributed_attention(context_group)
+        x = x + self.project(attend(*torch_rope(q, k, cos, sin), v).transpose(1, 2).flatten(2))
+        update, balance_loss = self.mlp(self.mlp_norm(x)) if self.size.experts else (self.mlp(self.mlp_norm(x)), 0.0)
         return x + update, balance_loss
 
 
@@ -133,7 +134,7 @@ class Model(nn.Module):
         super().__init__()
         self.size = size
         self.embed = nn.Embedding(VOCABULARY, size.width)
-        self.blocks = nn.ModuleList(Block(size, stock, expert_group) for _ in range(size.layers))
+        self.blocks = nn.ModuleList((TorchBlock if stock else Block)(size, expert_group) for _ in range(size.layers))
         self.stock, self.norm = stock, (nn if stock else tw.nn).RMSNorm(size.width, EPS)
         self.head = (nn if stock else tw.nn).Linear(size.width, VOCABULARY, bias=False)
 

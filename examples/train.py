@@ -15,7 +15,7 @@ from typing import NamedTuple
 import checkpoint
 import parallel
 import torch
-from model import Model, Size
+from model import Model, Size, sparse_layout
 from options import at_least
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from text import read_text
@@ -127,9 +127,10 @@ def describe_kernels(model: Model, run: Run, device: torch.device) -> str:
     block, size = model.blocks[0], run.size
     x = torch.zeros(run.batch, run.length, size.width, device=device)
     q = x.unflatten(2, (size.heads, -1)).transpose(1, 2)
+    k, layout = q[:, : size.key_heads], sparse_layout(size, run.length, device) if size.pattern else None
     with mixed_precision(device):
         found = {
-            "attention": tw.explain(block.attend, q, q[:, : size.key_heads], q[:, : size.key_heads]),
+            "attention": tw.explain(tw.attention, q, k, k, causal=True, layout=layout),
             "linear layers": tw.explain(block.qkv, x),
             "experts" if size.experts else "MLP": tw.explain(block.mlp, x),
             "norms": tw.explain(block.attention_norm, x),

@@ -13,10 +13,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 import tilewright as tw
 from tests.hf import tiny
 from tests.support import DEVICE, relative_error
-from tilewright.hf.parts import block
+from tilewright.hf.blocks import layer as block
 
-WHOLE = ["llama", "qwen3", "gemma2", "gemma3_text", "phi3", "granite", "glm", "olmo2"]
-WITH_EXPERTS = ["gpt_oss", "qwen3_moe", "olmoe"]
+WHOLE = ["llama", "qwen3", "gemma2", "gemma4_text", "phi3", "granite", "glm", "olmo2", "qwen3_5_text", "starcoder2"]
+IN_PART = dict.fromkeys(["gpt_oss", "qwen3_moe", "olmoe"], "its mlp is not a plain MLP")
+IN_PART["cohere"] = "a branch's result is not added to its input"
 
 
 @pytest.fixture(autouse=True)
@@ -53,12 +54,12 @@ def assert_as_stock(ours, stock, padding="none", **more):
     tiny.assert_same(tiny.run(ours, inputs | more, real), tiny.run(stock, inputs | more, real))
 
 
-@pytest.mark.parametrize("family", WHOLE + WITH_EXPERTS)
+@pytest.mark.parametrize("family", [*WHOLE, "bert", "modernbert", *IN_PART])
 def test_a_layer_is_one_node_with_stocks_results(family):
     ours, stock = pair(family)
     assert blocks_in(ours) == 2
-    assert set(reasons(ours)) == {"" if family in WHOLE else f"{block.ONLY_ATTENTION}its mlp is not a plain gated MLP"}
-    assert_as_stock(ours, stock, "middle", use_cache=False)
+    assert set(reasons(ours)) == {"" if family not in IN_PART else block.ONLY_ATTENTION + IN_PART[family]}
+    assert_as_stock(ours, stock, "middle", **{} if "bert" in family else {"use_cache": False})
 
 
 def test_nothing_else_is_recorded_for_a_layer():
@@ -81,7 +82,7 @@ def test_packed_documents_and_a_cache():
 
 @pytest.mark.parametrize(
     ("name", "left"),
-    [("self_attn.q_proj", 1), ("self_attn.k_norm", 1), ("self_attn", 1), ("input_layernorm", 1), ("mlp.act_fn", 2)],
+    [("self_attn.q_proj", 1), ("self_attn.k_norm", 1), ("self_attn", 1), ("input_layernorm", 2), ("mlp.act_fn", 2)],
 )
 def test_a_hook_counts_from_the_step_after_it_is_added_until_it_is_removed(name, left):
     ours, stock = models = pair()
@@ -237,25 +238,74 @@ def test_copies_are_blocks_of_their_own():
     assert_as_stock(twin, stock, use_cache=False)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma4_text", "gpt_oss", "qwen3_5_text"])
 def test_generation_runs_the_blocks_stages(family, monkeypatch):
     from tilewright.ops.block import operation
 
-    calls, heads = [], operation.heads
-    monkeypatch.setattr(operation, "heads", lambda *arguments: calls.append(1) or heads(*arguments))
+    calls, before = [], operation.before_attention
+    monkeypatch.setattr(operation, "before_attention", lambda *given: calls.append(1) or before(*given))
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     found = [torch.stack(x.eval().generate(**tiny.batch(family, "left")[0], **options).logits) for x in pair(family)]
     assert len(calls) == 2 * 3 and relative_error(*found) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["self_attn.k_proj", "self_attn.q_norm", "self_attn.o_proj", "mlp.up_proj"])
-def test_a_weight_that_no_longer_fits_is_refused(name):
-    ours = pair()[0]
+def test_heads_that_are_pruned_through_data_after_the_first_step_count():
+    ours, stock = models = pair("llama")
     assert blocks_in(ours) == 2
-    weight = ours.model.layers[0].get_submodule(name).weight
-    weight.data = weight.data[:-1]
-    with pytest.raises(ValueError, match="the block's"):
-        ours(tiny.tokens())
+    for attention in (model.model.layers[0].self_attn for model in models):
+        for name, rows in (("q_proj", 32), ("k_proj", 16), ("v_proj", 16)):
+            attention.get_submodule(name).weight.data = attention.get_submodule(name).weight.data[:rows]
+        attention.o_proj.weight.data = attention.o_proj.weight.data[:, :32]
+    with torch.no_grad():
+        assert relative_error(ours(tiny.tokens()).logits, stock(tiny.tokens()).logits) < 1e-5
+
+
+def test_gemma_4_with_shared_keys_an_input_for_each_layer_and_a_factor():
+    changes = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    changes |= {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": tiny.VOCABULARY, "attention_k_eq_v": False}
+    for width in (0, 8):
+        ours, stock = models = pair("gemma4_text", hidden_size_per_layer_input=width, **changes)
+        for model in models:
+            model.model.layers[1].layer_scalar.fill_(0.7)
+        assert blocks_in(ours, use_cache=False) == 2
+        assert_as_stock(ours, stock, use_cache=False)
+
+
+@pytest.mark.parametrize("family", ["vit", "siglip_vision_model"])
+def test_a_vision_tower_runs_as_blocks(family):
+    config = tiny.transformers.AutoConfig.for_model(family, **tiny.LLAMA, image_size=16, patch_size=4)
+    stock = tiny.transformers.AutoModel.from_config(config, attn_implementation="eager").to(DEVICE).train()
+    for parameter in stock.parameters():
+        parameter.detach().add_(0.1 * torch.randn_like(parameter))
+    ours, pixels = tw.hf.enable(copy.deepcopy(stock)), torch.randn(2, 3, 16, 16, device=DEVICE)
+    assert nodes(ours(pixels).last_hidden_state).count("DecoderBlockBackward") == 2
+    tiny.assert_same(*(tiny.results(model, model(pixels).last_hidden_state) for model in (ours, stock)))
+
+
+def test_berts_hidden_states_at_padded_positions_are_stocks():
+    found, expected = (model.bert(**tiny.batch("bert", "right")[0]).last_hidden_state for model in pair("bert"))
+    assert nodes(found).count("DecoderBlockBackward") == 2 and relative_error(found, expected) < 1e-5
+
+
+def test_each_dropout_follows_its_own_modules_mode():
+    ours, stock = models = pair("bert", hidden_dropout_prob=0.3)
+    for module in (x for model in models for x in model.modules() if isinstance(x, torch.nn.Dropout)):
+        module.eval()
+    assert_as_stock(ours, stock)
+    ours.bert.encoder.layer[1].output.dropout.train()
+    assert blocks_in(ours) == 2 and relative_error(ours(tiny.tokens()).logits, stock(tiny.tokens()).logits) > 0.05
+
+
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+@pytest.mark.filterwarnings("error")
+def test_a_masked_language_model_keeps_its_loss_without_logits(family):
+    ours, stock = pair(family)
+    tw.hf.enable(ours, logits=False)
+    tokens = tiny.tokens(length=80)
+    results = [model(tokens, labels=tokens.where(tokens % 5 == 0, -100)) for model in (ours, stock)]
+    assert results[0].logits is None
+    assert {row.runs_on for row in tw.hf.explain(ours) if "loss" in row.part} == {"tilewright"}
+    tiny.assert_same(*(tiny.results(model, x.loss) for model, x in zip((ours, stock), results, strict=True)))
 
 
 def test_a_model_that_has_run_is_freed_when_it_is_dropped():

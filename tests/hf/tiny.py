@@ -43,10 +43,16 @@ OTHERS = {
     "olmo2": GROUPS,
     "llama4_text": GROUPS | {"num_local_experts": 2, "intermediate_size_mlp": 48, "attention_chunk_size": 6},
     "deepseek_v32": FAMILIES["deepseek_v3"] | {"index_topk": 6, "index_head_dim": 16, "index_n_heads": 8},
+    "starcoder2": GROUPS | {"residual_dropout": 0.0, "embedding_dropout": 0.0},
+    "qwen3_5_text": GROUPS | {"layer_types": ["full_attention"] * 2},
+    "gemma4_text": GROUPS
+    | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6, "global_head_dim": 32}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+    "modernbert": LLAMA | {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2},
     "bloom": {"hidden_size": 64, "n_layer": 1, "n_head": 4},
 }
 DECODERS = [name for name in FAMILIES if name not in ("bert", "t5")]
-HEADS = {"bert": "AutoModelForMaskedLM", "t5": "AutoModelForSeq2SeqLM"}
+HEADS = {"bert": "AutoModelForMaskedLM", "modernbert": "AutoModelForMaskedLM", "t5": "AutoModelForSeq2SeqLM"}
 
 
 def build(family, attention="eager", experts="eager", **changes):

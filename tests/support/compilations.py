@@ -13,8 +13,6 @@ import torch
 
 import tilewright as tw
 from tests.support.absent_gpu import absent_gpu, report
-from tilewright.ops.block.api import block
-from tilewright.ops.block.problem import Attending, HeadsWeights, MlpWeights, Options, OutputWeights, Weights
 from tilewright.ops.gemm import candidates
 from tilewright.runtime import target
 
@@ -58,11 +56,14 @@ def indexed(heads, d, dv, block):
 
 def whole_block(backend, fp8=False):
     """Qwen3-0.6B's, on a short batch."""
-    heads = HeadsWeights(empty(1024), empty(2048, 1024), empty(1024, 1024), empty(1024, 1024), q_norm=empty(128))
-    mlp = MlpWeights(empty(1024), empty(3072, 1024), empty(3072, 1024), empty(1024, 3072))
-    weights, table = Weights(heads, OutputWeights(empty(1024, 2048)), mlp), empty(1, 1700, 128).detach()
-    options = Options(backend, torch.bfloat16, 128, 1e-6, pairs=64, fp8=fp8)
-    both_passes(block(empty(1, 1700, 1024), weights, (table, table), options, Attending()))
+    layer = tw.nn.TransformerBlock(1024, 16, 3072, key_heads=8, head_size=128, head_norms=True, fp8=fp8)
+    both_passes(layer.bfloat16()(empty(1, 1700, 1024), *empty(2, 1700, 64).detach()))
+
+
+def encoder_block(backend):
+    """With float32 weights, LayerNorms, biases and dropout."""
+    layer = tw.nn.TransformerBlock(768, 12, 3072, activation="gelu", norm="layer", bias=True, causal=False, dropout=0.1)
+    both_passes(layer(empty(8, 512, 768)))
 
 
 def every_tile_shape(backend, dtype):
@@ -132,6 +133,7 @@ WORK = {
     "mlp": mlp,
     "rows": rows,
     "block": whole_block,
+    "encoder-block": encoder_block,
     "loss": lambda _: loss(tw.linear_cross_entropy),
     "log-probs": lambda _: loss(tw.linear_log_probs),
     "attention-64": lambda _: attention(64, causal=True),

@@ -1,15 +1,17 @@
 """Chooses the backend for a call, and keeps its plan for the calls that follow.
 
 There are two caches. Calls of one *kind* differ only in their sizes, strides and numeric options, and share a few
-plans. A call whose sizes have been seen as well finds its launches worked out. A kind that has been rehearsed does not
-wait for the compiler if it has a standby: see `rehearsal`.
+plans. A call whose sizes have been seen as well finds its launches worked out. After a rehearsal, a call does not wait
+for the compiler if it has a standby: see `rehearsal`.
 """
 
 import contextlib
 import functools
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 
@@ -21,7 +23,7 @@ from tilewright.core.rehearsal import Rehearsal, Rehearsed
 from tilewright.runtime import target as targets
 from tilewright.runtime import torch_compat
 from tilewright.runtime.lengths import value_of
-from tilewright.runtime.plan import Bind, Plan, sizes_of
+from tilewright.runtime.plan import Bind, Plan, Run, sizes_of
 
 MOST_CALLS, MOST_PLANS = 4096, 64  # An entry remembers this many calls, and each kind of call this many plans.
 
@@ -78,9 +80,10 @@ class Entry(Generic[T, O, R]):
     ) -> None:
         self.family, self._reference, self._kernels, self._check = family, reference, kernels, check
         self._calls: dict[Any, Callable[[Any], R]] = {}
-        self._plans: dict[Any, list[Bind]] = {}
+        self._plans: dict[Any, list[_Finished]] = defaultdict(list)
+        self._standbys: dict[Any, list[_Finished]] = defaultdict(list)
         self._failures: dict[str, str] = {}  # the backends whose kernels did not build
-        self._rehearsed: set[Any] = set()  # These kinds of call have been rehearsed.
+        self._is_rehearsed = False
         _entries.append(self)
 
     def __call__(self, tensors: T, options: O) -> R:
@@ -102,55 +105,30 @@ class Entry(Generic[T, O, R]):
         device = state.rehearsal.device if tensors[0].is_meta else tensors[0].device
         kind = device, *_with_numbers(options, type), *[x and (len(x[0]), *x[2:]) for x in key[2:]]
         if tensors[0].is_meta:
-            self._rehearsed.add(kind)
+            self._is_rehearsed = True
             rehearsal = state.rehearsal
             if (call := (self, key, rehearsal.of_next_call, rehearsal.of_other_lengths)) not in rehearsal.planned:
                 rehearsal.planned[call] = self._rehearse(tensors, options, rehearsal)
             raise Rehearsed(rehearsal.planned[call])
-        plans, numbers = self._plans.setdefault(kind, []), sizes_of(leaves(tensors)) + _numbers_of(options)
-        for bind in plans:
-            if run := bind(*numbers):
-                return _on(device, run)
-        planned = self._choose(tensors, options, device, _with_results)[0] if kind in self._rehearsed else None
-        if planned is not None and not _missing(planned[0]):
-            fresh: Bind | None = _built(*planned)
-        elif planned is not None and (standby := self._standby(tensors, options, key, numbers, planned, plans)):
-            return standby
-        else:
-            fresh = self._choose(tensors, options, device, _built)[0]
-        if fresh is None:
-            return functools.partial(self._run_reference, type(tensors), options)
-        plans[:] = [fresh, *plans[: MOST_PLANS - 1]]
-        return _on(device, fresh(*numbers))
+        plans, numbers = self._plans[kind], sizes_of(leaves(tensors)) + _numbers_of(options)
+        choose = functools.partial(self._choose, tensors, options, device)
+        found = _fitting(plans, numbers, lambda: choose(_ordered if self._is_rehearsed else _built)[0])
+        if found and found.awaits():
+            standby = _fitting(self._standbys[kind], numbers, lambda: choose(_built_if_cached, is_standby=True)[0])
+            if standby:
+                return functools.partial(self._for_now, key, found, _on(device, standby.run))
+        if found and not found.build():  # The workers have failed, or there is no standby, so this thread compiles.
+            plans.remove(found.plan)
+            found = _fitting(plans, numbers, lambda: choose(_built)[0], anew=True)
+        return _on(device, found.run) if found else functools.partial(self._run_reference, type(tensors), options)
 
-    def _standby(
-        self, tensors: T, options: O, key: Any, numbers: list[Any], best: tuple[Plan, R], plans: list[Bind]
-    ) -> Callable[[Any], R] | None:
-        """Orders the `best` plan's missing kernels, and gives what serves until that can join the `plans`."""
-        from tilewright.runtime import workers
-
-        device, missing = tensors[0].device, _missing(best[0])
-        standby = self._choose(tensors, options, device, _built_if_cached, is_standby=True)[0]
-        if standby is None:
-            return None
-        workers.order(missing)
-        run = _on(device, standby(*numbers))
-
-        def for_now(row: Any) -> R:
-            if not any(map(workers.is_pending, missing)):
-                self._calls.pop(key, None)
-                if all(x.is_cached() for x in missing):
-                    plans[:] = [_built(*best), *plans[: MOST_PLANS - 1]]
-                else:  # The workers have failed, so the next call compiles.
-                    self._rehearsed.clear()
-            return run(row)
-
-        return for_now
+    def _for_now(self, key: Any, best: "_Fitting", standby: Callable[[Any], R], row: Any) -> R:
+        if not best.awaits():
+            self._calls.pop(key, None)
+        return standby(row)
 
     def _rehearse(self, tensors: T, options: O, rehearsal: Rehearsal) -> R | None:
         """Gives the stand-ins for the results."""
-        from tilewright.runtime import workers
-
         planned = None
 
         def order(wanted: list[Any], **settings: Any) -> int:
@@ -159,7 +137,7 @@ class Entry(Generic[T, O, R]):
                 return 0
             plan, planned = found
             wanted += plan.binaries
-            workers.order(plan.binaries)
+            _workers().order(plan.binaries)
             return int(plan.turns)
 
         if rehearsal.of_next_call:
@@ -246,8 +224,9 @@ def failed_backends() -> set[str]:
 def forget_plans() -> None:
     _failed.clear()
     for entry in _entries:
-        for cache in (entry._calls, entry._plans, entry._failures, entry._rehearsed):
+        for cache in (entry._calls, entry._plans, entry._standbys, entry._failures):
             cache.clear()
+        entry._is_rehearsed = False
 
 
 @contextlib.contextmanager
@@ -271,18 +250,63 @@ def _with_results(plan: Plan, results: R) -> tuple[Plan, R]:
     return plan, results
 
 
-def _missing(plan: Plan) -> list[Any]:
-    from tilewright.runtime import workers
-
-    return [x for x in plan.binaries if workers.is_pending(x) or not x.is_cached()]
-
-
-def _built(plan: Plan, results: Any) -> Bind:
-    return plan.finish(results)
+@dataclass(eq=False)
+class _Finished:
+    bind: Bind
+    ordered: list[Any]  # The workers were asked for these of its kernels, which this process has not built yet.
 
 
-def _built_if_cached(plan: Plan, results: Any) -> Bind | None:
-    return plan.finish(results) if all(x.is_cached() for x in plan.binaries) else None
+class _Fitting(NamedTuple):
+    plan: _Finished
+    run: Run
+
+    def awaits(self) -> bool:
+        return bool(self.plan.ordered) and any(map(_workers().is_pending, self.plan.ordered))
+
+    def build(self) -> bool:
+        """Builds the kernels that were ordered, if that is quick."""
+        if not all(x.is_cached() for x in self.plan.ordered):
+            return False
+        while self.plan.ordered:
+            self.plan.ordered.pop().build()
+        return True
+
+
+def _fitting(
+    plans: list[_Finished], numbers: list[Any], make: Callable[[], _Finished | None], anew: bool = False
+) -> _Fitting | None:
+    """The first of the plans that fits these sizes, or else a new one, which joins them."""
+    for plan in () if anew else plans:
+        if run := plan.bind(*numbers):
+            return _Fitting(plan, run)
+    if (fresh := make()) is None:
+        return None
+    plans[:] = [fresh, *plans[: MOST_PLANS - 1]]
+    return _Fitting(fresh, cast(Run, fresh.bind(*numbers)))
+
+
+def _workers() -> Any:
+    from tilewright.runtime import workers  # This imports Triton.
+
+    return workers
+
+
+def _built(plan: Plan, results: Any) -> _Finished:
+    """All its kernels are compiled first, so that a plan fails before any of it has run."""
+    if plan.binaries:
+        _workers().build(plan.binaries)
+    return _Finished(plan.finish(results), [])
+
+
+def _ordered(plan: Plan, results: Any) -> _Finished:
+    if all(x.is_cached() for x in plan.binaries):
+        return _built(plan, results)
+    _workers().order(plan.binaries)
+    return _Finished(plan.finish(results), list(plan.binaries))
+
+
+def _built_if_cached(plan: Plan, results: Any) -> _Finished | None:
+    return _built(plan, results) if all(x.is_cached() for x in plan.binaries) else None
 
 
 def _on(device: torch.device, run: Any) -> Callable[[Any], Any]:

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from tilewright.core.backends import state
 from tilewright.core.extras import O, T, by_name, from_leaves, leaves, names_of
-from tilewright.core.rehearsal import Rehearsed
+from tilewright.core.rehearsal import Rehearsed, on_meta
 from tilewright.core.schema import Schema
 from tilewright.runtime import sources, torch_compat
 from tilewright.runtime.torch_compat import in_forward_mode, is_watched, memory_is_value
@@ -173,11 +173,7 @@ class Operation(Generic[T, O]):
     def _rehearse(self, tensors: T, options: O) -> None:
         """An error is left for the real call to raise."""
         with torch_compat.unobserved(), torch.no_grad(), contextlib.suppress(Rehearsed, Exception):
-            row = [
-                x if x is None else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-                for x in leaves(tensors)
-            ]
-            self.run(from_leaves(type(tensors), row), options)
+            self.run(on_meta(tensors), options)
 
     def _refusing(self, tensors: T, options: O) -> Any:
         with torch.no_grad():

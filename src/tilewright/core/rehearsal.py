@@ -49,10 +49,19 @@ class Rehearsed(BaseException):
 def _without_memory(x: Any) -> Any:
     if isinstance(x, tuple):
         return getattr(type(x), "_make", tuple)(map(_without_memory, x))
-    if x is None:
-        return None
+    if x is None or isinstance(x, str):
+        return x
     shape, strides = ([value_of(n) for n in numbers] for numbers in (x.shape, x.stride()))
     return torch.empty_strided(shape, strides, dtype=x.dtype, device="meta")
+
+
+def on_meta(tree: Any) -> Any:
+    """With meta tensors in place of the tensors in it."""
+
+    def like(x: Tensor) -> Tensor:
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
+
+    return tree_map_only(Tensor, like, tree)
 
 
 def is_worthwhile(device: torch.device) -> bool:

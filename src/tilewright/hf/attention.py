@@ -16,7 +16,6 @@ from tilewright.hf.marks import Marks
 from tilewright.hf.masks import Keys, Mask
 from tilewright.hf.names import NAME
 from tilewright.hf.parts import cache_in
-from tilewright.hf.parts.deferred import real
 from tilewright.ops.attention.api import attention, attention_varlen
 from tilewright.ops.block.problem import Attending
 from tilewright.runtime.arguments import as_4d
@@ -49,7 +48,6 @@ def attend(
                 f"{type(module).__name__} passes {name}, which tilewright's attention cannot honour, because "
                 f'{reason}: use attn_implementation="eager" for this call'
             )
-    query = real(query)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap or None}
     indexed = keywords.get("indices") is not None or keywords.get("block_indices") is not None
     options["sinks"], own_sinks = _sinks(module, query, s_aux, sinks)
@@ -59,7 +57,6 @@ def attend(
         if position_bias is not None or own_sinks is not None or indexed:
             raise ValueError(f"tilewright's continuous batching cannot serve {type(module).__name__}: use generate")
         return attend_to_cache(module, query, key, value, keywords, **options), None
-    key, value = real(key), real(value)
     shape = (query.shape[0], 1, query.shape[2], key.shape[2])
     positions = keywords.get("position_ids")
     bias = None if position_bias is None else as_4d(position_bias)
@@ -119,18 +116,17 @@ def within_block(
     module: Any,
     x: Tensor,
     keywords: dict[str, Any],
-    scale: float | None = None,
-    softcap: float | None = None,
-    dropout: float = 0.0,
-    sinks: Tensor | None = None,
+    declared: tuple[tuple[str, Any], ...],
+    scale: float | None,
+    softcap: float | None,
+    dropout: float,
 ) -> Attending | None:
     """What `attend` would do in a layer with these keywords, if a block's node can do it: there is no past."""
     mask, cache, (batch, length, _) = keywords.get("attention_mask"), cache_in(keywords), x.shape
-    if (
-        not isinstance(mask, Mask)
-        or mask.shape != (batch, 1, length, length)
-        or (sinks is not None and sinks.ndim != 1)
-    ):
+    shape = batch, 1, length, length
+    if mask is None and cache is None and not (keys := _declared(module, shape, dict(declared))).causal:
+        mask = Mask("", shape, keys, None, None)
+    if not isinstance(mask, Mask) or mask.shape != shape:
         return None
     if mask.keys.mask_mod or isinstance(mask.keys.q_offset, Tensor) or mask.keys.q_offset != 0:
         return None
@@ -139,10 +135,10 @@ def within_block(
     positions = keywords.get("position_ids") if module.config._attn_implementation == NAME else None
     found = settle(mask, _marks_of(module, mask, positions, keywords), x.device, True, module.config)
     if isinstance(found, Packed):
-        return Attending(False, found.window, None, None, found.offsets.to(x.device), scale, softcap, dropout, sinks)
+        return Attending(False, found.window, None, None, found.offsets.to(x.device), scale, softcap, dropout)
     key_range, padding = found.key_range, None if found.mask is None else found.mask.to(x.device)
     key_range = key_range and (torch.atleast_2d(key_range[0].to(x.device)), torch.atleast_2d(key_range[1].to(x.device)))
-    return Attending(found.causal, found.window, key_range, padding, None, scale, softcap, dropout, sinks)
+    return Attending(found.causal, found.window, key_range, padding, None, scale, softcap, dropout)
 
 
 def around_block(

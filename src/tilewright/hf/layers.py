@@ -7,7 +7,8 @@ from typing import Any
 from torch.nn import Module
 
 from tilewright.hf import fp8
-from tilewright.hf.parts import Kind, block, body, linear, loss, mixer, mlp, norm, probe, rotary
+from tilewright.hf.blocks import layer as block
+from tilewright.hf.parts import Kind, body, linear, loss, mixer, mlp, norm, probe, rotary
 from tilewright.hf.switch import BASIS, Basis, Part, part_of, switch, switch_back, why_out_of_reach
 
 KINDS: tuple[Kind, ...] = (rotary, linear, norm, mlp)
@@ -32,7 +33,7 @@ def recognise_losses(modules: list[Module]) -> Losses:
 
 def check_losses(model: Module, losses: Losses) -> None:
     """For `logits=False`. A loss of the user's gets its logits, with a warning."""
-    reasons = [x for x in losses.values() if isinstance(x, str) and x != loss.USERS_OWN]
+    reasons = [x for x in losses.values() if isinstance(x, str) and x not in loss.KEEPING]
     if len(reasons) >= len(losses):
         raise ValueError(f"{type(model).__name__} cannot take logits=False: {[*reasons, 'it has no output layer'][0]}")
 
@@ -80,7 +81,7 @@ def enable_losses(losses: Losses, logits: bool, said: set[str]) -> None:
     for model, found in losses.items():
         if not isinstance(found, str):
             model.loss_function = found  # type: ignore[assignment]
-        if logits or (isinstance(found, str) and found != loss.USERS_OWN):
+        if logits or (isinstance(found, str) and found not in loss.KEEPING):
             continue
         if reason := why_out_of_reach(model):
             warnings.warn(f"logits=False has no effect on {type(model).__name__}: {reason}", stacklevel=3)

@@ -14,7 +14,7 @@ from typing import Any
 from torch.nn import Module
 
 # `kernels` wraps Transformers' functions, and DeepSpeed's ZeRO-3 puts a leaner `linear` in the place of PyTorch's.
-LIBRARIES = ("torch", "transformers", "kernels", "deepspeed.runtime.zero.linear", "re")
+LIBRARIES = ("torch", "transformers", "kernels", "deepspeed.runtime.zero.linear", "re", "inspect")
 
 
 def function_of(x: Any) -> Any:

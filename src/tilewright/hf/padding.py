@@ -11,19 +11,16 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf import names
+from tilewright.hf.blocks import layer as block
 from tilewright.hf.marks import may_read
-from tilewright.hf.origin import code_of, comes_from
-from tilewright.hf.parts import block, body, mlp
-from tilewright.hf.switch import MANAGERS, PART, has_hooks_beside, is_wrapped, part_of, why_declined
-from tilewright.hf.unchanged import inside, remembered
+from tilewright.hf.parts import body, mlp
+from tilewright.hf.switch import MANAGERS, current_part, inner, part_of, remembered, runs_only_libraries_code
+from tilewright.hf.unchanged import inside
 from tilewright.runtime.integers import round_up
-from tilewright.runtime.torch_compat import hooks_of
 
 IGNORED = -100
 PER_TOKEN = ("use_cache", "output_hidden_states", "output_attentions", "output_router_logits")
 UNDERSTOOD = {"input_ids", "attention_mask", "labels", "num_items_in_batch", "return_dict"}
-# Of Transformers' own hooks, these collect only what a call asks for, or make the embeddings need a gradient.
-HARMLESS = (*MANAGERS, "transformers.utils.output_capturing", "transformers.modeling_utils")
 GRAIN = 64  # Counts of tokens are rounded up to a multiple of this, so that they recur and find their launches ready.
 FEWEST_SKIPPED = 0.02  # Gathering the loss's rows pays if it skips this share of them.
 
@@ -33,8 +30,12 @@ class Labelled:
 
     def __init__(self, labels: Tensor) -> None:
         self.labels = labels
-        self._count = (labels[..., 1:] != IGNORED).sum().to("cpu", non_blocking=labels.is_cuda)
+        self._count = (labels != IGNORED).sum().to("cpu", non_blocking=labels.is_cuda)
         self._copied = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
+
+    def counts(self, labels: Tensor) -> bool:
+        """Whether these are the call's labels, as they are or flattened."""
+        return labels is self.labels or (labels._base is self.labels and labels.is_set_to(self.labels.flatten()))
 
     def rows(self, target: Tensor) -> Tensor | None:
         """The places that have a label, and a few others, if the loss had better compute only those."""
@@ -83,7 +84,7 @@ def without_padding(model: Any, given: dict[str, Any]) -> dict[str, Any] | None:
 
 def can_skip(model: Any) -> bool:
     """For a model with `logits=False`: whether it lets a suitable batch lose its padding."""
-    return remembered(model, None, lambda: _is_plain_decoder(model))
+    return remembered(model, "skips padding", lambda: _is_plain_decoder(model))
 
 
 def _returns_only_its_loss(model: Any, given: dict[str, Any]) -> bool:
@@ -104,18 +105,23 @@ def _is_plain_decoder(model: Any) -> bool:
         return False
     if not getattr(base.config, "is_causal", True) or getattr(base.config, "attention_chunk_size", None):
         return False
-    for layer in layers:
-        if not isinstance(part := layer.__dict__.get(PART), block.Block) or why_declined(layer):
-            return False
-        attention, after = layer._modules[part.wiring.attention], layer._modules[part.wiring.mlp]
-        if not getattr(attention, "is_causal", False) or not (isinstance(part_of(after), mlp.MLP) or _routes(after)):
-            return False
-    modules = list(inside(model))
-    if any([(hooks_of(x) or is_wrapped(x)) and has_hooks_beside(x, *HARMLESS) for x in modules]):  # noqa: C419
+    parts = [current_part(layer) for layer in layers]
+    if not all([_is_causal_and_by_token(*both) for both in zip(layers, parts, strict=True)]):  # noqa: C419
         return False
+    embeddings = [x for x in inside(base) if isinstance(x, torch.nn.Embedding)]
+    if len(embeddings) != 1 or not any([x.largest.rotation for x in parts]):  # noqa: C419
+        return False  # Other positions than a rotation's may be counted from the mask.
     if any(["dynamic" in x or "longrope" in x for x in _kinds_of_rotation(base)]):  # noqa: C419
         return False  # Their frequencies follow the largest position, even if that is padding's.
-    return all([_is_known(kind) for kind in {type(x) for x in modules}])  # noqa: C419
+    return runs_only_libraries_code(model, *MANAGERS)
+
+
+def _is_causal_and_by_token(layer: Module, part: object) -> bool:
+    if not isinstance(part, block.Block) or not getattr(inner(layer, part.largest.attention), "is_causal", False):
+        return False
+    if (rest := part.largest.rest) is None:
+        return part.largest.design.mlp is not None
+    return isinstance(part_of(after := inner(layer, rest.branch.last)), mlp.MLP) or _routes(after)
 
 
 def _routes(module: Module) -> bool:
@@ -124,10 +130,3 @@ def _routes(module: Module) -> bool:
 
 def _kinds_of_rotation(base: Module) -> list[str]:
     return [str(child.__dict__.get("rope_type", "")) for child in base.children()]
-
-
-def _is_known(kind: type[Module]) -> bool:
-    """PEFT's LoRA layers also work on single tokens."""
-    if kind.__call__ is not Module.__call__ and not comes_from(kind.__call__, "transformers", "torch"):
-        return False
-    return code_of(kind, "forward").foreign is None or comes_from(kind.forward, "peft.tuners.lora")

@@ -17,17 +17,19 @@ from torch.nn import Module
 from tilewright.core.backends import forced_backend
 from tilewright.core.rehearsal import both_passes, is_worthwhile, rehearsing
 from tilewright.hf import experts, padding
+from tilewright.hf.blocks import layer as block
+from tilewright.hf.blocks.weights import Setting
 from tilewright.hf.masks import Keys
-from tilewright.hf.parts import block, linear, loss, mlp, norm, rotary, shape_of
+from tilewright.hf.parts import linear, loss, mlp, norm, rotary, shape_of
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import part_of
 from tilewright.ops.attention import api as attention
 from tilewright.ops.block.api import block as whole_block
-from tilewright.ops.block.problem import Attending
+from tilewright.ops.block.problem import Attending, Rotation
 from tilewright.ops.gemm import api as gemm
 from tilewright.ops.loss.api import cross_entropy, linear_cross_entropy
 from tilewright.ops.mlp.api import gated, gated_mlp
-from tilewright.ops.rowwise.api import rms_norm, rotate
+from tilewright.ops.rowwise.api import rotate
 from tilewright.runtime.torch_compat import bare_copy, is_capturing, is_watched, unobserved
 
 # The long length has two of the loss's chunks. Attention and MLPs have other kernels for the short ones.
@@ -83,11 +85,11 @@ def _apart() -> Iterator[None]:
         yield
 
 
-def _as_block(layer: Any, autocast: torch.dtype | None) -> block.Ready | None:
+def _as_block(layer: Any, autocast: torch.dtype | None) -> block.Found | None:
     if not isinstance(part := part_of(layer), block.Block):
         return None
     weight = next(layer.parameters())
-    found = part.gathered(layer, weight.dtype, autocast, weight.device, _like)
+    found = part.found(layer, Setting(weight.dtype, autocast, weight.device, forced_backend(), _like))
     return None if isinstance(found, str) else found
 
 
@@ -96,21 +98,22 @@ def _one_of_each(model: Module, config: Any, autocast: torch.dtype | None) -> li
     fused = {x for module in model.modules() if isinstance(part_of(module), mlp.MLP) for x in module.children()}
     fused |= {x.get_output_embeddings() for x in model.modules() if _loss_of(x)}  # type: ignore[operator]
     for layer in model.modules():
-        if (ready := _as_block(layer, autocast)) is not None:
-            whole = layer if ready.why_no_mlp is None else getattr(layer, part_of(layer).wiring.attention)
-            fused |= set(whole.modules()) - {layer}
+        if (as_block := _as_block(layer, autocast)) is not None:
+            design = as_block.wiring.design
+            paths = *as_block.wiring.skipped, *design.layers, *(x.name for x in design.norms)
+            fused |= {layer.get_submodule(path) for path in paths}
     found: dict[Any, Module] = {}
     for module in model.modules():
         attends = asks_for_attention(type(module)) and getattr(module, "config", None) is config
         has_kernels = attends or _loss_of(module) or part_of(module) is not None or hasattr(module, "_apply_gate")
         if has_kernels and module not in fused:
             weights = tuple((shape_of(x), x.dtype, x.requires_grad) for x in module.parameters())
-            found.setdefault((type(module), weights), module)
+            found.setdefault((type(module), weights, getattr(part_of(module), "largest", None)), module)
     return sorted(found.values(), key=lambda module: not isinstance(part_of(module), LARGE))
 
 
 def _loss_of(module: Module) -> bool:
-    return isinstance(vars(module).get("_loss_function"), loss.Loss)
+    return isinstance(vars(module).get("_loss_function"), loss.Loss) or isinstance(part_of(module), loss.WithoutLogits)
 
 
 def _like(weight: Any) -> Any:
@@ -140,14 +143,14 @@ class _Step:
     def rehearse(self, module: Any) -> None:
         part = part_of(module)
         if isinstance(part, block.Block):
-            self._block(module, part)
+            self._block(module)
         elif isinstance(part, mlp.MLP):
             self._mlp(module, part)
         elif isinstance(part, linear.Linear):
             self._linear(module)
         elif isinstance(part, norm.Norm):
             x = self._tokens(*shape_of(module.weight), dtype=module.weight.dtype)
-            _both_passes(rms_norm, x, _like(module.weight), offset=part.offset)
+            _both_passes(part.compute, x, _like(module.weight), _like(module._parameters.get("bias")), 1e-6, x.dtype)
         elif isinstance(part, rotary.Rotary):
             self._rotation(module, part)
         elif hasattr(module, "_apply_gate"):
@@ -186,26 +189,25 @@ class _Step:
         options = {"activation": part.activation, "fp8": part_of(down).fp8}
         _both_passes(gated_mlp, self._tokens(down.out_features), *halves, _like(down.weight), **options)
 
-    def _block(self, layer: Any, part: block.Block) -> None:
-        if (ready := _as_block(layer, self.autocast)) is None:
+    def _block(self, layer: Any) -> None:
+        if (found := _as_block(layer, self.autocast)) is None:
             return
-        weights, sinks = ready.weights, ready.sinks
-        wiring, options, tables = part.wiring, ready.options, (None, None)
-        x = self._tokens(weights.heads.q.shape[1], dtype=weights.heads.q.dtype)
-        if form := wiring.rotation:
-            pairs, table = self._table(getattr(layer, wiring.attention), form, wiring.head_size)
-            options, tables = options._replace(pairs=pairs, interleaved=form.interleaved), (table, table)  # type: ignore[assignment]
-        attending = Attending(
-            self.keys.causal, self.keys.window, None, None, None, wiring.scale, wiring.softcap, wiring.dropout, sinks
-        )
+        wiring, weights, rotation = found.wiring, found.layer, None
+        projection = weights.tensors[0]
+        x = self._tokens(projection.shape[1], dtype=projection.dtype if wiring.design.attention.joins else None)
+        if wiring.rotation:
+            pairs, table = self._table(found.attention, wiring.rotation, wiring.design.head_size)
+            rotation = Rotation(table, table, pairs)
+        attending = Attending(self.keys.causal, self.keys.window, scale=wiring.scale, softcap=wiring.softcap)
+        attending = attending._replace(dropout=wiring.dropout)
         cases = {
             "plain": attending,
             "padded": attending._replace(mask=self._padding),
             "packed": attending._replace(causal=False, window=self._packed_window, offsets=self._offsets),
         }
-        recomputes = layer.gradient_checkpointing and ready.why_no_mlp is None
+        recomputes = layer.gradient_checkpointing and found.why_not_whole is None
         for case in self.cases:
-            both_passes(whole_block(x, weights, tables, options, cases[case], recomputes), (x, weights, sinks))
+            both_passes(whole_block(x, weights, rotation, cases[case], recomputes), (x, weights.tensors))
 
     @property
     def _padding(self) -> Tensor:
@@ -241,8 +243,7 @@ class _Step:
     def _rotation(self, module: Any, part: rotary.Rotary) -> None:
         form, x = part.forms[0][1], self._tokens(2, module.head_dim).transpose(1, 2)
         pairs, table = self._table(module, form, module.head_dim)
-        weight = _like(getattr(module, part.norms[0]).weight) if part.norms else None
-        _both_passes(rotate, x, table[:, None], table[:, None], pairs, form.interleaved, weight)
+        _both_passes(rotate, x, table[:, None], table[:, None], pairs, form.interleaved)
 
     def _attention(self, module: Any) -> None:
         config = module.config

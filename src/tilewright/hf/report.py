@@ -8,7 +8,8 @@ import torch
 from torch.nn import Module
 
 from tilewright.hf import layers, models, names
-from tilewright.hf.parts import block, loss, mixer, mlp
+from tilewright.hf.blocks import layer as block
+from tilewright.hf.parts import loss, mixer, mlp
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import BASIS, basis_of, part_of, why_out_of_reach
 
@@ -106,8 +107,9 @@ def _losses(modules: list[Module]) -> Iterator[Finding]:
         installed, reason = vars(model).get("_loss_function"), found if isinstance(found, str) else NOT_ENABLED
         if isinstance(installed, loss.Loss):
             reason = installed.why_not() or (NOT_CALLED if has_trained and not installed.ran else "")
-        yield model, loss.NAME, reason
         fused = isinstance(part_of(model), loss.WithoutLogits)
+        reason = _why_not(model) or "" if fused and found == loss.PYTORCHS else reason
+        yield model, loss.NAME, reason
         yield model, "output layer with loss", (_why_not(model) or reason) if fused else "logits=False fuses them"
 
 

@@ -3,24 +3,29 @@
 The module keeps its class, so tools that look for an exact class find it, and a patch of the class counts at once.
 """
 
+import contextlib
 import functools
 import inspect
+import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.nn import Module
 
-from tilewright.hf.origin import Code, code_of, comes_from, function_of
+from tilewright.hf.origin import Code, code_of, comes_from, function_of, why_not_stock
+from tilewright.hf.unchanged import Unchanged, inside
 from tilewright.runtime.torch_compat import REPLICATE, constant_when_compiled, hooks_of
 
 PART, BASIS, COPIED = "_tilewright_part", "_tilewright_basis", "_tilewright_copied"
 MANAGERS = ("torch.distributed.fsdp", "deepspeed", "accelerate")
 PLACE = "layer_idx"  # The compiler must not see this setting, or it would make a graph for each layer.
 PLAIN = (bool, int, float, str, type(None))
+
+T = TypeVar("T")
 
 
 class Part(Protocol):
@@ -47,13 +52,15 @@ class Snapshot:
         names = sorted((self.code.names & vars(module).keys() | self.code.methods.keys()) - {"forward", "training"})
         names = [x for x in names if not only_code or x in self.code.methods or callable(vars(module).get(x))]
         self.settings = [(name, _summary(vars(module).get(name))) for name in names if name != PLACE]
-        self.place = vars(module).get(PLACE)
+        self.place, self.children = vars(module).get(PLACE), None if only_code else len(module._modules)
         config = vars(module).get("config") if "config" in names else None
         read = sorted(self.code.names & vars(config).keys()) if config is not None else []
         self.of_config = [(name, _summary(vars(config)[name])) for name in read]
 
     def holds(self, module: Any) -> bool:
         own = module.__dict__
+        if self.children is not None and len(module._modules) != self.children:
+            return False
         for name, value in self.settings:
             if (found := own.get(name)) is not value and _summary(found) != value:
                 return False
@@ -80,18 +87,37 @@ class Basis:
         self.declined = declined  # why the part does not apply at present
         self.said = said  # the warnings that have been given for its model
         self.ran: str | None = None  # after a training step: why that did not run it on tilewright, or ""
-        self.memo: Any = None  # `unchanged` keeps a finding here.
         # A part relies on the module's "settings", or only on its "code", which it runs itself, or on "nothing".
         relies_on = getattr(part, "relies_on", "settings")
         self.own = None if relies_on == "nothing" else Snapshot(module, relies_on == "code")
-        skipped = [name for name in getattr(part, "skipped", ()) if isinstance(getattr(module, name, None), Module)]
-        self.children = [(name, Snapshot(getattr(module, name))) for name in skipped]
+        skipped = [path for path in getattr(part, "skipped", ()) if isinstance(inner(module, path), Module)]
+        self.children = [(path, Snapshot(inner(module, path))) for path in skipped]
+        self.findings: dict[Any, Any] = {}  # These are `remembered`, for as long as
+        self.unchanged: Unchanged | None = None  # this holds.
+        self.checked_within: Unchanged | None = None  # It last held while this of its whole model's did.
 
     def holds(self, module: Any) -> bool:
-        for name, snapshot in self.children:
-            if not isinstance(child := getattr(module, name, None), Module) or not snapshot.holds(child):
+        if self.own is not None and not self.own.holds(module):
+            return False
+        if not torch.compiler.is_compiling():
+            if self.unchanged is not None and self.unchanged.holds():
+                return True
+            self.findings, self.unchanged = {}, None
+        for path, snapshot in self.children:
+            if not isinstance(child := inner(module, path), Module) or not snapshot.holds(child):
                 return False
-        return self.own is None or self.own.holds(module)
+        return True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"findings": {}}
+
+
+def inner(module: Module, path: str) -> Any:
+    """The descendant, or the parameter, at this dotted path, or `None`."""
+    found: Any = module
+    for name in path.split(".") if path else ():
+        found = getattr(found, name, None)
+    return found
 
 
 def part_of(module: Module) -> Any:
@@ -100,12 +126,68 @@ def part_of(module: Module) -> Any:
 
 def basis_of(module: Module) -> Basis:
     """Of a switched module, as it is now. One from a pickle of format 1 has none yet."""
-    basis = module.__dict__.get(BASIS)
+    basis, within = module.__dict__.get(BASIS), _call.within
+    if within is not None and basis is not None and basis.checked_within is within:
+        return basis
     if basis is None or not basis.holds(module):
         found = part_of(module).renewed(module)
         part, declined = (part_of(module), found) if isinstance(found, str) else (found, None)
         vars(module).update({PART: part, BASIS: Basis(module, part, basis.said if basis else set(), declined)})
+    module.__dict__[BASIS].checked_within = within
     return module.__dict__[BASIS]
+
+
+def remembered(module: Module, key: object, find: Callable[[], T], lasts: Callable[[T], bool] = lambda _: True) -> T:
+    """`find()` for a switched module whose basis was just checked, or its last result if nothing inside has changed."""
+    if torch.compiler.is_compiling():
+        return find()
+    basis = module.__dict__[BASIS]
+    if (found := basis.findings.get(key)) is None and lasts(found := find()):
+        basis.findings[key], basis.unchanged = found, basis.unchanged or Unchanged(module)
+    return found
+
+
+class _Call(threading.local):
+    within: Unchanged | None = None
+
+
+_call = _Call()
+
+
+@contextlib.contextmanager
+def checked_once(model: Module) -> Iterator[None]:
+    """For a call of a switched model. If only libraries' code runs inside, its one check stands for all its parts'."""
+    if (
+        torch.compiler.is_compiling()
+        or _call.within is not None
+        or not remembered(model, "quiet", lambda: _is_quiet(model))
+    ):
+        yield
+        return
+    _call.within = model.__dict__[BASIS].unchanged
+    try:
+        yield
+    finally:
+        _call.within = None
+
+
+def _is_quiet(model: Module) -> bool:
+    return not why_not_stock(model) and runs_only_libraries_code(model)
+
+
+def runs_only_libraries_code(model: Module, *hooks_of_packages: str) -> bool:
+    """Of its descendants. Transformers' own hooks only collect results, or make the embeddings need a gradient."""
+    harmless = "transformers.utils.output_capturing", "transformers.modeling_utils", *hooks_of_packages
+    modules = list(inside(model))
+    if any([(hooks_of(x) or is_wrapped(x)) and has_hooks_beside(x, *harmless) for x in modules]):  # noqa: C419
+        return False
+    return all([_is_known(kind) for kind in {type(x) for x in modules}])  # noqa: C419
+
+
+def _is_known(kind: type[Module]) -> bool:
+    if kind.__call__ is not Module.__call__ and not comes_from(kind.__call__, "transformers", "torch"):
+        return False
+    return code_of(kind, "forward").foreign is None or comes_from(kind.forward, "peft.tuners.lora")
 
 
 def why_declined(module: Module) -> str | None:

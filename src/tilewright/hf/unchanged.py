@@ -1,18 +1,15 @@
-"""Tells in a few microseconds that nothing inside a module has changed, so that what was found out about it holds."""
+"""Tells in a few microseconds for each layer that nothing inside a module has changed."""
 
-import itertools
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
-import torch
 from torch.nn import Module
 
 from tilewright.hf.origin import code_of
-from tilewright.hf.switch import BASIS, basis_of
-from tilewright.runtime.torch_compat import hook_tables
+from tilewright.runtime.torch_compat import HOOK_TABLES, hook_tables
 
-T = TypeVar("T")
+ALWAYS = {"training", "forward", "_tilewright_part"}  # These matter whether or not a module's code reads them.
 
 
 def inside(module: Module) -> Iterator[Module]:
@@ -24,43 +21,43 @@ def inside(module: Module) -> Iterator[Module]:
             yield child
 
 
-class _Memo:
-    """Holds every attribute, child, parameter and hook of a module's descendants, to compare them by identity.
+class Unchanged:
+    """Holds the code, children, parameters and hooks of a module's descendants, and the settings that their code reads.
 
-    It does not hold the module itself, which would then outlive its last user.
+    All comparisons are by identity, in loops that run in C. It does not hold the module itself, which would then
+    outlive its last user.
     """
 
-    def __init__(self, module: Module, key: object, found: Any) -> None:
-        self.key, self.found, self.modules = key, found, list(inside(module))
+    def __init__(self, module: Module) -> None:
+        self.modules = list(inside(module))
         self.kinds = list(map(type, self.modules))
-        self.codes = [(code_of(kind, "forward"), kind) for kind in set(self.kinds)]
-        configs = {id(x): x for child in self.modules if (x := vars(child).get("config")) is not None}
-        holders = [vars(x) for x in (*self.modules, *configs.values()) if hasattr(x, "__dict__")]
-        inner = [x for holder in holders for x in holder.values() if isinstance(x, (dict, list))]
-        views = [x if isinstance(x, list) else x.values() for x in (module._modules, *hook_tables(), *holders, *inner)]
-        self.empty, self.views = [x for x in views if not x], [x for x in views if x]
-        self.lengths, self.values = list(map(len, self.views)), list(itertools.chain.from_iterable(self.views))
+        codes = {kind: code_of(kind, "forward") for kind in self.kinds}
+        self.codes = list(codes.items())
+        whole: list[dict[Any, Any]] = [module._modules, *hook_tables()]  # Every entry of these counts.
+        places, unhooked, configs, self.lists = [], [], {}, []
+        for child in self.modules:
+            own = vars(child)
+            read = (codes[type(child)].names | ALWAYS) & own.keys()
+            places += [(own, name) for name in read] + [(own, name) for name in HOOK_TABLES if own[name]]
+            unhooked += [(own, name) for name in HOOK_TABLES if not own[name]]
+            whole += [child._modules, child._parameters, *(own[name] for name in HOOK_TABLES if own[name])]
+            self.lists += [own[name] for name in read if type(own[name]) is list]
+            configs[id(own.get("config"))] = getattr(own.get("config"), "__dict__", {})
+        whole += configs.values()
+        self.lists += [x for config in configs.values() for x in config.values() if type(x) is list]
+        places += [(table, name) for table in whole for name in table]
+        self.sized = [*whole, *map(vars, self.modules)]
+        self.sizes, self.contents = list(map(len, self.sized)), [list(x) for x in self.lists]
+        self.places, self.unhooked = (list(zip(*x, strict=True)) or [(), ()] for x in (places, unhooked))
+        self.values = list(map(dict.get, *self.places))
 
     def holds(self) -> bool:
-        if any(self.empty) or list(map(len, self.views)) != self.lengths or list(map(type, self.modules)) != self.kinds:
+        if list(map(len, self.sized)) != self.sizes or list(map(type, self.modules)) != self.kinds:
             return False
-        same = all(map(operator.is_, itertools.chain.from_iterable(self.views), self.values))
-        return same and all([code.stands(kind) for code, kind in self.codes])  # noqa: C419
+        if any(map(dict.get, *self.unhooked)) or not all(map(operator.is_, map(dict.get, *self.places), self.values)):
+            return False
+        return self.lists == self.contents and all([code.stands(kind) for kind, code in self.codes])  # noqa: C419
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module starts without one."""
         return type(None), ()
-
-
-def remembered(module: Module, key: object, find: Callable[[], T], lasts: Callable[[T], bool] = lambda _: True) -> T:
-    """`find()` for a switched module, or its last result if that `lasts` and neither the key nor the inside differs."""
-    if torch.compiler.is_compiling():
-        return find()
-    basis = module.__dict__.get(BASIS) or basis_of(module)
-    if (memo := basis.memo) is not None and memo.key == key and memo.holds():
-        found: T = memo.found
-        return found
-    basis.memo = None
-    if lasts(found := find()):
-        basis.memo = _Memo(module, key, found)
-    return found

@@ -6,6 +6,7 @@ the tensors, which only allocates and launches. `Plan.source` shows both.
 """
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from tilewright.runtime import counters, torch_compat
 from tilewright.runtime.arguments import Double, Single, Stride, fixed
 from tilewright.runtime.integers import round_up
-from tilewright.runtime.lengths import Formula, Length
+from tilewright.runtime.lengths import Formula, Length, larger
 from tilewright.runtime.stand_in import StandIn, can_flatten, dense_strides
 from tilewright.runtime.target import Target
 
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Run = Callable[..., Any]  # takes the tensors
+# The most bytes that a plan which `pools` takes in one piece. Its buffers are then not reused, and beyond this size the
+# host has time enough to allocate each.
+LARGEST_POOL, ALIGNMENT = 2**28, 512
 Bind = Callable[..., Run | None]  # takes `sizes_of` them, then the `numbers`; gives None if the plan does not fit
 
 
@@ -46,13 +50,16 @@ class Plan:
         self.source = ""
         self.binaries: list[Binary] = []
         self.is_standby, self.turn, self.turns = is_standby, turn, 1
+        self.pools = False  # Whether the buffers that only kernels touch may share one allocation.
         self._builds_at_once = False
         self._formula = Formula()
         self._made: list[tuple[tuple[Any, ...], Any]] = []
         self._steps: list[str] = []
         self._roots: list[StandIn | None] = []  # for each slot: the inputs, then the allocations
         self._last_use: dict[int, int] = {}
-        self._addressed: set[int] = set()
+        self._addressed: dict[int, int] = {}  # For each slot whose address is taken, the step that does so.
+        self._scratch: dict[int, int] = {}  # For each allocation that is never needed as a tensor, its step.
+        self._counters: dict[bool, Tensor] = {}
         self.inputs = [self._stand_in(tensor) for tensor in tensors]
         self.numbers = [self._formula.given(number) for number in numbers]
 
@@ -60,6 +67,7 @@ class Plan:
         root = StandIn(len(self._roots), dtype, tuple(shape), tuple(strides or dense_strides(shape)))
         allocate = self._formula.source(torch_compat.allocator(self.target.device))
         self._roots.append(root)
+        self._scratch[root.slot] = len(self._steps)
         self._steps.append(f"t{root.slot} = {allocate}{self._formula.source((root.shape, root.strides, dtype))}")
         return cast(Tensor, root)
 
@@ -70,11 +78,13 @@ class Plan:
 
     def counter(self, needed: bool = True) -> Tensor:
         """See `counters`. One that is not needed is a null pointer, so that the same kernel serves."""
-        source, root = self._formula.source, StandIn(len(self._roots), torch.int32, (counters.SIZE,), (1,))
-        found = f"{source(counters.counter)}({source(self.target.device)}, stream)"
-        self._roots.append(root)
-        self._steps.append(f"t{root.slot} = {found if needed else source(counters.NULL)}")
-        return cast(Tensor, root)
+        if needed not in self._counters:
+            source, root = self._formula.source, StandIn(len(self._roots), torch.int32, (counters.SIZE,), (1,))
+            found = f"{source(counters.counter)}({source(self.target.device)}, stream)"
+            self._roots.append(root)
+            self._steps.append(f"t{root.slot} = {found if needed else source(counters.NULL)}")
+            self._counters[needed] = cast(Tensor, root)
+        return self._counters[needed]
 
     def stamp(self) -> int:
         """A number that differs from run to run. A flag that is raised by writing it needs no clearing."""
@@ -150,28 +160,35 @@ class Plan:
 
     def finish(self, results: Any) -> Bind:
         """Takes what a run returns. Every other allocation is freed after its last use."""
-        self._build()
         formula, returned = self._formula, self._real(results)
         enter = formula.source(torch_compat.stream_getter(self.target.device))
-        body = [f"stream = {enter}()"]
+        body, spent = [f"stream = {enter}()", *(self._pool() if self.pools else ())], defaultdict[int, list[str]](list)
+        for slot, last in self._last_use.items():
+            spent[last] += [f"del t{slot}"] if slot >= len(self.inputs) else []
         for index, step in enumerate(self._steps):
-            spent = [slot for slot, last in self._last_use.items() if last == index and slot >= len(self.inputs)]
-            body += [step, *(f"del t{slot}" for slot in spent)]
+            body += [step, *spent[index]]
         tensors = ", ".join(f"t{slot}" for slot in range(len(self.inputs)))
         lines = [*formula.lines, f"def run({tensors}):", *(f"    {line}" for line in [*body, f"return {returned}"])]
         self.source = "\n    ".join([f"def bind({', '.join(formula.inputs)}):", *lines, "return run"])
         exec(compile(self.source, "<tilewright plan>", "exec"), formula.objects)
         return cast(Bind, formula.objects["bind"])
 
-    def _build(self) -> None:
-        """Compiles all its kernels, so that a plan fails before any of it has run. Large ones go side by side."""
-        large = [x for x in dict.fromkeys(self.binaries) if x.is_large and not x.is_cached()]
-        if len(large) > 1:
-            from tilewright.runtime import workers
-
-            workers.order(large[1:])
-        for binary in self.binaries:
-            binary.build()
+    def _pool(self) -> list[str]:
+        """Replaces those buffers' allocations by places in a single one, and gives the lines that make it."""
+        source, starts, size = self._formula.source, {}, 0
+        for slot in self._scratch:
+            root = cast(StandIn, self._roots[slot])
+            extent = 1 + sum((length - 1) * step for length, step in zip(root.shape, root.strides, strict=True))
+            starts[slot], size = size, size + round_up(larger(extent, 0) * root.dtype.itemsize, ALIGNMENT)
+        if not starts or size > LARGEST_POOL:
+            return []
+        for slot, start in starts.items():
+            self._steps[self._scratch[slot]] = ""
+            self._last_use.pop(slot, None)
+            if slot in self._addressed:
+                self._steps[self._addressed[slot]] = f"a{slot} = start + {source(start)}"
+        allocate = source(torch_compat.allocator(self.target.device))
+        return [f"pool = {allocate}{source(((size,), (1,), torch.uint8))}", "start = pool.data_ptr()"]
 
     def _stand_in(self, tensor: Tensor | None) -> Tensor | None:
         root = None
@@ -183,7 +200,7 @@ class Plan:
 
     def _address(self, view: Any) -> str:
         if view.slot not in self._addressed:
-            self._addressed.add(view.slot)
+            self._addressed[view.slot] = len(self._steps)
             self._steps.append(f"a{view.slot} = t{view.slot}.data_ptr()")
         offset = self._formula.source(view.offset * view.element_size())
         return f"a{view.slot}" + ("" if offset == "(0)" else f" + {offset}")
@@ -201,6 +218,7 @@ class Plan:
         if not isinstance(value, StandIn):
             return source(fixed(value))
         self._last_use[value.slot] = len(self._steps)
+        self._scratch.pop(value.slot, None)
         name, root = f"t{value.slot}", self._roots[value.slot]
         assert root is not None
         if value.dtype != root.dtype:

@@ -26,6 +26,7 @@ _thread = threading.local()
 any_autocast: Callable[[], bool] = getattr(_C, "_is_any_autocast_enabled", lambda: True)
 keep_gpu_busy = torch.cuda._sleep  # for a number of cycles
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")  # of each module
 REPLICATE = "_replicate_for_data_parallel"  # the method that `DataParallel` copies a module with
 HigherOrderOperator, without_overrides = torch._ops.HigherOrderOperator, _C.DisableTorchFunctionSubclass
 assert_on_device = torch._assert_async
@@ -108,6 +109,22 @@ def unaliased_view(x: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.ops.aten._unsafe_view.default(x, shape)
 
 
+def accumulates_every_leaf() -> bool:
+    """Inside a backward pass: whether it is a plain `backward()`, which adds each leaf's gradient to its `.grad`."""
+    return _C._current_graph_task_id() >= 0 and torch.autograd._is_checkpoint_valid()
+
+
+def is_hooked(node: Any) -> bool:
+    """Whether any Python hook would see the gradient that this leaf's node accumulates.
+
+    A node does not list its hooks, but the handle of a new one holds them all.
+    """
+    if node.variable._backward_hooks or node.variable._post_accumulate_grad_hooks:
+        return True
+    with node.register_prehook(print) as before, node.register_hook(print) as after:
+        return len(before.hooks_dict_ref()) > 1 or len(after.hooks_dict_ref()) > 1
+
+
 def hooks_of(module: torch.nn.Module) -> list[Any]:
     """The hooks that a call of the module runs, those for all modules included."""
     every = torch.nn.modules.module
@@ -115,7 +132,7 @@ def hooks_of(module: torch.nn.Module) -> list[Any]:
     if not (shared or module._forward_hooks or module._forward_pre_hooks):  # noqa: SIM102
         if not (module._backward_hooks or module._backward_pre_hooks):
             return []
-    tables = [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
+    tables = [getattr(module, name) for name in HOOK_TABLES]
     return [hook for table in (*tables, *hook_tables()) for hook in table.values()]
 
 

@@ -78,6 +78,14 @@ def order(binaries: Iterable[Binary]) -> None:
                     _server.order(binary)
 
 
+def build(binaries: Sequence[Binary]) -> None:
+    """Compiles them all, the large ones side by side."""
+    large = [x for x in dict.fromkeys(binaries) if x.is_large and not x.is_cached()]
+    order(large[1:])
+    for binary in binaries:
+        binary.build()
+
+
 def is_pending(binary: Binary) -> bool:
     """Whether it is waiting for a worker, or has one."""
     return _server is not None and (_server.folder / binary.key).exists() and _server.is_running()

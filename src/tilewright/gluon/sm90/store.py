@@ -21,7 +21,7 @@ def store_staged(
     values: gl.tensor,
     staging: gl.shared_memory_descriptor,
     NTH: gl.constexpr,
-    ADD: gl.constexpr = False,
+    adds: gl.tensor = False,
 ) -> None:
     """Start storing `values`, or adding them to what is there. `NTH` counts the calls since the last `drain_stores`."""
     buffer = staging.index(NTH % staging.shape[0])
@@ -31,7 +31,7 @@ def store_staged(
     matrix(buffer).store(values)
     fence_async_shared()
     barrier()
-    if ADD:
+    if adds:
         tma_add(tiles, coordinates, buffer)
     else:
         tma_store(tiles, coordinates, buffer)

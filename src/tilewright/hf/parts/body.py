@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf import names
+from tilewright.hf.blocks import layer as block
 from tilewright.hf.marks import Marks, marked, warn_of_cuts
-from tilewright.hf.parts import block, mixer
+from tilewright.hf.parts import mixer
 from tilewright.hf.source import asks_for_attention, mentions
-from tilewright.hf.switch import stock, warn, why_out_of_reach
+from tilewright.hf.switch import checked_once, stock, warn, why_out_of_reach
 from tilewright.runtime.torch_compat import tree_map_only
 
 NO_EFFECT = "tw.hf.enable's logits=False has no effect in this call"
@@ -52,8 +53,12 @@ class Body:
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.under_head and module.training and torch.is_grad_enabled() and not _head.is_running:
             warn(module, "logits", f"{NO_EFFECT}: the base model is called by code that has a loss of its own")
-        if getattr(module, "gradient_checkpointing", False) and not torch.compiler.is_compiling():
-            block.take_over_checkpointing(module)
+        for layer in block.layers_of(module) if getattr(module, "gradient_checkpointing", False) else ():
+            block.take_over_checkpointing(layer)
+        with checked_once(module):
+            return self._marking(module, args, kwargs)
+
+    def _marking(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = dict(zip(self.parameters, args, strict=False)) | kwargs
         if (marks := _marks_of(module.config, given)) is None:
             return stock(module, *args, **kwargs)

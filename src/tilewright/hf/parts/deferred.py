@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.core.checks import autocast_type
 from tilewright.runtime.torch_compat import tree_map_only
 
 
@@ -35,8 +35,13 @@ class Proxy:
 
 
 def call_layer(layer: Module, children: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Its stock `forward` on a proxy. Transformers' checkpointing looks for that function on the proxy's own class."""
-    return (forward := type(layer).forward)(_proxy_with(forward)(layer, children), *args, **kwargs)
+    """Its stock `forward`, on a proxy."""
+    return type(layer).forward(proxy_of(layer, children), *args, **kwargs)
+
+
+def proxy_of(layer: Module, children: dict[str, Any]) -> Proxy:
+    """Transformers' checkpointing looks for the layer's `forward` on the proxy's own class."""
+    return _proxy_with(type(layer).forward)(layer, children)
 
 
 @functools.lru_cache(maxsize=256)
@@ -62,8 +67,14 @@ class Deferred:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.tanh and not kwargs:
             return args[0].tanh()
+        if function is F.cross_entropy and (loss := args[0].cross_entropy(*args[1:], **kwargs or {})) is not None:
+            return loss
         args, kwargs = tree_map_only(Deferred, Deferred.computed, (args, kwargs or {}))
         return function(*args, **kwargs)
+
+    def cross_entropy(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        """`F.cross_entropy` of it, if that needs no computing it."""
+        return None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -83,24 +94,6 @@ def real(x: Any) -> Any:
     return x.computed() if isinstance(x, Deferred) else x
 
 
-class Normed(Deferred):
-    """An RMS norm of each head of `x`, on its way to a rotation."""
-
-    def __init__(self, compute: Callable[[], Tensor], x: Tensor, norm: tuple[Tensor, float, float]) -> None:
-        super().__init__(compute)
-        self.x, self.norm = x, norm  # `norm` holds the weight, eps and offset.
-
-    @classmethod
-    def of(cls, compute: Callable[[], Tensor], x: Tensor, norm: tuple[Tensor, float, float], dtype: torch.dtype) -> Any:
-        """Under autocast, attention would round a wider result anyway."""
-        return cls(compute, x, norm) if x.ndim == 4 and (dtype == x.dtype or autocast_type(x) == x.dtype) else compute()
-
-    def transpose(self, first: int, second: int) -> Any:
-        if self.value is not None or (first, second) != (1, 2):
-            return self.computed().transpose(first, second)
-        return Normed(lambda: self.computed().transpose(1, 2), self.x.transpose(1, 2), self.norm)
-
-
 class Logits(Deferred):
     """`cap * tanh(scale * head(x))`, or without a `cap` the part inside, on its way to the loss."""
 
@@ -109,6 +102,7 @@ class Logits(Deferred):
         self.head, self.x, self.scale, self.cap = head, x, 1.0, 0.0
         self._source = source
         self.labelled: Any = None  # The count of the call's labels, if they can be read.
+        self.loss: Callable[..., Tensor | None] | None = None  # It takes logits, and `F.cross_entropy`'s arguments.
 
     @property
     def source(self) -> "Logits":
@@ -137,6 +131,15 @@ class Logits(Deferred):
 
     def tanh(self) -> Any:
         return self._then(torch.tanh, capped=True)
+
+    def view(self, *shape: Any) -> Any:
+        """Only as a row for each token."""
+        if list(shape) != [-1, self.head.out_features]:
+            return self.computed().view(*shape)
+        return self._then(lambda x: x.flatten(0, -2))
+
+    def cross_entropy(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        return self.source.loss(self, *args, **kwargs) if self.source.loss and self.source.value is None else None
 
     def float(self) -> Any:
         return self._then(lambda x: x.float())

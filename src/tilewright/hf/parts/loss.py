@@ -18,11 +18,24 @@ from tilewright.hf.origin import Code, code_of, why_not_stock
 from tilewright.hf.parts import body, is_ordinary, linear, only_input, probe
 from tilewright.hf.parts.deferred import Deferred, Logits, Proxy, real
 from tilewright.hf.source import mentions
-from tilewright.hf.switch import has_hooks, has_users_hooks, note, part_of, stock, switch, warn, why_declined
+from tilewright.hf.switch import (
+    checked_once,
+    has_hooks,
+    has_users_hooks,
+    note,
+    part_of,
+    stock,
+    switch,
+    warn,
+    why_declined,
+)
 from tilewright.ops.loss.api import cross_entropy, linear_cross_entropy
+from tilewright.runtime.torch_compat import constant_when_compiled
 
 NAME = "loss"
 USERS_OWN = "its loss_function is the user's own"
+PYTORCHS = "the model gives its logits to PyTorch's CrossEntropyLoss"
+KEEPING = USERS_OWN, PYTORCHS  # A model with one of these losses still takes `logits=False`.
 
 
 class Loss:
@@ -31,14 +44,18 @@ class Loss:
     # A pickle of format 1 has only `stock` and `was_its_own`.
     model: Callable[[], Any] = type(None)
     code: Code | None = None
+    shifts = True  # Whether each token predicts the next one's label, and not its own.
     ran = False  # whether a training step has called it
 
-    def __init__(self, model: Any, stock: Callable[..., Tensor], was_its_own: bool) -> None:
+    def __init__(self, model: Any, stock: Callable[..., Tensor], was_its_own: bool, shifts: bool = True) -> None:
         self.model, self.stock, self.code = weakref.ref(model), stock, code_of(stock)
         self.was_its_own = was_its_own  # whether `stock` was set on the model, and not its class's
+        self.shifts = shifts
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (Loss, (self.model(), self.stock, self.was_its_own)) if self.model() else super().__reduce__()  # type: ignore[return-value]
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return (
+            (Loss, (self.model(), self.stock, self.was_its_own, self.shifts)) if self.model() else super().__reduce__()
+        )
 
     def current(self) -> Callable[..., Tensor]:
         """What the model would call without this. Transformers looks that up anew each time."""
@@ -57,11 +74,12 @@ class Loss:
             return self.current()(real(logits), labels, *args, **kwargs)
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self.ran = True
-        return next_token_loss(self.stock, logits, labels, *args, **kwargs)
+        return token_loss(self.stock, self.shifts, logits, labels, *args, **kwargs)
 
 
-def next_token_loss(
+def token_loss(
     stock: Callable[..., Tensor],
+    shifts: bool,
     logits: Any,
     labels: Tensor,
     vocab_size: int,
@@ -70,20 +88,24 @@ def next_token_loss(
     shift_labels: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    """Our form of Transformers' `ForCausalLMLoss`. A batch without labels has a loss of 0, however it is counted."""
+    """Our form of Transformers' `ForCausalLMLoss` and `ForMaskedLMLoss`.
+
+    A batch without labels has a loss of 0, however it is counted.
+    """
     count = num_items_in_batch
     if count is not None:
         count = torch.where(count == 0, 1, count) if isinstance(count, Tensor) else count or 1
-    target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+    if not shifts:
+        target, shift_labels = labels, None
+    else:
+        target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
     options: dict[str, Any] = {"reduction": "mean" if count is None else "sum", "ignore_index": ignore_index}
     loss = None
     if isinstance(logits, Logits) and logits.source.value is None:
-        counted = logits.source.labelled
-        is_counted = counted and labels is counted.labels and shift_labels is None and ignore_index == padding.IGNORED
-        loss = _fused(logits, target, counted.rows(target) if is_counted else None, vocab_size, options)
+        loss = _fused(logits, target, labels if shift_labels is None else None, vocab_size, options)
     if loss is None:
         if not is_ordinary(logits := real(logits)) or logits.shape[-1] != vocab_size:
-            return stock(logits, labels, vocab_size, count, ignore_index, shift_labels, **kwargs)
+            return stock(logits, labels, vocab_size, count, ignore_index, shift_labels=shift_labels, **kwargs)
         loss = cross_entropy(logits, target.reshape(logits.shape[:-1]).to(logits.device), **options)
     return loss if count is None else loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
 
@@ -109,9 +131,14 @@ class Request:
 
 
 def _fused(
-    logits: Logits, target: Tensor, rows: Tensor | None, vocab_size: int, options: dict[str, Any]
+    logits: Logits, target: Tensor, labels: Tensor | None, vocab_size: int, options: dict[str, Any]
 ) -> Tensor | None:
-    """`None` if the layer has computed the logits after all."""
+    """`None` if the layer has computed the logits after all. `target` has no label that `labels` lacks."""
+    counted = logits.source.labelled
+    is_counted = (
+        counted and labels is not None and counted.counts(labels) and options["ignore_index"] == padding.IGNORED
+    )
+    rows = counted.rows(target) if is_counted else None
     head = {"scale": logits.scale * (logits.cap or 1), "softcap": logits.cap or None}
     request = Request(target, rows, vocab_size, options | head)
     returned = logits.head(logits.x, **{linear.REQUEST: request})
@@ -121,14 +148,47 @@ def _fused(
     return request.loss.to(returned.device) + returned.sum() if has_hooks(logits.head) else request.loss
 
 
+def _as_pytorchs(
+    logits: Logits, target: Tensor, ignore_index: int = -100, reduction: str = "mean", **rest: Any
+) -> Tensor | None:
+    """For a model such as BERT, whose own code gives the logits to a `CrossEntropyLoss`."""
+    is_plain = all([x is None or (isinstance(x, float) and not x) for x in rest.values()]) and reduction != "none"  # noqa: C419
+    if not is_plain or target.is_floating_point() or target.shape != (logits.x.shape[:-1].numel(),):
+        return None
+    options = {"reduction": reduction, "ignore_index": ignore_index}
+    return _fused(logits, target, target, logits.head.out_features, options)  # type: ignore[arg-type]
+
+
 class _DeferringHead(Proxy):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         head, x = self._module, only_input(args, kwargs)
         if x is None:
             return head(*args, **kwargs)
         self._made.append(logits := Logits(lambda: head(x), head, x))
-        logits.labelled = self._labelled
+        logits.labelled, logits.loss = self._labelled, _as_pytorchs
         return logits
+
+
+class _Holder(Proxy):
+    """A module that ends with the output layer, as BERT's prediction head does."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self._module).forward(self, *args, **kwargs)
+
+
+def _way_to_head(model: Any) -> list[tuple[Module, str]]:
+    """Each module from the model down to the output layer's parent, with the name of the next. Its base is left out."""
+    head, base = model.get_output_embeddings(), model.base_model
+
+    def below(module: Module) -> list[tuple[Module, str]]:
+        for name, child in module._modules.items():
+            if child is head:
+                return [(module, name)]
+            if child is not None and child is not base and (way := below(child)):
+                return [(module, name), *way]
+        return []
+
+    return below(model)
 
 
 @dataclass(frozen=True)
@@ -152,7 +212,7 @@ class WithoutLogits:
             given = dict(zip(("input_ids",), args, strict=False)) | kwargs
             if (packed := padding.without_padding(model, given)) is not None:
                 args, kwargs, labels = (), packed, packed["labels"]
-        with body.within_head():
+        with body.within_head(), checked_once(model):
             returned = type(model).forward(model if reason else self._deferring(model, made, labels), *args, **kwargs)
         if not reason and (not made or any([x.value is not None for x in made])):  # noqa: C419
             reason = linear.why_not_weight(model.get_output_embeddings().weight) or "the model's own code reads them"
@@ -172,9 +232,12 @@ class WithoutLogits:
         head = model.get_output_embeddings()
         if part_of(head) is None:  # resizing the vocabulary makes a new layer
             switch(head, linear.Linear(), set())
-        names = [name for name, child in model.named_children() if child is head]
         labelled = padding.Labelled(labels) if type(labels) is Tensor and may_read(labels) else None
-        return Proxy(model, {names[0]: _DeferringHead(head, {"_made": made, "_labelled": labelled})})
+        (_, name), *holders = _way_to_head(model)
+        child: Any = _DeferringHead(head, {"_made": made, "_labelled": labelled})
+        for holder, own in reversed(holders):
+            child = _Holder(holder, {own: child})
+        return Proxy(model, {name: child})
 
     def why_not(self, model: Any, /) -> str | None:
         return self._why_apart(model) or linear.why_not_weight(model.get_output_embeddings().weight)
@@ -184,10 +247,11 @@ class WithoutLogits:
 
     def _why_apart(self, model: Any) -> str | None:
         head, loss = model.get_output_embeddings(), model.loss_function
-        if reason := loss.why_not() if isinstance(loss, Loss) else USERS_OWN:
+        if _calls_loss_function(type(model)) and (reason := loss.why_not() if isinstance(loss, Loss) else USERS_OWN):
             return reason
-        if not any([child is head for child in model.children()]):  # noqa: C419
-            return "the output layer is inside another module"
+        way = _way_to_head(model)
+        if not way or any([has_hooks(x) or _is_foreign(type(x)) for x, _ in way[1:]]):  # noqa: C419
+            return "the output layer is inside a module that has hooks, or code that is not Transformers' own"
         reason = linear.why_not_plain(head) or ("has hooks" if has_users_hooks(head) else None)
         return reason and f"the output layer {reason}"
 
@@ -197,18 +261,29 @@ def is_candidate(module: Module) -> bool:
     if not hasattr(type(module), "loss_function") or module.get_output_embeddings() is None:  # type: ignore[operator]
         return False
     inner = any(x is not module and is_candidate(x) for x in module.modules())
-    return _calls_loss_function(module) or not inner
+    return _calls_loss_function(type(module)) or not inner
 
 
-def _calls_loss_function(model: Module) -> bool:
-    """A user's subclass may leave that to the class that it derives from."""
-    return any(
-        mentions(vars(kind)["forward"], "loss_function") for kind in type(model).__mro__ if "forward" in vars(kind)
-    )
+@constant_when_compiled
+def _is_foreign(kind: type[Module]) -> bool:
+    return code_of(kind, "forward").foreign is not None
+
+
+@constant_when_compiled
+def _calls_loss_function(kind: type[Module]) -> bool:
+    return _forward_mentions(kind, "loss_function")
+
+
+def _forward_mentions(kind: type[Module], name: str) -> bool:
+    """A user's subclass may leave the loss to the class that it derives from."""
+    return any(mentions(vars(base)["forward"], name) for base in kind.__mro__ if "forward" in vars(base))
 
 
 def recognise(model: Any) -> Loss | str:
-    if not _calls_loss_function(model):
+    if not _calls_loss_function(type(model)):
+        is_masked = any(base.__name__.endswith("ForMaskedLM") for base in type(model).__mro__)
+        if is_masked and _forward_mentions(type(model), "CrossEntropyLoss"):
+            return PYTORCHS
         return "the model works out its loss itself, and not through loss_function"
     found = model.loss_function
     own = found.was_its_own if isinstance(found, Loss) else "_loss_function" in vars(model)
@@ -218,12 +293,16 @@ def recognise(model: Any) -> Loss | str:
     labels = torch.tensor([[1, 5, -100, 2], [0, 3, 3, 6]])
     variants: list[dict[str, Any]] = [{}, {"num_items_in_batch": 3}, {"shift_labels": labels.flip(1)}]
     variants.append({"labels": labels.clamp(min=0), "ignore_index": 3})
-    for options in variants:
+
+    def agrees(shifts: bool, options: dict[str, Any]) -> bool:
         logits, options = 5 * probe.random(2, 4, 7), {"labels": labels, "vocab_size": 7, **options}
-        both = found, functools.partial(next_token_loss, found)
-        if not probe.agree(*(probe.outcome(functools.partial(x, **options), logits) for x in both)):
-            return "its loss_function is not the cross entropy of the next token"
-    return Loss(model, found, own)
+        both = found, functools.partial(token_loss, found, shifts)
+        return probe.agree(*(probe.outcome(functools.partial(x, **options), logits) for x in both))
+
+    for shifts in (True, False):
+        if all(agrees(shifts, options) for options in variants):
+            return Loss(model, found, own, shifts)
+    return "its loss_function is not the cross entropy of each token's label, or of the next one's"
 
 
 def without_logits(model: Module) -> WithoutLogits:

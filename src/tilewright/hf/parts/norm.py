@@ -1,59 +1,77 @@
-"""RMS norms."""
+"""RMS norms and LayerNorms."""
 
 import functools
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.core.checks import HALVES, is_dtensor
+from tilewright.core.backends import forced_backend
+from tilewright.core.checks import HALVES, autocast_type, is_dtensor
+from tilewright.hf.origin import code_of
 from tilewright.hf.parts import is_ordinary, only_input, probe, shape_of
-from tilewright.hf.switch import has_hooks, note, part_of, stock, why_declined
-from tilewright.ops.rowwise.api import rms_norm
+from tilewright.hf.switch import note, stock
+from tilewright.ops.rowwise.api import layer_norm, rms_norm
 from tilewright.runtime.torch_compat import bare_copy
 
 NAME = "norm"
+FEWEST_ELEMENTS = 2**22  # On fewer, PyTorch's own LayerNorm kernel is done before the host has launched ours.
 
 
 @dataclass(frozen=True)
 class Norm:
     eps: str  # The name of the attribute that holds epsilon.
     offset: float
-    widens: bool  # a float32 weight makes a half-precision input's result float32
-    narrows: bool  # a half-precision weight gives a float32 input's result its type
+    widens: bool = False  # Whether a float32 weight makes a half-precision input's result float32.
+    narrows: bool = False  # Whether a half-precision weight gives a float32 input's result its type.
+    centred: bool = False  # Whether it is a LayerNorm.
+    is_one_kernel: bool = False  # Whether its own code is PyTorch's `layer_norm`.
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.apply(module, None, args, kwargs)
-
-    def apply(self, module: Any, defer: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any]) -> Any:
-        x, weight = only_input(args, kwargs), module.weight
-        if x is None or not is_ordinary(weight) or x.shape[-1:] != weight.shape or x.device != weight.device:
-            note(module, "it was not given one tensor of its weight's width")
+        x, weight, bias = only_input(args, kwargs), getattr(module, "weight", None), getattr(module, "bias", None)
+        reason = "it was not given one plain tensor" if x is None else self._why_stock(module, x, weight, bias)
+        note(module, reason)
+        if x is None or reason:
             return stock(module, *args, **kwargs)
-        note(module, None)
-        as_weight = self.widens if x.dtype in HALVES else self.narrows and weight.dtype in HALVES
-        dtype = weight.dtype if as_weight else x.dtype
-        eps = getattr(module, self.eps)
-        compute = functools.partial(rms_norm, x, weight, eps=eps, offset=self.offset, out_dtype=dtype)
-        return compute() if defer is None else defer(compute, x, (weight, eps, self.offset), dtype)
+        return self.compute(x, weight, bias, getattr(module, self.eps), self._result_type(x, weight))
+
+    def compute(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+        if self.centred:
+            return layer_norm(x, weight, bias, eps=eps, offset=self.offset, out_dtype=dtype)
+        return rms_norm(x, weight, eps=eps, offset=self.offset, out_dtype=dtype)
+
+    def _why_stock(self, module: Any, x: Tensor, weight: Any, bias: Any) -> str | None:
+        for vector in (weight, bias):
+            if vector is not None and not (
+                is_ordinary(vector) and x.shape[-1:] == vector.shape and x.device == vector.device
+            ):
+                return "it was not given one tensor of its weight's width"
+        if not self.is_one_kernel:
+            return None
+        if not forced_backend() and not (module.training and x.is_cuda and x.numel() >= FEWEST_ELEMENTS):
+            return "PyTorch's own kernel is as fast outside a block, except in large training steps"
+        if autocast_type(x) is None:
+            return None if weight is None or weight.dtype == x.dtype else "its weight differs from its input in type"
+        return None if type(module) is torch.nn.LayerNorm and x.is_cuda else "autocast decides its result's type"
+
+    def _result_type(self, x: Tensor, weight: Tensor | None) -> torch.dtype:
+        if self.is_one_kernel:
+            return x.dtype if autocast_type(x) is None else torch.float32
+        if weight is None:
+            return x.dtype
+        return (
+            weight.dtype if (self.widens if x.dtype in HALVES else self.narrows and weight.dtype in HALVES) else x.dtype
+        )
 
     def renewed(self, module: Any, /) -> "Norm | str":
         with probe.probing():
             return recognise(module)
 
     def why_not(self, module: Any, /) -> str | None:
-        return None if is_ordinary(module.weight) or is_dtensor(module.weight) else "its weight is quantized"
-
-
-def deferred(module: Module, defer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a norm, for a parent whose next part can do its work."""
-    if not isinstance(part_of(module), Norm) or has_hooks(module) or why_declined(module):
-        return module(*args, **kwargs)
-    return part_of(module).apply(module, defer, args, kwargs)
+        return None if all(is_ordinary(x) or is_dtensor(x) for x in module.parameters()) else "its weight is quantized"
 
 
 def is_candidate(module: Module) -> bool:
@@ -62,24 +80,38 @@ def is_candidate(module: Module) -> bool:
 
 
 def recognise(module: Any) -> Norm | str:
-    if [name for name, _ in module.named_parameters()] != ["weight"] or len(shape_of(module.weight)) != 1:
-        return "it does not have just one weight"
+    shapes = {name: shape_of(x) for name, x in module.named_parameters()}
+    shape: Any = shapes.get("weight") or getattr(module, "normalized_shape", (24,))
+    if list(shapes) not in ([], ["weight"], ["weight", "bias"]) or len(shape) != 1 or len(set(shapes.values())) > 1:
+        return "it has other parameters than a weight and a bias along one axis"
     if reason := probe.why_not(module):
         return reason
-    twin, weight = bare_copy(module), probe.random(*shape_of(module.weight))
+    code = code_of(type(module), "forward")
+    if not shapes and any(type(x) is int for name, x in vars(module).items() if name in code.names):
+        return "it may work on groups of channels"
+    twin, vectors = bare_copy(module), [probe.random(*shape) for _ in shapes]
 
-    def theirs(x: Tensor, weight: Tensor) -> Any:
-        twin._parameters["weight"] = weight  # type: ignore[assignment]
+    def theirs(x: Tensor, *vectors: Tensor) -> Any:
+        twin._parameters.update(zip(shapes, vectors, strict=True))  # type: ignore[arg-type]
         return stock(twin, x)
 
-    numbers = {name: x for name, x in vars(module).items() if isinstance(x, float) and 0 < x < 1}
-    for (name, eps), offset in itertools.product(numbers.items(), (0.0, 1.0)):
-        sizes = torch.tensor([eps**0.5, 1.0, 1e4], dtype=torch.float32)[:, None]
-        inputs = [(probe.random(*axes, 3, len(weight)) + 0.5) * sizes for axes in ((2,), (2, 5))]
-        ours = functools.partial(rms_norm, eps=eps, offset=offset)
-        if all(probe.agree(probe.outcome(theirs, x, weight), probe.outcome(ours, x, weight)) for x in inputs):
+    def ours(part: Norm, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        return part.compute(x, weight, bias, getattr(module, part.eps), x.dtype)
+
+    numbers = [name for name, x in vars(module).items() if isinstance(x, float) and 0 < x < 1]
+    for name, centred, offset in itertools.product(numbers, (False, True), (0.0, 1.0)):
+        sizes = torch.tensor([getattr(module, name) ** 0.5, 1.0, 1e4], dtype=torch.float32)[:, None]
+        inputs = [(probe.random(*axes, 3, *shape) + 0.5) * sizes for axes in ((2,), (2, 5))]
+        part = Norm(name, offset, centred=centred, is_one_kernel="layer_norm" in code.names)
+        mine = functools.partial(ours, part)
+        if all(probe.agree(probe.outcome(theirs, x, *vectors), probe.outcome(mine, x, *vectors)) for x in inputs):
             x, half = inputs[0], torch.bfloat16
-            mixed = [probe.outcome(theirs, *pair) for pair in ((x.to(half), weight), (x, weight.to(half)))]
+            mixed = (
+                probe.outcome(theirs, x.to(half), *vectors),
+                probe.outcome(theirs, x, *(y.to(half) for y in vectors)),
+            )
             widens, narrows = (y is not None and y[0].dtype == of for y, of in zip(mixed, (x.dtype, half), strict=True))
-            return Norm(name, offset, widens, narrows)
-    return "it is not an RMS norm of the last axis"
+            if widens and not shapes:
+                break
+            return replace(part, widens=widens, narrows=narrows)
+    return "it is neither an RMS norm nor a LayerNorm of the last axis"

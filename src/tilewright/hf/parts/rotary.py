@@ -16,10 +16,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf.origin import Code, code_of, why_not_stock
-from tilewright.hf.parts import cache_in, is_ordinary, norm, probe
-from tilewright.hf.parts.deferred import Normed, Proxy, real
-from tilewright.hf.source import asks_for_attention
+from tilewright.hf.parts import is_ordinary, probe
 from tilewright.hf.switch import note, part_of
+from tilewright.ops.block.problem import Rotation
 from tilewright.ops.rowwise.api import rotate
 
 NAME = "rotary embedding"
@@ -40,29 +39,27 @@ class Form:
     def call(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         axis = kwargs.get("unsqueeze_dim", 1)
         known = len(args) == self.tensors + 2 and len(kwargs) == (axis in self.axes and "unsqueeze_dim" in kwargs)
-        norms = [x.norm if isinstance(x, Normed) and x.value is None else () for x in args]
-        inputs = [x.x if waiting else real(x) for x, waiting in zip(args, norms, strict=True)]
-        if not known or not all([is_ordinary(x) for x in inputs]) or not self._fits(inputs, axis):  # noqa: C419
-            return stock(*[real(x) for x in args], **kwargs)
+        if not known or not all([is_ordinary(x) for x in args]) or not self._fits(args, axis):  # noqa: C419
+            return stock(*args, **kwargs)
         pairs = self._pairs(args[-1])
         cos, sin = [(x[..., :pairs] if self.table == "first half" else x).unsqueeze(axis) for x in args[-2:]]
-        rotated = [rotate(inputs[i], cos, sin, pairs, self.interleaved, *norms[i]) for i in range(self.tensors)]
+        rotated = [rotate(x, cos, sin, pairs, self.interleaved) for x in args[:-2]]
         return rotated[0] if self.tensors == 1 else tuple(rotated)
 
-    def tables_for(self, x: Tensor, head_size: int, given: Any) -> tuple[Tensor, Tensor, int] | None:
-        """For a block whose input is `x`: the cosines, the sines and the number of pairs, if they fit."""
+    def for_block(self, x: Tensor, head_size: int, given: Any) -> Rotation | None:
+        """For a block whose input is `x`, if these tables fit."""
         if not isinstance(given, tuple) or len(given) != 2 or not (is_ordinary(given[0]) and is_ordinary(given[1])):
             return None
         if not self._fit(*given, x.shape[0], x.shape[1], head_size, x.device):
             return None
         pairs = self._pairs(given[0])
         cos, sin = [table[..., :pairs] for table in given] if self.table == "first half" else given
-        return cos, sin, pairs
+        return Rotation(cos, sin, pairs)
 
     def _pairs(self, table: Tensor) -> int:
         return table.shape[-1] if self.table == "pairs" else table.shape[-1] // 2
 
-    def _fits(self, args: list[Tensor], axis: int) -> bool:
+    def _fits(self, args: tuple[Tensor, ...], axis: int) -> bool:
         cos, sin = args[-2:]
         fits = [
             x.ndim == 4 and self._fit(cos, sin, x.shape[0], x.shape[3 - axis], x.shape[3], x.device) for x in args[:-2]
@@ -81,24 +78,20 @@ class Form:
 class Rotary:
     relies_on = "code"
 
-    def __init__(self, code: Code, forms: tuple[tuple[str, Form], ...], norms: tuple[str, ...]) -> None:
-        self.kind, self.forms, self.norms, stock = code.owner, forms, norms, _functions(code.owner.forward)
+    def __init__(self, code: Code, forms: tuple[tuple[str, Form], ...]) -> None:
+        self.kind, self.forms, stock = code.owner, forms, _functions(code.owner.forward)
         ours = {name: functools.partial(form.call, stock[name]) for name, form in forms if name in stock}
         self.forward = rebound(code.owner.forward, ours)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shared, (self.kind, self.forms, self.norms)
+        return _shared, (self.kind, self.forms)
 
     def __deepcopy__(self, memo: object) -> "Rotary":
         return self
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The norms of the heads wait for the rotation. Our attention function would finish one that meets none."""
         note(module, None)
-        if not (module.training and self.norms and _meets_only_our_code(module, kwargs)):
-            return self.forward(module, *args, **kwargs)
-        norms = {name: functools.partial(norm.deferred, getattr(module, name), Normed.of) for name in self.norms}
-        return self.forward(Proxy(module, norms), *args, **kwargs)
+        return self.forward(module, *args, **kwargs)
 
     def why_not(self, module: Any, /) -> str | None:
         return None
@@ -108,17 +101,12 @@ class Rotary:
             return recognise(module)
 
 
-def _meets_only_our_code(module: Any, kwargs: dict[str, Any]) -> bool:
-    """A user may register another function under our name, or pass a cache of a class of their own."""
-    from tilewright.hf.attention import serves  # This imports Transformers.
+def _shared(kind: type[Module], forms: tuple[tuple[str, Form], ...], *_: object) -> Rotary:
+    """One for all the layers that run the same code, which `torch.compile` then compiles once.
 
-    cache = cache_in(kwargs)
-    return serves(module) and (cache is None or type(cache).__module__ == "transformers.cache_utils")
-
-
-def _shared(kind: type[Module], forms: tuple[tuple[str, Form], ...], norms: tuple[str, ...]) -> Rotary:
-    """One for all the layers that run the same code, which `torch.compile` then compiles once."""
-    return _for_code(code_of(kind, "forward"), forms, norms)
+    Pickles of format 1 pass more arguments.
+    """
+    return _for_code(code_of(kind, "forward"), forms)
 
 
 _for_code = functools.lru_cache(maxsize=256)(Rotary)
@@ -162,8 +150,7 @@ def recognise(module: Any) -> Rotary | str:
     forms = tuple((name, form) for name, x in _functions(type(module).forward).items() if (form := _form_of(x, code)))
     if not forms:
         return "it is not a rotation of pairs of channels in place"
-    children = module.named_children() if hasattr(module, "config") and asks_for_attention(type(module)) else ()
-    return _shared(type(module), forms, tuple(name for name, child in children if norm.is_candidate(child)))
+    return _shared(type(module), forms)
 
 
 @functools.lru_cache(maxsize=256)

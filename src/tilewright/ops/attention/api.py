@@ -26,7 +26,7 @@ from tilewright.core.functions.translating import translated
 from tilewright.core.layout import BlockLayout, check_layout
 from tilewright.core.sharded import Argument, on_shards
 from tilewright.ops.attention import operation
-from tilewright.ops.attention.precision import Precision, resolve
+from tilewright.ops.attention.precision import Precision, Types, resolve
 from tilewright.ops.attention.problem import CAPTURED, LONGEST, Options, Tensors, hides_blocks, sequence_count
 from tilewright.runtime.integers import cdiv
 from tilewright.runtime.torch_compat import never_compiled
@@ -347,7 +347,7 @@ def _slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
     return slopes.unsqueeze(0) if slopes.ndim == 1 else slopes
 
 
-def _draw_seed(device: torch.device) -> Tensor:
+def draw_seed(device: torch.device) -> Tensor:
     """Under a memory budget, `torch.compile` may draw again in the backward pass. It replays the generator for that
     only within a checkpoint, and Inductor would move a `randint` out of one."""
 
@@ -370,22 +370,40 @@ def prepared(
     block: int = 0,
 ) -> tuple[Tensors, Options]:
     """Checks the options that every form of attention has, applies autocast, and draws dropout's seed."""
-    q, k, v, (tile, accumulator, out_dtype, saved_dtype) = resolve(precision, t.q, t.k, t.v)
+    q, k, v, types = resolve(precision, t.q, t.k, t.v)
     if q is not t.q or k is not t.k or v is not t.v:
         t = t._replace(q=q, k=k, v=v)
+    for_backward = may_be_differentiated(q, k, v, t.bias, t.sinks)
+    settings = types, forced_backend(), for_backward, deterministic, q_offset, block
+    options = options_for(causal, window, scale, softcap, dropout, *settings)
+    if t.sinks is not None:
+        check_tensor("sinks", t.sinks, FLOATS, q)
+        check_shape("sinks", t.sinks, "[H]", (q.shape[1],))
+    if t.slopes is not None:
+        t = t._replace(slopes=_slopes(t.slopes, q, sequence_count(t)))
+    return t._replace(seed=draw_seed(q.device)) if options.dropout > 0 else t, options
+
+
+def options_for(
+    causal: bool,
+    window: Window | None,
+    scale: float | None,
+    softcap: float | None,
+    dropout: float,
+    types: Types,
+    backend: str,
+    for_backward: bool,
+    deterministic: bool | None = None,
+    q_offset: int | None = None,
+    block: int = 0,
+) -> Options:
+    tile, accumulator, out_dtype, saved_dtype = types
     if scale is not None:
         scale = real("scale", scale, tile)
     if softcap is not None and not (softcap := real("softcap", softcap, tile)) > 0:
         raise ValueError(f"softcap must be positive and finite (None is no cap), got {softcap}")
     if not 0 <= (dropout := real("dropout", dropout, tile)) < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
-    if t.sinks is not None:
-        check_tensor("sinks", t.sinks, FLOATS, q)
-        check_shape("sinks", t.sinks, "[H]", (q.shape[1],))
-    if t.slopes is not None:
-        t = t._replace(slopes=_slopes(t.slopes, q, sequence_count(t)))
     left, right = _band(causal, window)
-    types = tile, accumulator, saved_dtype, out_dtype
-    settings = scale, left, right, q_offset, block, softcap, dropout, *types, deterministic, forced_backend()
-    options = Options(*settings, may_be_differentiated(q, k, v, t.bias, t.sinks))
-    return t._replace(seed=_draw_seed(q.device)) if dropout > 0 else t, options
+    settings = scale, left, right, q_offset, block, softcap, dropout, tile, accumulator, saved_dtype, out_dtype
+    return Options(*settings, deterministic, backend, for_backward)

@@ -6,40 +6,73 @@ This is what runs on the `reference` backend, and for whatever traces or interce
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.ops.block.problem import Options, Tables, Weights
+from tilewright.ops.block.problem import Branch, Heads, Layer, Norm, Rotation
 from tilewright.ops.gemm.api import linear
 from tilewright.ops.mlp.api import gated_mlp
-from tilewright.ops.rowwise.api import rms_norm, rotate
+from tilewright.ops.rowwise.api import layer_norm, rms_norm, rotate
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # It takes Q, K and V, and like them gives `[B, H, S, D]`.
 
 
-def block(x: Tensor, w: Weights, tables: Tables, o: Options, attend: Attend) -> Tensor:
-    cos, sin = tables
-
-    def heads(y: Tensor, norm: Tensor | None = None, rotated: bool = False) -> Tensor:
-        if norm is not None and norm.shape[0] != o.head_size:
-            y, norm = _normed(y, norm, o), None
-        y = y.unflatten(2, (y.shape[2] // o.head_size, o.head_size)).transpose(1, 2)
-        if not rotated or cos is None or sin is None:
-            return _normed(y, norm, o)
-        return rotate(y, cos[:, None], sin[:, None], o.pairs, o.interleaved, norm, o.eps, o.offset)
-
-    h, entered = w.heads, _normed(x, w.heads.norm, o)
-    q, k, v = [linear(entered, y, bias, fp8=o.fp8) for y, bias in ((h.q, h.q_bias), (h.k, h.k_bias), (h.v, h.v_bias))]
-    return after_attention(x, attend(heads(q, h.q_norm, True), heads(k, h.k_norm, True), heads(v)), w, o)
-
-
-def after_attention(x: Tensor, attended: Tensor, w: Weights, o: Options) -> Tensor:
-    branch = linear(attended.transpose(1, 2).flatten(2), w.output.weight, w.output.bias, fp8=o.fp8)
-    x = torch.add(x, _normed(branch, w.output.post_norm, o), alpha=o.multiplier)
-    if (m := w.mlp) is None:
+def block(x: Tensor, layer: Layer, rotation: Rotation | None, attend: Attend) -> Tensor:
+    design, parts = layer.design, _Parts(layer, rotation)
+    entered = parts.normed(x, design.attention.before)
+    projected = {name: parts.linear(entered, name) for name in design.projections}
+    q, k = [parts.heads(projected, heads, rotated=True) for heads in (design.q, design.k)]
+    attended = attend(q, k, parts.heads(projected, design.v))
+    if design.gate is not None:
+        attended = attended * torch.sigmoid(parts.heads(projected, design.gate))
+    x = parts.joined(x, parts.linear(attended.transpose(1, 2).flatten(2), design.attention.last), design.attention)
+    if design.mlp is None:
         return x
-    branch = gated_mlp(_normed(x, m.norm, o), m.gate, m.up, m.down, activation=o.activation, fp8=o.fp8)
-    return torch.add(x, _normed(branch, m.post_norm, o), alpha=o.multiplier)
+    return parts.joined(x, parts.mlp(parts.normed(x, design.mlp.before), design.mlp.last), design.mlp)
 
 
-def _normed(x: Tensor, weight: Tensor | None, o: Options) -> Tensor:
-    return x.to(o.dtype) if weight is None else rms_norm(x, weight, eps=o.eps, offset=o.offset, out_dtype=o.dtype)
+class _Parts:
+    def __init__(self, layer: Layer, rotation: Rotation | None) -> None:
+        self.layer, self.rotation, self.given = layer, rotation, dict(zip(layer.names, layer.tensors, strict=True))
+
+    def linear(self, x: Tensor, name: str, activation: str | None = None) -> Tensor:
+        weight, bias = self.given[f"{name}.weight"], self.given.get(f"{name}.bias")
+        return linear(x, weight, bias, activation=activation, fp8=self.layer.fp8)
+
+    def normed(self, x: Tensor, norm: Norm | None, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.layer.dtype
+        if norm is None:
+            return x.to(dtype)
+        weight, bias = self.given.get(f"{norm.name}.weight"), self.given.get(f"{norm.name}.bias")
+        if norm.centred:
+            return layer_norm(x, weight, bias, eps=norm.eps, offset=norm.offset, out_dtype=dtype)
+        return rms_norm(x, weight, eps=norm.eps, offset=norm.offset, out_dtype=dtype)
+
+    def heads(self, projected: dict[str, Tensor], heads: Heads, rotated: bool = False) -> Tensor:
+        design, norm = self.layer.design, heads.norm
+        x, first = projected[heads.layer], heads.start % heads.step if heads.step > design.head_size else 0
+        x = x.narrow(2, heads.start - first, heads.number * heads.step).unflatten(2, (heads.number, heads.step))
+        x = x.narrow(3, first, design.head_size)
+        if heads.norm_spans_heads:
+            x, norm = self.normed(x.flatten(2), norm).view(x.shape), None
+        x = x.transpose(1, 2)
+        if not rotated or self.rotation is None:
+            return self.normed(x, norm)
+        tables = self.rotation.cos[:, None], self.rotation.sin[:, None], self.rotation.pairs, design.interleaved
+        if norm is None or norm.centred or (weight := self.given.get(f"{norm.name}.weight")) is None:
+            return rotate(self.normed(x, norm), *tables)
+        return rotate(x, *tables, weight, norm.eps, norm.offset)
+
+    def mlp(self, x: Tensor, down: str) -> Tensor:
+        design = self.layer.design
+        if len(design.up) == 1:
+            return self.linear(self.linear(x, design.up[0], design.activation), down)
+        gate, up, last = [self.given[f"{name}.weight"] for name in (*design.up, down)]
+        return gated_mlp(x, gate, up, last, activation=design.activation, fp8=self.layer.fp8)
+
+    def joined(self, x: Tensor, result: Tensor, branch: Branch) -> Tensor:
+        result = self.normed(result, branch.after)
+        result = F.dropout(result, branch.dropout) if branch.dropout else result
+        if not branch.joins:
+            return result
+        return self.normed(torch.add(x, result, alpha=branch.multiplier), branch.of_sum, x.dtype)

@@ -1,40 +1,59 @@
-"""Each stage's shapes. They are checked only in a call whose sizes have not been seen before."""
+"""The shapes and types of a block's tensors. They are checked only in a call whose sizes have not been seen before."""
 
-from torch import Tensor
+import torch
 
-from tilewright.core.checks import check_length, check_shape
-from tilewright.ops.block.problem import Heads, Mlp, Options, Output
-
-
-def _vectors(width: int, **vectors: Tensor | None) -> None:
-    for name, x in vectors.items():
-        if x is not None:
-            check_shape(f"the block's {name}", x, "[N]", (width,))
+from tilewright.core.checks import FLOATS, check_length, check_shape
+from tilewright.ops.block.problem import Attended, Backward, Design, Inputs, Options
+from tilewright.ops.gemm.problem import width_after
+from tilewright.ops.rowwise.problem import WIDEST
 
 
-def heads(t: Heads, options: Options) -> None:
-    w, hidden, size = t.inputs, t.x.shape[2], options.head_size
-    check_shape("the block's q", w.q, "[H * D, hidden]", (None, hidden))
-    check_shape("the block's k", w.k, "[Hk * D, hidden]", (None, hidden))
-    check_shape("the block's v", w.v, "k.shape", tuple(w.k.shape))
-    if not len(w.k) or len(w.k) % size or len(w.q) % len(w.k):
-        raise ValueError(f"a block's {len(w.q)} channels of Q and {len(w.k)} of K are not groups of heads of {size}")
-    check_length("the number of heads of all tokens", t.x.shape[:2].numel() * (len(w.q) // size))
-    _vectors(hidden, norm=w.norm)
-    _vectors(len(w.q), q_bias=w.q_bias, q_norm=None if w.q_norm is None or w.q_norm.shape == (size,) else w.q_norm)
-    _vectors(len(w.k), k_bias=w.k_bias, k_norm=None if w.k_norm is None or w.k_norm.shape == (size,) else w.k_norm)
-    _vectors(len(w.v), v_bias=w.v_bias)
+class Misfit(ValueError):
+    """A layer's tensors do not fit its design, or its input. Nothing has been launched."""
 
 
-def output(t: Output, options: Options) -> None:
-    w, hidden, (_, count, _, size) = t.inputs, t.x.shape[2], t.attended.shape
-    check_shape("the block's output projection", w.weight, "[hidden, H * D]", (hidden, count * size))
-    _vectors(hidden, bias=w.bias, post_norm=w.post_norm)
+def _shapes_of(design: Design, hidden: int, up: int) -> dict[str, tuple[int, ...]]:
+    """Of every tensor that the design could have, if each of the MLP's first layers has `up` rows."""
+    size, distinct = design.head_size, {x[:4] for x in design.heads.values()}
+    layers = {name: (sum(x[1] for x in distinct if x[0] == name) * size, hidden) for name in design.projections}
+    layers[design.attention.last] = hidden, design.q.number * size
+    if design.mlp is not None:
+        layers |= dict.fromkeys(design.up, (up, hidden))
+        layers[design.mlp.last] = hidden, width_after(design.activation, up * len(design.up))
+    norms = {x.name: (hidden,) for x in design.norms}
+    norms |= {x.norm.name: (size * (x.number if x.norm_spans_heads else 1),) for x in design.heads.values() if x.norm}
+    shapes = {f"{name}.weight": shape for name, shape in (layers | norms).items()}
+    return shapes | {f"{name}.bias": x[:1] for name, x in (layers | norms).items()} | {design.sinks: (design.q.number,)}
 
 
-def mlp(t: Mlp, options: Options) -> None:
-    w, hidden = t.inputs, t.x.shape[2]
-    check_shape("the block's gate", w.gate, "[I, hidden]", (None, hidden))
-    check_shape("the block's up", w.up, "gate.shape", tuple(w.gate.shape))
-    check_shape("the block's down", w.down, "[hidden, I]", (hidden, len(w.gate)))
-    _vectors(hidden, norm=w.norm, post_norm=w.post_norm)
+def why_not(design: Design, hidden: int, shapes: dict[str, torch.Size]) -> str | None:
+    """Why tensors of these shapes do not fit the design."""
+    up = shapes[f"{design.up[0]}.weight"][0] if design.up else 0
+    for name, shape in _shapes_of(design, hidden, up).items():
+        if name in shapes and tuple(shapes[name]) != shape:
+            return f"its {name} has shape {list(shapes[name])}, and not {list(shape)}"
+        if name in shapes and len(shape) == 1 and shape[0] > WIDEST:
+            return f"its {name} has more than {WIDEST} elements"
+    if len(design.up) == 2 and any([f"{name}.bias" in shapes for name in (*design.up, design.branches[-1].last)]):  # noqa: C419
+        return "its gated MLP has biases"
+    return None
+
+
+def inputs(t: Inputs, options: Options) -> None:
+    given = dict(zip(options.names, t.extras, strict=True))
+    check_length("the number of heads of all tokens", t.x.shape[:2].numel() * options.design.q.number)
+    if reason := why_not(options.design, t.x.shape[2], {name: x.shape for name, x in given.items()}):
+        raise Misfit(reason)
+    for name in _shapes_of(options.design, 0, 0).keys() & given.keys():
+        if given[name].dtype not in FLOATS:
+            raise Misfit(f"its {name} is {given[name].dtype}")
+
+
+def attended(t: Attended, options: Options) -> None:
+    (batch, length, _), design = t.inputs.x.shape, options.design
+    check_shape("attention's result", t.attended, "[B, H, S, D]", (batch, design.q.number, length, design.head_size))
+    inputs(t.inputs, options)
+
+
+def backward(b: Backward, options: Options) -> None:
+    inputs(b.inputs, options)

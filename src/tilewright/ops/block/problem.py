@@ -1,8 +1,9 @@
-"""What a block is made of, and what each of its stages hands to a backend.
+"""A block's declared choices, and what its passes hand to a backend.
 
-    q, k, v = heads(x)        attended = attention(q, k, v)        x = output(attended, x)        x = mlp(x)
+    x = x + out(attention(heads(norm(x))))        x = x + down(activation(up(norm(x))))
 
-A weight that is `None` is a part that the layer lacks. Gradients come back in the same tuples as their tensors.
+The choices name each linear layer and each norm. Its tensors then go by `<name>.weight` and `<name>.bias`, as in a
+state dict, and either may be absent.
 """
 
 from typing import NamedTuple
@@ -10,60 +11,88 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Tables = tuple[Tensor, Tensor] | tuple[None, None]  # The rotation's cosines and sines, as `Heads` describes them.
+from tilewright.ops.attention.problem import Options as AttentionOptions
 
 
-class HeadsWeights(NamedTuple):
-    norm: Tensor | None
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    q_bias: Tensor | None = None
-    k_bias: Tensor | None = None
-    v_bias: Tensor | None = None
-    q_norm: Tensor | None = None  # It is as wide as one head, or as all of them together.
-    k_norm: Tensor | None = None
-
-
-class OutputWeights(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None = None
-    post_norm: Tensor | None = None  # This norm applies to the branch, before it joins the residual stream.
-
-
-class MlpWeights(NamedTuple):
-    norm: Tensor | None
-    gate: Tensor
-    up: Tensor
-    down: Tensor
-    post_norm: Tensor | None = None
-
-
-class Weights(NamedTuple):
-    heads: HeadsWeights
-    output: OutputWeights
-    mlp: MlpWeights | None  # Without these the block ends after attention, and its caller runs an MLP or experts.
-
-
-def weights_of(w: Weights) -> list[Tensor]:
-    return [x for x in (*w.heads, *w.output, *(w.mlp or ())) if x is not None]
-
-
-class Options(NamedTuple):
-    backend: str
-    dtype: torch.dtype  # The type of the products' operands and results. The residual stream keeps its own.
-    head_size: int
-    eps: float  # All the norms share this, and the offset that is added to their weights.
+class Norm(NamedTuple):
+    name: str
+    eps: float
     offset: float = 0.0
-    pairs: int = 0  # This many pairs of each head's channels are rotated.
-    interleaved: bool = False
-    multiplier: float = 1.0  # Each branch is multiplied by this as it joins the residual stream.
-    activation: str = "swiglu"
+    centred: bool = False  # Whether it is a LayerNorm, and not an RMS norm.
+
+
+class Heads(NamedTuple):
+    """Where the heads of Q, K, V or the output gate lie among a linear layer's columns, and their norm."""
+
+    layer: str
+    number: int
+    start: int  # The first head begins at this column,
+    step: int  # and each of the others this many columns after the one before.
+    norm: Norm | None = None
+    norm_spans_heads: bool = False  # Whether the norm takes all of a token's heads together.
+
+
+class Branch(NamedTuple):
+    """How attention or the MLP leaves the residual stream, and joins it again."""
+
+    last: str  # The linear layer that ends it.
+    before: Norm | None = None
+    after: Norm | None = None  # This applies to the branch's result,
+    dropout: float = 0.0
+    multiplier: float = 1.0
+    of_sum: Norm | None = None  # and this to its sum with the stream.
+    joins: bool = True  # Otherwise the block returns the branch's result itself.
+
+
+class Design(NamedTuple):
+    head_size: int
+    q: Heads
+    k: Heads
+    v: Heads
+    attention: Branch
+    mlp: Branch | None = None  # Without it the block ends after attention, and its caller runs the rest.
+    up: tuple[str, ...] = ()  # The MLP's first layer, or one for each half of its gate.
+    activation: str = ""
+    gate: Heads | None = None  # Attention's result is multiplied by the sigmoid of these.
+    sinks: str = ""  # The name of the tensor of attention's sinks, if it has any.
+    interleaved: bool = False  # Whether the rotation pairs neighbouring channels.
+
+    @property
+    def heads(self) -> dict[str, Heads]:
+        return {"q": self.q, "k": self.k, "v": self.v} | ({} if self.gate is None else {"gate": self.gate})
+
+    @property
+    def projections(self) -> list[str]:
+        return list(dict.fromkeys([x.layer for x in self.heads.values()]))
+
+    @property
+    def branches(self) -> list[Branch]:
+        return [self.attention] if self.mlp is None else [self.attention, self.mlp]
+
+    @property
+    def layers(self) -> list[str]:
+        return [*self.projections, *self.up, *[x.last for x in self.branches]]
+
+    @property
+    def norms(self) -> list[Norm]:
+        of_branches = [norm for x in self.branches for norm in (x.before, x.after, x.of_sum)]
+        return [x for x in (*of_branches, self.q.norm, self.k.norm, self.v.norm) if x is not None]
+
+
+class Layer(NamedTuple):
+    """A design with its tensors."""
+
+    design: Design
+    names: tuple[str, ...]
+    tensors: tuple[Tensor, ...]
+    dtype: torch.dtype  # The type of the products' operands and results. The residual stream keeps its own.
     fp8: bool = False
-    tf32: bool = False
-    keeps: bool = False  # Whether a backward pass will follow.
-    only_kept: bool = False  # Whether nothing but the backward pass reads the stage's results, as in a recomputation.
-    needs_grad: frozenset[str] = frozenset()  # The names of the stage's weights that need one.
+
+
+class Rotation(NamedTuple):
+    cos: Tensor  # [B or 1, S, columns], with a column for each pair or for each rotated channel
+    sin: Tensor
+    pairs: int
 
 
 class Attending(NamedTuple):
@@ -77,49 +106,53 @@ class Attending(NamedTuple):
     scale: float | None = None
     softcap: float | None = None
     dropout: float = 0.0
-    sinks: Tensor | None = None
 
 
-class Heads(NamedTuple):
+class Options(NamedTuple):
+    backend: str
+    design: Design
+    names: tuple[str, ...]  # The names of the `extras`.
+    dtype: torch.dtype
+    fp8: bool
+    tf32: bool
+    pairs: int
+    attention: AttentionOptions | None = None
+    needs_grad: tuple[bool, ...] = ()  # For each of the layer's tensors.
+    keeps: bool = False  # Whether the forward pass keeps what the backward pass needs. If not, that recomputes it.
+    returns_keys: bool = False
+
+
+class Inputs(NamedTuple):
+    """The `extras` are the layer's tensors. After those come any that an earlier pass kept, and then any `.grad`s."""
+
     x: Tensor  # [B, S, hidden]
-    cos: Tensor | None  # [B or 1, S, columns], with a column for each pair or for each rotated channel
-    sin: Tensor | None
-    inputs: HeadsWeights
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    seed: Tensor | None = None
+    mask: Tensor | None = None
+    key_start: Tensor | None = None
+    key_end: Tensor | None = None
+    offsets: Tensor | None = None
+    extras: tuple[Tensor, ...] = ()
 
 
-class HeadsBackward(NamedTuple):
-    q_grad: Tensor  # [B, H, S, D]
-    k_grad: Tensor
-    v_grad: Tensor
-    residual_grad: Tensor
-    values: Tensor | None  # The projections' input as wgrad reads it, with its scales in FP8.
-    scales: Tensor | None
-    q_projected: Tensor | None  # The input of the heads' norms, if there are any.
-    k_projected: Tensor | None
-    inputs: Heads
+class Kept(NamedTuple):
+    names: tuple[str, ...]
+    tensors: tuple[Tensor, ...]
 
 
-class Output(NamedTuple):
+class Attended(NamedTuple):
     attended: Tensor  # [B, H, S, D]
-    x: Tensor
-    inputs: OutputWeights
+    inputs: Inputs
 
 
-class OutputBackward(NamedTuple):
+class Backward(NamedTuple):
     grad: Tensor
-    branch: Tensor | None  # The input of the `post_norm`, if there is one.
-    inputs: Output
+    k_grad: Tensor | None  # These come from whoever else has used the keys and the values.
+    v_grad: Tensor | None
+    inputs: Inputs
 
 
-class Mlp(NamedTuple):
-    x: Tensor
-    inputs: MlpWeights
-
-
-class MlpBackward(NamedTuple):
-    grad: Tensor
-    values: Tensor | None
-    scales: Tensor | None
-    preact: Tensor
-    branch: Tensor | None
-    inputs: Mlp
+def grad_of(name: str) -> str:
+    """The name of the `.grad` that this tensor's gradient is added to."""
+    return f"{name}.grad"

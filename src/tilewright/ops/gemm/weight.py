@@ -23,6 +23,7 @@ from tilewright.ops.gemm.problem import column_major, halves_of, width_after
 from tilewright.ops.gemm.schedulers.dense import Dense
 from tilewright.ops.gemm.schedulers.ragged_rows import RaggedRows
 from tilewright.runtime.arguments import as_4d
+from tilewright.runtime.plan import Plan
 
 
 def format_for(fp8: bool) -> type[Format]:
@@ -48,9 +49,11 @@ class Weight:
     def kept(self, preact: Tensor) -> Preact:
         return Preact(preact, self.activation, width_after(self.activation, self.width), len(self.parts))
 
-    def forward(self, x: Tokens, out: Tensor, preact: Tensor | None = None, steps: Sequence[Step] = ()) -> Tensor:
-        """`out` gets the product after the bias, the activation and the `steps`."""
-        self._forward(x, Operand(as_4d(self.format.plan.as_rows(out))), preact, steps)
+    def forward(
+        self, x: Tokens, out: Tensor, preact: Tensor | None = None, steps: Sequence[Step] = (), adds: bool | None = None
+    ) -> Tensor:
+        """`out` gets the product after the bias, the activation and the `steps`. `Chain` explains `adds`."""
+        self._forward(x, Operand(as_4d(self.format.plan.as_rows(out))), preact, steps, adds)
         return out
 
     def forward_to_next(self, x: Tokens, preact: Tensor | None = None, steps: Sequence[Step] = ()) -> Tokens:
@@ -84,15 +87,12 @@ class Weight:
         return self.format.through_activation(dgrad, preact, forms, result_forms, row_weights)
 
     def wgrad(self, grad: Tokens, x: Tokens, part: int = 0) -> Tensor:
-        """It has the weight's type, and is transposed in memory if that is, so it needs no copy to become `.grad`."""
-        weight = self.parts[part]
-        if column_major(weight):
-            return self.wgrad_into(x, grad, self.format.plan.empty(weight.mT.shape, weight.dtype)).mT
-        return self.wgrad_into(grad, x, self.format.plan.empty(weight.shape, weight.dtype))
+        return self.wgrad_into(grad, x, empty_gradient(self.format.plan, self.parts[part]))
 
-    def wgrad_into(self, grad: Tokens, x: Tokens, out: Tensor, accumulates: bool = False) -> Tensor:
-        segment = Segment(_made(grad.columnwise).mT, (_made(x.columnwise),))
-        self.multiply([segment], out, self.format.wgrad_schedule(), Chain(accumulates=accumulates))
+    def wgrad_into(self, grad: Tokens, x: Tokens, out: Tensor, chain: Chain | None = None) -> Tensor:
+        left, right, matrix = (x, grad, out.mT) if column_major(out) else (grad, x, out)
+        segment = Segment(_made(left.columnwise).mT, (_made(right.columnwise),))
+        self.multiply([segment], matrix, self.format.wgrad_schedule(), chain or Chain())
         return out
 
     def bias_grad(self, grad: Tokens, gather: Tensor | None = None, row_weights: Tensor | None = None) -> Tensor:
@@ -108,10 +108,11 @@ class Weight:
     def _halves_in_part(self) -> int:
         return halves_of(self.activation) if len(self.parts) == 1 else 1
 
-    def _forward(self, x: Tokens, out: Operand, preact: Tensor | None, steps: Sequence[Step]) -> None:
-        chain = Chain.of_layer(
-            self.bias, self.activation, out.matrix.dtype, steps, preact, ragged=self.format.offsets is not None
-        )
+    def _forward(
+        self, x: Tokens, out: Operand, preact: Tensor | None, steps: Sequence[Step], adds: bool | None = None
+    ) -> None:
+        ragged = self.format.offsets is not None
+        chain = Chain.of_layer(self.bias, self.activation, out.matrix.dtype, steps, preact, ragged=ragged, adds=adds)
         self.forward_into(x, out.matrix, self.format.epilogue(chain, self.width, self.activation, out))
 
     def _by_rows(
@@ -123,6 +124,13 @@ class Weight:
             return None
         schedule = Dense(split_k=split_k) if offsets is None else RaggedRows(offsets)
         return self.multiply(segments, out, schedule, epilogue, padding)
+
+
+def empty_gradient(plan: Plan, weight: Tensor) -> Tensor:
+    """It has the weight's type, and is transposed in memory if that is, so it needs no copy to become `.grad`."""
+    if weight.ndim > 1 and column_major(weight):
+        return plan.empty(weight.mT.shape, weight.dtype).mT
+    return plan.empty(weight.shape, weight.dtype)
 
 
 def _made(form: Operand | None) -> Operand:

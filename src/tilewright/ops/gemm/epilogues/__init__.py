@@ -34,7 +34,7 @@ class Output(NamedTuple):
     strides: tuple[Int, ...]
     store: Function
     tiles: TensorMap = None  # This is None unless TMA stores the output.
-    adds: bool = False  # whether `store` adds to what is there
+    adds: Int = False  # Whether `store` adds the rounded values to what is there. A number decides that at run time.
 
 
 Outputs: TypeAlias = Any  # A tuple of `Output`s, or None.
@@ -130,7 +130,10 @@ def store_directly(
     output: Output, place: Place, values: tl.tensor, context: tl.tuple, NTH: tl.constexpr, CONFIG: tl.constexpr
 ) -> None:
     pointers, inside = addresses(output, place)
-    tl.store(pointers, values.to(output.pointer.dtype.element_ty), inside)
+    rounded = values.to(output.pointer.dtype.element_ty)
+    if output.adds:
+        rounded = (tl.load(pointers, inside).to(values.dtype) + rounded.to(values.dtype)).to(rounded.dtype)
+    tl.store(pointers, rounded, inside)
 
 
 @triton.jit

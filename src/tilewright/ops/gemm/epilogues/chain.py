@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -25,6 +26,9 @@ class Chain(Epilogue):
     before_preact: int = 0  # this many of the steps.
     accumulates: bool = False  # whether to add the result to what `out` holds
     ragged: bool = False  # whether there may be rows past the last offset, which must stay 0
+    # Whether to round the result first and then add it, as autograd would. Unless it is `None`, the kernel is told that
+    # at run time, so that one serves both the first micro-batch and the later ones.
+    adds: bool | None = None
 
     @staticmethod
     def of_layer(
@@ -33,7 +37,7 @@ class Chain(Epilogue):
         dtype: torch.dtype,
         after: Sequence[Step],
         preact: Tensor | None,
-        **settings: bool,
+        **settings: Any,
     ) -> "Chain":
         """A bias, an activation whose result is of this type, and then the other steps."""
         function, steps = Activation.named(name, dtype), []
@@ -61,6 +65,7 @@ class Chain(Epilogue):
         if out is None:
             adding = dataclasses.replace(self, steps=[*self.steps, residual.step(matrices.out)], accumulates=False)
             return adding.params(plan, matrices, config, memory)
+        out = out if self.adds is None else out._replace(adds=int(self.adds))
         early, later = self.linked(matrices, memory)
         if self.heavy:  # It has no registers to keep anything for later.
             loads = next(step.loads for step in self.steps if step.heavy)

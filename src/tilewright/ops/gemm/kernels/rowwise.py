@@ -1,5 +1,6 @@
 """The parts of a layer that are not products. Every kernel backend uses these."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -27,7 +28,8 @@ def activate(
     m, n = preact[0].shape
     columns = min(max(next_power_of_two(n), 64), 512)
     matrices = tuple(map(strided, preact)), optional(grad), tuple(map(strided, out))
-    constants = Activation.named(name, out[0].dtype), Constant(2048 // columns), Constant(columns)
+    activation = dataclasses.replace(Activation.named(name, out[0].dtype), halves=len(preact))
+    constants = activation, Constant(2048 // columns), Constant(columns)
     plan.launch(activation_kernel, cdiv(m, 2048 // columns) * cdiv(n, columns), *matrices, m, Size(n), *constants)
 
 

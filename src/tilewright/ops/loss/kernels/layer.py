@@ -154,4 +154,5 @@ class _Products:
             weighted = rows.weighted(self.plan, chunk.rows(self.t.x), chunk.head, factors)
             for out, x in zip((grads.weight, grads.bias and grads.bias[:, None]), weighted, strict=True):
                 if out is not None:
-                    self.weight.wgrad_into(grad, self.format.tokens(x, Forms(columnwise=True)), out, bool(chunk.start))
+                    tokens = self.format.tokens(x, Forms(columnwise=True))
+                    self.weight.wgrad_into(grad, tokens, out, Chain(accumulates=bool(chunk.start)))

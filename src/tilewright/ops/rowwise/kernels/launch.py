@@ -75,7 +75,7 @@ class Rows:
         out = self.plan.empty([x.shape[0]], torch.float32)
         if x.numel():
             problem, warps = self._problem(passes.factors, Tensors(x), options, None)
-            self._add(problem._replace(out=Strided(out, ())), problem.blocks, warps)
+            self._add(problem._replace(out=strided(out)), problem.blocks, warps)
         return out
 
     def backward(
@@ -125,6 +125,7 @@ class Rows:
             normalise=options.normalise,
             centred=options.centred,
             joins_last=joins_last,
+            in_place=out is t.x,
             stages=STAGES if STAGES * rows * held * 4 * sum_dtype(t).itemsize <= self.plan.target.shared_memory else 1,
         )
         shape = (swapped(t.x) if is_transposed(t.x) else as_4d(t.x)).shape[:3]

@@ -130,7 +130,10 @@ def forward(p: Problem, block: tl.tensor, programs: tl.tensor, CONFIG: tl.conste
         row = rows.plus(row, load_vector(p.bias, CONFIG))
     if CONFIG.joins_last:
         row = joined(p, row, block, index, inside, CONFIG)
-    rows.store(p.out, index, inside, rows.rotate(row, p.tables, index, inside, False, CONFIG), CONFIG)
+    row = rows.rotate(row, p.tables, index, inside, False, CONFIG)
+    if CONFIG.in_place:  # One thread may store a channel that another reads as its partner.
+        tl.debug_barrier()
+    rows.store(p.out, index, inside, row, CONFIG)
 
 
 @triton.jit

@@ -1,0 +1,322 @@
+"""The part of a layer that runs as a block. With a hook or anything unknown inside, a smaller block runs, or none."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
+
+from tilewright.core.backends import forced_backend
+from tilewright.core.checks import autocast_type
+from tilewright.hf.blocks import wiring
+from tilewright.hf.blocks.watch import SHARED
+from tilewright.hf.blocks.weights import Setting, as_trained, gathered
+from tilewright.hf.blocks.wiring import Extent, Wiring
+from tilewright.hf.origin import why_not_stock
+from tilewright.hf.parts import cache_in, is_ordinary
+from tilewright.hf.parts.deferred import proxy_of
+from tilewright.hf.source import asks_for_attention
+from tilewright.hf.switch import basis_of, inner, is_wrapped, note, part_of, remembered, stock, why_declined
+from tilewright.ops.attention.api import LARGEST_HEAD
+from tilewright.ops.block.api import block, block_around, is_fused, sinks_of
+from tilewright.ops.block.checks import Misfit
+from tilewright.ops.block.problem import Attending, Layer, Rotation
+from tilewright.runtime.torch_compat import hooks_of
+
+NAME = "whole layer"
+ONLY_ATTENTION = "only its attention is fused: "
+BY_PARTS = "its parts run one by one: "
+CHECKPOINT = "_gradient_checkpointing_func"
+# A block understands these keywords, or they mean nothing to a layer. Any other must be `None` or `False`.
+KEYWORDS = {"attention_mask", "position_ids", "position_embeddings", "cache", "past_key_values", "use_cache", SHARED}
+KEYWORDS |= {"cache_position", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+KEYWORDS |= {"num_items_in_batch", "shift_labels", "labels", "logits_to_keep", "return_dict"}
+KEYWORDS |= {"output_hidden_states", "output_router_logits"}
+
+
+class Found(NamedTuple):
+    """The largest block that the layer allows at present."""
+
+    wiring: Wiring
+    layer: Layer
+    attention: Any
+    why_not_whole: str | None
+
+
+class Ready(NamedTuple):
+    """What one call comes to."""
+
+    found: Found
+    x: Tensor
+    keywords: dict[str, Any]
+    rotation: Rotation | None
+    attending: Attending | None  # Without this, the block calls Transformers' cache and attention between its plans.
+
+
+class Block:
+    def __init__(self, layer: Module, wirings: dict[Extent, Wiring | str]) -> None:
+        """The last of the `wirings` is the first that was found. Smaller ones are looked for when they are needed."""
+        self.wirings = wirings
+        self.largest: Wiring = wirings[max(wirings)]  # type: ignore[assignment]
+        self.skipped = [*self.largest.skipped, *(x.name for x in self.largest.design.norms)]
+        self.parameters = [_parameters_of(x) for x in (layer, inner(layer, self.largest.attention))]
+
+    def run(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
+            return self._run(layer, args, kwargs, type(layer).forward)
+        take_over_checkpointing(layer)
+        if _checkpoints_call(layer):
+            return self._run(layer, args, kwargs, type(layer).forward)
+        if cache_in(kwargs) is not None:
+            return stock(layer, *args, **kwargs)
+        return getattr(layer, CHECKPOINT)(functools.partial(self._checkpointed, layer, **kwargs), *args)
+
+    def _checkpointed(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """It runs again in the backward pass, where nothing has checked the layer yet."""
+        unwrapped = type(layer).forward.__wrapped__
+        return unwrapped(layer, *args, **kwargs) if why_declined(layer) else self._run(layer, args, kwargs, unwrapped)
+
+    def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], forward: Callable[..., Any]) -> Any:
+        found = self.found_for(layer, args[0]) if args and is_ordinary(args[0]) else "it was not given a plain tensor"
+        if not isinstance(found, str) and found.wiring.extent == Extent.ATTENTION_MODULE:
+            children = {found.wiring.attention: functools.partial(self._attend, layer, found)}
+            return forward(proxy_of(layer, children), *args, **kwargs)
+        return self._try(layer, found, args, kwargs, functools.partial(forward, layer))
+
+    def _attend(self, layer: Any, found: Found, /, *args: Any, **kwargs: Any) -> Any:
+        out = self._try(layer, found, args, kwargs, found.attention)
+        return (out, None) if isinstance(out, Tensor) else out
+
+    def _try(
+        self,
+        layer: Any,
+        found: Found | str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        otherwise: Callable[..., Any],
+    ) -> Any:
+        ready = found if isinstance(found, str) else self.ready(found, args, kwargs)
+        if not isinstance(ready, str):
+            try:
+                return run_ready(layer, ready)
+            except Misfit as misfit:  # A weight was resized through `.data`, which nothing else can notice.
+                ready = str(misfit)
+        note(layer, ready)
+        return otherwise(*args, **kwargs)
+
+    def found_for(self, layer: Any, x: Tensor) -> Found | str:
+        setting = Setting(x.dtype, autocast_type(x), x.device, forced_backend())
+        return remembered(layer, setting, lambda: self.found(layer, setting), _is_made_of_parameters)
+
+    def found(self, layer: Any, setting: Setting) -> Found | str:
+        """A probe cannot run while the model is being compiled."""
+        reason = ""
+        for extent in Extent:
+            if extent not in self.wirings and not torch.compiler.is_compiling():
+                self.wirings[extent] = wiring.find(layer, self.largest.attention, extent)
+            if isinstance(known := self.wirings.get(extent, ""), str):
+                reason = reason or known
+            elif isinstance(weights := gathered(layer, known, setting), str):
+                reason = weights
+            else:
+                return Found(known, weights, inner(layer, known.attention), reason or None)
+        return reason
+
+    def ready(self, found: Found, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ready | str:
+        """Or why this call cannot run as a block."""
+        w, module = found.wiring, found.attention
+        names = self.parameters[w.extent == Extent.ATTENTION_MODULE]
+        keywords = dict(zip(names, args, strict=False)) | kwargs
+        x = keywords.pop(names[0], None)
+        if len(args) > len(names) or not is_ordinary(x) or x.ndim != 3:
+            return "it was not given one plain tensor"
+        for name, value in keywords.items():
+            if name not in KEYWORDS and value is not None and value is not False:
+                return f"it was given {name}"
+        if (cache := cache_in(keywords)) is not None and (w.cache is None or hasattr(cache, "self_attention_cache")):
+            return "it was given a cache that a block does not know"
+        if not _attention().serves(module):
+            return "its attention is not tilewright's"
+        tables = keywords.get("position_embeddings")
+        rotation = w.rotation.for_block(x, w.design.head_size, tables) if w.rotation else None
+        if w.rotation and not rotation:
+            return "its rotation's tables do not fit its input"
+        attending = None
+        if cache is None or torch.is_grad_enabled():
+            dropout = w.dropout if module.training else 0.0
+            attending = _attention().within_block(module, x, keywords, w.declared, w.scale, w.softcap, dropout)
+        if attending is None and keywords.get("attention_mask") is None:
+            return "it was given no mask"
+        return Ready(found, x, keywords, rotation, attending)
+
+    def why_not(self, layer: Any, /) -> str | None:
+        weight = next(layer.parameters())
+        if not is_ordinary(weight) or not weight.numel():  # A sharded layer is whole only in its step.
+            return None
+        autocast = torch.bfloat16 if weight.dtype == torch.float32 else None
+        found = self.found(layer, Setting(weight.dtype, autocast, weight.device, forced_backend()))
+        return found if isinstance(found, str) else found.why_not_whole and ONLY_ATTENTION + found.why_not_whole
+
+    def renewed(self, layer: Any, /) -> "Block | str":
+        return recognise(layer)
+
+
+def run_ready(layer: Any, ready: Ready, recomputes: bool = False) -> Tensor:
+    (w, weights, module, why_not_whole), x, keywords, rotation, attending = ready
+    update = functools.partial(_updated, w, module, keywords)
+    if attending is None:
+        settings = w.scale, w.softcap, w.dropout if module.training else 0.0, sinks_of(weights)
+        x = block_around(
+            x, weights, rotation, functools.partial(_attention().around_block, module, keywords, update, *settings)
+        )
+    else:
+        x = block(
+            x,
+            weights,
+            rotation,
+            attending,
+            recomputes,
+            update if w.shares_as or cache_in(keywords) is not None else None,
+        )
+    note(layer, why_not_whole and ONLY_ATTENTION + why_not_whole)
+    if w.rest is not None:
+        x = _rest_by_parts(layer, w, x)
+    return x if w.factor is None else (x * getattr(layer, w.factor)).to(x.dtype)
+
+
+def _updated(w: Wiring, module: Any, keywords: dict[str, Any], k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """What the layer's own code does with its keys and values before it attends."""
+    if w.cache is not None and cache_in(keywords) is not None:
+        k, v = w.cache.update(module, keywords, k, v)
+    if w.shares_as is not None:
+        keywords[SHARED][w.shares_as] = k, v
+    return k, v
+
+
+def _rest_by_parts(layer: Any, w: Wiring, x: Tensor) -> Tensor:
+    assert w.rest is not None
+    branch = as_trained(layer, w.rest.branch, w.droppers[1])
+    result = inner(layer, branch.last)(x if branch.before is None else inner(layer, branch.before.name)(x))
+    result = result[0] if w.rest.returns_pair else result
+    result = result if branch.after is None else inner(layer, branch.after.name)(result)
+    return torch.add(x, F.dropout(result, branch.dropout) if branch.dropout else result, alpha=branch.multiplier)
+
+
+def _attention() -> Any:
+    from tilewright.hf import attention  # This imports Transformers.
+
+    return attention
+
+
+def _is_made_of_parameters(found: Found | str) -> bool:
+    """Any other tensor may be a node of autograd's graph, and has to be fetched in each call."""
+    return isinstance(found, str) or all([type(x) is torch.nn.Parameter for x in found.layer.tensors])  # noqa: C419
+
+
+def _parameters_of(module: Module) -> list[str]:
+    parameters = inspect.signature(type(module).forward).parameters.values()
+    return [x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD][1:]
+
+
+class Recomputing:
+    """Takes the place of a layer's checkpointing function. A block keeps only its input, and recomputes itself."""
+
+    def __init__(self, stock: Callable[..., Any]) -> None:
+        self.stock = stock
+
+    def __call__(self, call: Any, *args: Any) -> Any:
+        if not torch.compiler.is_compiling() and isinstance(call, functools.partial):
+            layer = call.args[0] if call.args else getattr(call.func, "__self__", None)
+            if isinstance(layer, Module) and (ready := _whole(layer, args, call.keywords)):
+                try:
+                    return run_ready(layer, ready, recomputes=True)
+                except Misfit:
+                    pass
+        return self.stock(call, *args)
+
+
+def _checkpoints_call(layer: Module) -> bool:
+    """Older releases of Transformers checkpoint a layer's call, with its hooks. Newer ones do so in its `forward`."""
+    return type(layer).__call__ is not Module.__call__
+
+
+def _whole(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ready | None:
+    """If all that is checkpointed would be the block's one node."""
+    if not isinstance(part_of(layer), Block) or why_declined(layer) or not args or not is_ordinary(args[0]):
+        return None
+    if _checkpoints_call(layer) and (hooks_of(layer) or is_wrapped(layer) or layer._compiled_call_impl):
+        return None
+    found = part_of(layer).found_for(layer, args[0])
+    if isinstance(found, str) or found.why_not_whole or not is_fused(args[0], found.layer):
+        return None
+    ready: Ready | str = part_of(layer).ready(found, args, kwargs)
+    return None if isinstance(ready, str) or not ready.attending or cache_in(ready.keywords) is not None else ready
+
+
+def take_over_checkpointing(layer: Module) -> None:
+    """Only PyTorch's plain checkpoint is replaced. Checkpointing may be turned on at any time, so each call asks."""
+    if torch.compiler.is_compiling() or type(found := layer.__dict__.get(CHECKPOINT)) is not functools.partial:
+        return
+    is_plain = found.func is torch.utils.checkpoint.checkpoint and found.keywords.keys() <= {"use_reentrant"}
+    if is_plain and isinstance(part_of(layer), Block):
+        layer.__dict__[CHECKPOINT] = Recomputing(found)
+
+
+def give_back_checkpointing(layer: Module) -> None:
+    if isinstance(found := vars(layer).get(CHECKPOINT), Recomputing):
+        vars(layer)[CHECKPOINT] = found.stock
+
+
+def layers_of(body: Module) -> list[Any]:
+    lists = [x for x in body._modules.values() if isinstance(x, torch.nn.ModuleList)]
+    return [layer for x in lists for layer in x._modules.values()]
+
+
+def ran_within(layer: Module) -> list[Module]:
+    """The modules whose work the layer's block did in the last training step."""
+    ran = basis_of(layer).ran if isinstance(part := part_of(layer), Block) else None
+    if ran is None or (ran and not ran.startswith(ONLY_ATTENTION)):
+        return []
+    branch = part.largest.design.attention
+    paths = [part.largest.attention, *(x.name for x in (branch.before, branch.after) if x)] if ran else layer._modules
+    return [x for path in paths for x in layer.get_submodule(path).modules()]
+
+
+def _attention_in(module: Module, depth: int = 2) -> list[str]:
+    """The paths of its children that attend, or in BERT's way, those of its grandchildren."""
+    found = []
+    for name, child in module.named_children() if depth else ():
+        if asks_for_attention(type(child)):
+            found.append(name)
+        elif not isinstance(child, torch.nn.ModuleList) and not hasattr(child, "gradient_checkpointing"):
+            found += [f"{name}.{path}" for path in _attention_in(child, depth - 1)]
+    return found
+
+
+def is_candidate(module: Module) -> bool:
+    return hasattr(module, "gradient_checkpointing") and len(_attention_in(module)) == 1
+
+
+def recognise(layer: Any) -> Block | str:
+    """Once its children are switched."""
+    if not is_candidate(layer):
+        return "it has not just one attention module"
+    if reason := why_not_stock(layer):
+        return reason
+    wirings: dict[Extent, Wiring | str] = {}
+    for extent in Extent:
+        found = wirings[extent] = wiring.find(layer, _attention_in(layer)[0], extent)
+        if isinstance(found, str):
+            continue
+        if found.rest is not None:
+            wirings[Extent.WHOLE] = f"its {found.rest.branch.last} is not a plain MLP"
+        return (
+            f"its heads are wider than {LARGEST_HEAD}"
+            if found.design.head_size > LARGEST_HEAD
+            else Block(layer, wirings)
+        )
+    return str(wirings[Extent.WHOLE if "." in _attention_in(layer)[0] else Extent.ATTENTION_MODULE])

@@ -1,0 +1,89 @@
+"""Finds a design's tensors in a layer, or the reason why they may not be read in place."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from tilewright.core.checks import is_dtensor
+from tilewright.hf import names
+from tilewright.hf.blocks.wiring import Wiring
+from tilewright.hf.parts import is_ordinary, linear, norm, shape_of
+from tilewright.hf.switch import current_part, has_hooks, has_hooks_beside, inner, is_wrapped, part_of, why_declined
+from tilewright.ops.block import checks
+from tilewright.ops.block.problem import Branch, Design, Layer
+
+
+class Setting(NamedTuple):
+    """What a call brings with it."""
+
+    stream: torch.dtype
+    autocast: torch.dtype | None
+    device: torch.device
+    backend: str
+    seen_as: Callable[[Any], Any] | None = None  # A rehearsal sees weights, also sharded ones, as meta tensors.
+
+
+def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
+    design, stream, autocast = wiring.design, setting.stream, setting.autocast
+    if reason := _why_not_skipped(layer, wiring):
+        return reason
+    if autocast is not None and stream != autocast and stream != torch.float32:
+        return "its input is neither float32 nor of autocast's type"
+    if autocast == stream and any([x and x.centred for b in design.branches for x in (b.after, b.of_sum)]):  # noqa: C419
+        return "autocast would widen its result"
+    found: dict[str, Any] = {}
+    for path in design.layers:
+        if reason := linear.why_not_bare(child := inner(layer, path)):
+            return f"its {path} {reason}"
+        found |= {f"{path}.weight": child.weight, f"{path}.bias": child.bias}
+    for path in [x.name for x in design.norms]:
+        if not isinstance(current_part(child := inner(layer, path)), norm.Norm) or has_hooks(child):
+            return f"its {path} has hooks, or is not a plain norm"
+        found |= {f"{path}.{name}": x for name, x in child._parameters.items()}
+    if design.sinks:
+        found[design.sinks] = inner(layer, design.sinks)
+    found = {name: x for name, x in found.items() if x is not None}
+    fp8 = {getattr(part_of(inner(layer, path)), "fp8", False) for path in design.layers}
+    if len(fp8) > 1:
+        return "only some of its layers are in FP8"
+    if reason := _why_not_tensors(design, found, setting):
+        return reason
+    if fp8 == {False} and (reason := linear.why_slower(found[f"{design.attention.last}.weight"], autocast)):
+        return reason
+    tensors = [x if setting.seen_as is None else setting.seen_as(x) for x in found.values()]
+    return Layer(_as_trained(layer, wiring), tuple(found), tuple(tensors), autocast or stream, True in fp8)
+
+
+def _why_not_skipped(layer: Module, wiring: Wiring) -> str | None:
+    """Once asked for hidden states, Transformers leaves a hook on attention. That only collects its probabilities."""
+    attention = inner(layer, wiring.attention)
+    if attention.config._attn_implementation not in (names.NAME, names.WITHOUT_PACKING):
+        return "its attention is not tilewright's"
+    for path in wiring.skipped:
+        if has_hooks(x := inner(layer, path)):  # noqa: SIM102
+            if x is not attention or is_wrapped(x) or has_hooks_beside(x, "transformers.utils.output_capturing"):
+                return f"its {path} has hooks"
+    return why_declined(attention) if part_of(attention) is not None else None
+
+
+def _why_not_tensors(design: Design, found: dict[str, Any], setting: Setting) -> str | None:
+    """A weight of another type than the stream's would change the type of the layer's result."""
+    for name, x in found.items():
+        if setting.seen_as is not None and (is_ordinary(x) or is_dtensor(x)):
+            continue
+        if not is_ordinary(x) or x.dtype != setting.stream or x.device != setting.device:
+            return f"its {name} is quantized, or differs from its input in type or device"
+    hidden = shape_of(found[f"{design.attention.last}.weight"])[0]
+    return checks.why_not(design, hidden, {name: shape_of(x) for name, x in found.items()})
+
+
+def _as_trained(layer: Module, wiring: Wiring) -> Design:
+    design = wiring.design
+    mlp = design.mlp and as_trained(layer, design.mlp, wiring.droppers[1])
+    return design._replace(attention=as_trained(layer, design.attention, wiring.droppers[0]), mlp=mlp)
+
+
+def as_trained(layer: Module, branch: Branch, dropper: str) -> Branch:
+    return branch if inner(layer, dropper).training else branch._replace(dropout=0.0)

@@ -1,0 +1,141 @@
+"""What attention and the MLP have in common: leaving the residual stream through a norm, and joining it again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tilewright.ops.block.kernels.parts import Parts
+from tilewright.ops.block.problem import Branch
+from tilewright.ops.gemm.epilogues.chain import Chain
+from tilewright.ops.gemm.epilogues.steps import residual
+from tilewright.ops.gemm.formats import Forms, Tokens
+from tilewright.ops.gemm.formats.fp8 import Fp8
+from tilewright.ops.gemm.matrices import Operand
+from tilewright.ops.rowwise.kernels.launch import Join
+
+ADDS = True
+
+
+@dataclass(frozen=True)
+class Residual:
+    p: Parts
+    branch: Branch
+    first: Sequence[str]  # The linear layers that read the branch's input.
+    x: Tensor
+
+    def entered(self, will_join: bool = True) -> Tokens:
+        """The first layers' input. Of a norm's result, it keeps what wgrad will read."""
+        p, norm, forms = self.p, self.branch.before, Forms(True, self.p.trains(*self.first))
+        if norm is None:
+            return p.tokens(self.x, Forms(rowwise=True))
+        if isinstance(p.format, Fp8):
+            tokens = self._quantized(p.format, forms)
+            if tokens.columnwise is not None and tokens.columnwise.scales is not None:
+                p.keep(self._name("input"), tokens.columnwise.matrix)
+                p.keep(self._name("scales"), tokens.columnwise.scales)
+            return tokens
+        copy = p.keep(self._name("copy"), self._like_the_stream()) if self._is_bare_sum and will_join and ADDS else None
+        normed = p.rowwise(self.x, p.empty(self.x.shape[2]), norm, total=copy)
+        return p.tokens(p.keep(self._name("input"), normed) if forms.columnwise else normed, forms)
+
+    def _quantized(self, fp8: Fp8, forms: Forms) -> Tokens:
+        """The quantizer applies an RMS norm itself, so that no wider copy is written."""
+        p, norm = self.p, self.branch.before
+        assert norm is not None
+        if norm.centred or (by_column := p.given.get(f"{norm.name}.weight")) is None or f"{norm.name}.bias" in p.given:
+            return fp8.tokens(p.rowwise(self.x, p.empty(self.x.shape[2]), norm), forms)
+        if norm.offset:
+            p.plan.call(_offset, by_column, norm.offset, by_column := p.plan.empty(by_column.shape, torch.float32))
+        x = p.plan.as_rows(self.x)
+        return fp8.scaled_tokens(x, forms, p.rows.factors(x, p.row_options(norm)), by_column)
+
+    def entered_backward(
+        self, grads: Sequence[Tokens], residual_grad: Tensor | None, *more: tuple[str, Tokens, Tokens]
+    ) -> Tensor:
+        """The gradient of `x`, from those of the first layers' results. Their products share a launch with `more`
+        wgrads."""
+        p, norm, x = self.p, self.branch.before, self._recalled_input()
+        out = self._like_the_stream() if norm is None else p.empty(self.x.shape[2])
+        adding = [residual.step(p.plan.as_rows(residual_grad))] if norm is None and residual_grad is not None else []
+        with p.multiply.together():
+            for product in more:
+                p.wgrad(*product)
+            p.weight(*self.first, activation=self._activation).dgrad(grads, out, Chain(adding))
+            for layer, grad in zip(self.first, grads, strict=True):
+                p.wgrad(layer, grad, x)
+        p.bias_grads(self.first, grads)
+        if norm is None:
+            return out
+        return p.rowwise_backward(out, self.x, self._like_the_stream(), norm, residual_grad=residual_grad)
+
+    def _recalled_input(self) -> Tokens:
+        p = self.p
+        if not p.trains(*self.first):
+            return Tokens()
+        if p.has_kept(self._name("scales")):
+            return Tokens(columnwise=Operand(p.recalled(self._name("input")), scales=p.recalled(self._name("scales"))))
+        return p.tokens(p.recalled(self._name("input")) if self.branch.before else self.x, Forms(columnwise=True))
+
+    def joined(self, tokens: Tokens, is_needed: bool = True) -> Tensor | None:
+        """Runs the last layer, and gives the stream after the branch. A recomputation may not need that."""
+        p, b, weight = self.p, self.branch, self.p.weight(self.branch.last)
+        if not (is_needed or b.after or b.of_sum):
+            return None
+        if self._is_bare_sum and p.has_kept(self._name("copy")):
+            copy = p.recalled(self._name("copy"))
+            p.kept.pop(self._name("copy"), None)
+            return weight.forward(tokens, copy, adds=True)
+        if self._is_bare_sum:
+            return weight.forward(tokens, self._like_the_stream(), steps=[residual.step(p.plan.as_rows(self.x))])
+        result = weight.forward(tokens, p.empty(weight.width))
+        if not b.joins:
+            return p.rowwise(result, p.empty(weight.width), join=self._join) if b.dropout else result
+        if b.after and not is_needed:
+            p.keep(self._name("branch"), result)
+            return None
+        if b.after:
+            p.keep(self._name("branch"), result)
+        total = p.keep(self._name("sum"), self._like_the_stream()) if b.of_sum else None
+        return p.rowwise(result, self._like_the_stream(), b.after or b.of_sum, (None, None), self.x, total, self._join)
+
+    def joined_backward(self, grad: Tensor) -> tuple[Tokens, Tensor | None]:
+        """The gradient of the last layer's result, and the residual's."""
+        p, b, width = self.p, self.branch, grad.shape[2]
+        if b.of_sum:
+            grad = p.rowwise_backward(grad, p.recalled(self._name("sum")), self._like_the_stream(), b.of_sum)
+        result_grad = p.rowwise(grad, p.empty(width), join=self._join) if b.dropout or b.multiplier != 1 else grad
+        if b.after:
+            result_grad = p.rowwise_backward(result_grad, p.recalled(self._name("branch")), p.empty(width), b.after)
+        tokens = p.tokens(result_grad, p.forms_of_gradient(b.last))
+        p.bias_grads([b.last], [tokens])
+        return tokens, grad if b.joins else None
+
+    @property
+    def _is_mlp(self) -> bool:
+        return self.branch is self.p.options.design.mlp
+
+    @property
+    def _activation(self) -> str:
+        return self.p.options.design.activation if self._is_mlp else ""
+
+    @property
+    def _is_bare_sum(self) -> bool:
+        b = self.branch
+        return b.joins and not (b.after or b.of_sum or b.dropout) and b.multiplier == 1
+
+    @property
+    def _join(self) -> Join:
+        b = self.branch
+        return Join(b.multiplier, b.dropout, self.p.t.seed, int(self._is_mlp), last=b.after is not None)
+
+    def _name(self, what: str) -> str:
+        return f"the {'MLP' if self._is_mlp else 'attention'}'s {what}"
+
+    def _like_the_stream(self) -> Tensor:
+        return self.p.empty(self.x.shape[2], dtype=self.x.dtype)
+
+
+def _offset(weight: Tensor, offset: float, out: Tensor) -> None:
+    out.copy_(weight).add_(offset)

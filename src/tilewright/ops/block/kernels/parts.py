@@ -1,0 +1,141 @@
+"""A block's linear layers and norms by name, each beside its backward pass."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tilewright.ops.block.problem import Inputs, Norm, Options, grad_of
+from tilewright.ops.gemm.epilogues.chain import Chain
+from tilewright.ops.gemm.formats import Forms, Tokens
+from tilewright.ops.gemm.planning.main_loop import MainLoop, Multiplier
+from tilewright.ops.gemm.weight import Weight, empty_gradient, format_for
+from tilewright.ops.rowwise import problem as row_problem
+from tilewright.ops.rowwise.kernels.launch import BLOCK, Join, Rows
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.stand_in import can_flatten
+
+Tables = tuple[Tensor, Tensor] | tuple[None, None]
+
+
+class Parts:
+    """For one plan. Tokens are `[B, S, width]`, or by head `[B, S, H, D]`."""
+
+    def __init__(self, loop: MainLoop, plan: Plan, t: Inputs, options: Options) -> None:
+        self.plan, self.t, self.options, plan.pools = plan, t, options, True
+        self.given = dict(zip(options.names, t.extras, strict=True))
+        self.kept: dict[str, Tensor] = {}  # What a later pass needs of this one.
+        self.found: dict[str, Tensor] = {}  # The gradients so far.
+        self._needed = {name for name, needed in zip(options.names, options.needs_grad, strict=False) if needed}
+        self._cast: dict[str, Tensor] = {}
+        self.adds = any(grad_of(name) in self.given for name in self._needed)
+        self.multiply, self.rows = Multiplier(loop, plan, options.tf32), Rows(plan, self.adds)
+        self.format = format_for(options.fp8)(plan, options.dtype, math.prod(t.x.shape[:2]))
+
+    def empty(self, *width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.plan.empty((*self.t.x.shape[:2], *width), dtype or self.options.dtype)
+
+    def keep(self, name: str, x: Tensor) -> Tensor:
+        self.kept[name] = x
+        return x
+
+    def recalled(self, name: str) -> Tensor:
+        return self.kept[name] if name in self.kept else self.given[name]
+
+    def has_kept(self, name: str) -> bool:
+        return name in self.kept or name in self.given
+
+    def needs(self, *names: str) -> bool:
+        return not self._needed.isdisjoint(names)
+
+    def trains(self, *layers: str) -> bool:
+        return self.needs(*(f"{layer}.weight" for layer in layers))
+
+    def destination(self, name: str) -> Tensor | None:
+        """Where this tensor's gradient goes, if it needs one."""
+        if not self.needs(name):
+            return None
+        if self.adds:
+            return self.given[grad_of(name)]
+        self.found[name] = empty_gradient(self.plan, self.given[name])
+        return self.found[name]
+
+    def cast(self, *layers: str) -> None:
+        """Gives these layers' weights the products' type, in one launch. The copies last only as long as the pass."""
+        with self.rows.together():
+            for layer in () if self.options.fp8 else layers:
+                weight = self.given[f"{layer}.weight"]
+                if weight.dtype == self.options.dtype or layer in self._cast or not can_flatten(weight, 0, 1):
+                    continue
+                if (width := BLOCK if weight.numel() % BLOCK == 0 else weight.shape[1]) > row_problem.WIDEST:
+                    continue
+                self._cast[layer] = self.plan.empty(weight.shape, self.options.dtype)
+                x, out = (
+                    y.flatten(0, 1).unflatten(0, (y.numel() // width, width)) for y in (weight, self._cast[layer])
+                )
+                self.rowwise(x, out)
+
+    def weight(self, *layers: str, activation: str = "") -> Weight:
+        """Of several layers, only dgrad and a gate's halves without a bias may be taken."""
+        parts = [self._cast.get(layer, self.given[f"{layer}.weight"]) for layer in layers]
+        return Weight(self.multiply, self.format, parts, self.given.get(f"{layers[0]}.bias"), activation)
+
+    def tokens(self, x: Tensor, forms: Forms) -> Tokens:
+        is_wider = x.dtype != self.options.dtype and not self.options.fp8
+        return self.format.tokens(self.rowwise(x, self.empty(x.shape[2])) if is_wider else x, forms)
+
+    def forms_of_gradient(self, *layers: str) -> Forms:
+        return Forms(True, self.trains(*layers), self.needs(*(f"{layer}.bias" for layer in layers)))
+
+    def wgrad(self, layer: str, grad: Tokens, x: Tokens) -> None:
+        if (out := self.destination(f"{layer}.weight")) is not None:
+            self.weight(layer).wgrad_into(grad, x, out, Chain(adds=self.adds))
+
+    def bias_grads(self, layers: Sequence[str], grads: Sequence[Tokens]) -> None:
+        with self.rows.together():
+            for layer, grad in zip(layers, grads, strict=True):
+                if (out := self.destination(f"{layer}.bias")) is not None:
+                    assert grad.unquantized is not None
+                    sums = row_problem.Backward(grad.unquantized, row_problem.Tensors(grad.unquantized))
+                    self.rows.backward(sums, self.row_options(None), None, None, out)
+
+    def rowwise(
+        self,
+        x: Tensor,
+        out: Tensor,
+        norm: Norm | None = None,
+        tables: Tables = (None, None),
+        residual: Tensor | None = None,
+        total: Tensor | None = None,
+        join: Join | None = None,
+    ) -> Tensor:
+        """Each of the steps is optional, and without any this is a copy."""
+        t = self._row_tensors(x, norm, tables, residual)
+        return self.rows.forward(t, self.row_options(norm, tables), out, total, join)
+
+    def rowwise_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        out: Tensor,
+        norm: Norm | None,
+        tables: Tables = (None, None),
+        residual_grad: Tensor | None = None,
+    ) -> Tensor:
+        weight, bias = (norm and self.destination(f"{norm.name}.{name}") for name in ("weight", "bias"))
+        b = row_problem.Backward(grad, self._row_tensors(x if norm else grad, norm, tables, residual_grad))
+        self.rows.backward(b, self.row_options(norm, tables), out, weight, bias)
+        return out
+
+    def row_options(self, norm: Norm | None, tables: Tables = (None, None)) -> row_problem.Options:
+        o = self.options
+        rotation = {"pairs": 0 if tables[0] is None else o.pairs, "interleaved": o.design.interleaved}
+        options = row_problem.Options(o.backend, o.dtype, norm is not None, **rotation)  # type: ignore[arg-type]
+        return options._replace(eps=norm.eps, offset=norm.offset, centred=norm.centred) if norm else options
+
+    def _row_tensors(
+        self, x: Tensor, norm: Norm | None, tables: Tables, residual: Tensor | None
+    ) -> row_problem.Tensors:
+        weight, bias = (self.given.get(f"{norm.name}.{name}") if norm else None for name in ("weight", "bias"))
+        return row_problem.Tensors(x, weight, residual, tables[0], tables[1], bias)

@@ -1,0 +1,150 @@
+"""The functions of a block's backend. Each is one plan."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from tilewright.core.backends import BACKENDS
+from tilewright.ops.attention import problem as attention
+from tilewright.ops.block.kernels.branch import Residual
+from tilewright.ops.block.kernels.heads import Projections
+from tilewright.ops.block.kernels.parts import Parts
+from tilewright.ops.block.problem import Attended, Backward, Inputs, Kept, Options
+from tilewright.ops.gemm.formats import Forms
+from tilewright.ops.gemm.planning.main_loop import MainLoop
+from tilewright.ops.gemm.problem import FP8
+from tilewright.ops.rowwise.kernels.launch import swapped
+from tilewright.runtime.plan import Plan
+
+
+@dataclass(frozen=True)
+class Passes:
+    backend: str
+
+    @property
+    def loop(self) -> MainLoop:
+        return importlib.import_module(f"tilewright.ops.gemm.{self.backend}.launch")
+
+    def why_not(self, tensors: object, options: Options) -> str | None:
+        return self.loop.why_not(FP8 if options.fp8 else options.dtype)
+
+    def forward(self, plan: Plan, t: Inputs, options: Options) -> tuple[Tensor | None, Kept, tuple[Tensor, ...]]:
+        """The result, what is kept, and the keys and the values if they are asked for."""
+        out = (block := _Block(self, plan, t, options)).forward()
+        keys = block.for_attention()[1:] if options.returns_keys else ()
+        return out, block.kept() if options.keeps else Kept((), ()), keys
+
+    def backward(self, plan: Plan, b: Backward, options: Options) -> tuple[Tensor | None, ...]:
+        """The gradient of `x`, and that of each of the layer's tensors, unless it was added to its `.grad`."""
+        block = _Block(self, plan, b.inputs, options)
+        if not options.keeps:
+            block.forward(is_needed=False)
+        x_grad = block.backward(b)
+        return x_grad, *map(block.p.found.get, options.names[: len(options.needs_grad)])
+
+    def before_attention(self, plan: Plan, t: Inputs, options: Options) -> tuple[tuple[Tensor, ...], Kept]:
+        """For a caller that attends itself, without gradients: Q, K and V, and what `after_attention` needs."""
+        (block := _Block(self, plan, t, options)).before_attention()
+        heads = block.for_attention()
+        block.projections.forget()
+        return heads, block.kept()
+
+    def after_attention(self, plan: Plan, t: Attended, options: Options) -> Tensor | None:
+        return _Block(self, plan, t.inputs, options).after_attention(t.attended)
+
+
+class _Block:
+    def __init__(self, passes: Passes, plan: Plan, t: Inputs, options: Options) -> None:
+        self.backend, self.design, self.p = passes.backend, options.design, Parts(passes.loop, plan, t, options)
+        self.projections = Projections(self.p)
+        self.attention = Residual(self.p, self.design.attention, self.design.projections, t.x)
+
+    def kept(self) -> Kept:
+        return Kept(tuple(self.p.kept), tuple(self.p.kept.values()))
+
+    def for_attention(self) -> tuple[Tensor, ...]:
+        return tuple(swapped(self.projections[role]) for role in "qkv")
+
+    def forward(self, is_needed: bool = True) -> Tensor | None:
+        self.before_attention(is_needed or self.design.mlp is not None)
+        backend, t, options = self._attending()
+        attended, _, stats, remainder = backend.forward(self.p.plan, t, options)
+        self.p.kept |= {"attended": attended, "stats": stats} | ({} if remainder is None else {"remainder": remainder})
+        return self.after_attention(attended, is_needed)
+
+    def before_attention(self, will_join: bool = True) -> None:
+        self.p.cast(*self.design.projections, *[self.design.attention.last] * bool(self.p.options.attention))
+        self.projections.forward(self.attention.entered(will_join))
+
+    def after_attention(self, attended: Tensor, is_needed: bool = True) -> Tensor | None:
+        p, design = self.p, self.design
+        tokens = p.tokens(self.projections.gated(swapped(attended)), Forms(rowwise=True))
+        middle = self.attention.joined(tokens, is_needed or design.mlp is not None)
+        if design.mlp is None or middle is None:
+            return middle
+        p.cast(*design.up, design.mlp.last)
+        mlp, up = Residual(p, design.mlp, design.up, p.keep("middle", middle)), self._up()
+        preact = p.keep("preact", up.empty_preact()) if p.options.keeps or not is_needed else None
+        return mlp.joined(up.forward_to_next(mlp.entered(is_needed), preact), is_needed)
+
+    def backward(self, b: Backward) -> Tensor:
+        x_grad = self._attention_backward(b, b.grad if self.design.mlp is None else self._mlp_backward(b.grad))
+        self.p.rows.add_up()
+        return x_grad
+
+    def _mlp_backward(self, grad: Tensor) -> Tensor:
+        """The activation's result was not kept. The down projection's dgrad rebuilds it, on its way back."""
+        p, design = self.p, self.design
+        assert design.mlp is not None
+        p.cast(*design.up, down := design.mlp.last)
+        mlp = Residual(p, design.mlp, design.up, p.recalled("middle"))
+        result_grad, residual_grad = mlp.joined_backward(grad)
+        forms = p.forms_of_gradient(*design.up), Forms(columnwise=p.trains(down))
+        grads, activated, _ = p.weight(down).dgrad_through(result_grad, self._up().kept(p.recalled("preact")), *forms)
+        return mlp.entered_backward(grads, residual_grad, (down, result_grad, activated))
+
+    def _attention_backward(self, b: Backward, grad: Tensor) -> Tensor:
+        p, design, attended = self.p, self.design, swapped(self.p.recalled("attended"))
+        p.cast(*design.projections, last := design.attention.last)
+        result_grad, residual_grad = self.attention.joined_backward(grad)
+        x = p.tokens(self.projections.gated(attended), Forms(columnwise=True)) if p.trains(last) else None
+        with p.multiply.together():
+            p.weight(last).dgrad([result_grad], self.projections.merged(grad := p.empty(*attended.shape[2:])))
+            if x is not None:
+                p.wgrad(last, result_grad, x)
+        results = self.projections.empty_gradients()
+        grads = self._through_attention(b, self.projections.gated_backward(grad, attended, results))
+        return self.attention.entered_backward(self.projections.backward(grads, results), residual_grad)
+
+    def _through_attention(self, b: Backward, grad: Tensor) -> dict[str, Tensor]:
+        p, (backend, t, options) = self.p, self._attending()
+        remainder = p.recalled("remainder") if p.has_kept("remainder") else None
+        given = attention.Backward(swapped(grad), None, p.recalled("attended"), remainder, p.recalled("stats"), t)
+        needs = attention.Gradients(True, True, True, False, p.needs(self.design.sinks))
+        found = backend.backward(p.plan, given, options._replace(needs_grad=needs))
+        if needs.sinks:
+            p.plan.call(Tensor.add_ if p.adds else Tensor.copy_, p.destination(self.design.sinks), found.sinks)
+        for own, from_elsewhere in ((found.k, b.k_grad), (found.v, b.v_grad)):
+            if from_elsewhere is not None:
+                p.plan.call(Tensor.add_, own, from_elsewhere)
+        return {role: swapped(getattr(found, role)) for role in "qkv"}
+
+    def _up(self) -> Any:
+        return self.p.weight(*self.design.up, activation=self.design.activation)
+
+    def _attending(self) -> tuple[Any, attention.Tensors, attention.Options]:
+        """Where this backend's attention declines, a later one's serves."""
+        given, options = self.p.t, self.p.options.attention
+        assert options is not None
+        q, k, v = self.for_attention()
+        t = attention.Tensors(q, k, v, sinks=self.p.given.get(self.design.sinks), mask=given.mask, cu_q=given.offsets)
+        t = t._replace(key_start=given.key_start, key_end=given.key_end, seed=given.seed if options.dropout else None)
+        for name in BACKENDS[BACKENDS.index(self.backend) :]:
+            backend = importlib.import_module(f"tilewright.ops.attention.{name}")
+            if (reason := backend.why_not(t, options)) is None:
+                break
+            if options.backend:
+                raise ValueError(f"the {name} backend cannot serve this call: {reason}")
+        return backend, t, options
