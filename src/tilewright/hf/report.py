@@ -82,7 +82,7 @@ def _blocks(modules: list[Module]) -> Iterator[Finding]:
             reason = _why_not(module) if reason is None else reason
         elif any(part_of(x) is not None for x in module.modules()):
             reason = found if isinstance(found := block.recognise(module), str) else why_out_of_reach(module)
-            reason = reason or NOT_ENABLED
+            reason = reason or (NOT_ENABLED if part_of(module) is None else "it also holds a recurrent layer")
         else:
             yield module, block.NAME, NOT_ENABLED
             continue

@@ -164,7 +164,8 @@ def checked_once(model: Module) -> Iterator[None]:
     ):
         yield
         return
-    _call.within = model.__dict__[BASIS].unchanged
+    basis = model.__dict__[BASIS]
+    _call.within = basis.checked_within = basis.unchanged
     try:
         yield
     finally:

@@ -40,7 +40,7 @@ class Unchanged:
             read = (codes[type(child)].names | ALWAYS) & own.keys()
             places += [(own, name) for name in read] + [(own, name) for name in HOOK_TABLES if own[name]]
             unhooked += [(own, name) for name in HOOK_TABLES if not own[name]]
-            whole += [child._modules, child._parameters, *(own[name] for name in HOOK_TABLES if own[name])]
+            whole += filter(None, (child._modules, child._parameters, *(own[name] for name in HOOK_TABLES)))
             self.lists += [own[name] for name in read if type(own[name]) is list]
             configs[id(own.get("config"))] = getattr(own.get("config"), "__dict__", {})
         whole += configs.values()

@@ -26,6 +26,7 @@ BATCH, LENGTH = 2, 13
 VIEWS = {"size", "dim", "view", "reshape", "transpose", "permute", "contiguous", "flatten", "unflatten"}
 VIEWS |= {"__get__", "__getitem__", "chunk", "split", "unbind"}
 ARITHMETIC = {"add", "mul", "add_", "mul_", "__add__", "__mul__", "__rmul__", "__iadd__", "__imul__"}
+INLINE = ("sigmoid", "silu", "relu")  # Some code calls these activations as functions.
 SHARED = "shared_kv_states"  # Gemma 4's layers pass their keys and values on in this dictionary.
 
 
@@ -115,8 +116,8 @@ class Watch(TorchFunctionMode):
         if function is F.dropout:
             is_on = kwargs["p"] and kwargs["training"]
             return self._note("<dropout>", args[0], rate=kwargs["p"], owner=self._running) if is_on else args[0]
-        if name == "sigmoid":
-            return self._note("<sigmoid>", args[0])
+        if name in INLINE and not any(kwargs.values()):
+            return self._note(f"<{name}>", args[0])
         require(self._is_noting or name in VIEWS or name in ARITHMETIC, f"its code calls {name}")
         if name == "__get__" and function.__self__.__name__ == "dtype" and not self._is_noting:
             names = code_of(type(self.opened[self._running]), "forward").names

@@ -14,7 +14,7 @@ from tilewright.hf.blocks.watch import LENGTH, CacheUse, Call, Unlike, Watch, re
 from tilewright.hf.parts import norm, probe, rotary
 from tilewright.hf.switch import current_part, stock
 from tilewright.ops.block.problem import Branch, Design, Heads, Norm
-from tilewright.ops.gemm.problem import GATES
+from tilewright.ops.gemm.problem import ACTIVATIONS, GATES
 from tilewright.ops.gemm.reference import FUNCTIONS
 
 # These keywords mean nothing to attention beside a mask, or reach it from the layer's own.
@@ -62,6 +62,11 @@ def _same(x: Any, y: Tensor) -> bool:
     return isinstance(x, Tensor) and x.ndim >= 3 and torch.equal(_by_token(x), _by_token(y))
 
 
+def _is_given(x: Tensor, call: Call) -> bool:
+    return _same(call.given, x)
+
+
+@torch.enable_grad()
 def _activation_of(module: Module) -> str | None:
     if list(module.parameters()) or probe.why_not(module):
         return None
@@ -161,14 +166,14 @@ class _Reader:
             require(1 <= len(first) <= 2, unlike)
             results = [call.returned for call in first]
             for halves in [results, results[0].chunk(2, -1)] if len(first) == 1 else [results]:
-                if not (call := self._take(lambda call, x=halves[0]: "<" not in call.name and _same(call.given, x))):  # type: ignore[misc]
+                if not (call := self._take(functools.partial(_is_given, halves[0]))):
                     continue
-                with torch.enable_grad():
-                    name = _activation_of(self.layer.get_submodule(call.name))
+                is_inline = call.name.startswith("<")
+                name = call.name.strip("<>") if is_inline else _activation_of(self.layer.get_submodule(call.name))
                 name = name if len(halves) == 1 else next((gate for gate, x in GATES.items() if x == name), None)
                 last = self._reader_of(call.returned if len(halves) == 1 else call.returned * halves[1], unlike)
-                require(name and self._is_linear(last), unlike)
-                self.activations.append(call.name)
+                require(name in ACTIVATIONS and self._is_linear(last), unlike)
+                self.activations += [] if is_inline else [call.name]
                 return tuple(call.name for call in first), name or "", last
         raise Unlike(unlike)
 
@@ -291,7 +296,7 @@ def find(layer: Module, attention: str, extent: Extent) -> Wiring | str:
         except Unlike as unlike:
             reasons.append(str(unlike))
         except Exception:  # A layer that is something else may fail in any way.
-            reasons.append("it takes other arguments than a block does")
+            reasons.append("its code is not a block's")
     return reasons[0]
 
 

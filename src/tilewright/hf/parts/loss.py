@@ -213,6 +213,7 @@ class WithoutLogits:
             if (packed := padding.without_padding(model, given)) is not None:
                 args, kwargs, labels = (), packed, packed["labels"]
         with body.within_head(), checked_once(model):
+            is_declined = why_declined(model) is not None
             returned = type(model).forward(model if reason else self._deferring(model, made, labels), *args, **kwargs)
         if not reason and (not made or any([x.value is not None for x in made])):  # noqa: C419
             reason = linear.why_not_weight(model.get_output_embeddings().weight) or "the model's own code reads them"
@@ -224,7 +225,7 @@ class WithoutLogits:
             return returned
         if isinstance(returned, tuple):
             return tuple([None if isinstance(x, Deferred) else x for x in returned])
-        if not isinstance(returned, dict) or why_declined(model):  # a user's own result stays as it is
+        if not isinstance(returned, dict) or is_declined:  # a user's own result stays as it is
             return returned
         return type(returned)(**{name: real(x) for name, x in returned.items() if name != "logits"})
 

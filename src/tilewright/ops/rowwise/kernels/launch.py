@@ -20,7 +20,8 @@ from tilewright.runtime.plan import Plan
 
 BLOCK = 2048  # A program holds this many elements at once, unless a row has more.
 PER_THREAD = 16
-THREADS_PER_SM = 512  # The backward pass runs this many threads on each SM.
+# The backward pass runs this many threads on each SM. Those of a norm with a bias need more registers.
+THREADS_PER_SM, THREADS_WITH_A_BIAS = 512, 384
 STAGES = 3
 
 
@@ -87,7 +88,8 @@ class Rows:
                 self.plan.call(Tensor.zero_, grad)
             return
         problem, warps = self._problem(passes.backward, t, options, out)
-        programs = smaller(problem.blocks, self.plan.target.sms * max(THREADS_PER_SM // (32 * warps), 1))
+        threads = THREADS_PER_SM if t.bias is None else THREADS_WITH_A_BIAS
+        programs = smaller(problem.blocks, self.plan.target.sms * max(threads // (32 * warps), 1))
 
         def shares_of(grad: Tensor | None) -> Strided | None:
             if grad is None:

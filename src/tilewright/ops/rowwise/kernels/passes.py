@@ -191,11 +191,12 @@ def backward(p: Problem, program: tl.tensor, programs: tl.tensor, CONFIG: tl.con
 @triton.jit
 def add_shares(p: Columns, program: tl.tensor, programs: tl.tensor, CONFIG: tl.constexpr) -> None:
     columns = program * CONFIG.rest_block + tl.arange(0, CONFIG.rest_block)
-    inside, kind = columns < CONFIG.width, p.total.out.dtype.element_ty
+    inside = columns < CONFIG.width
     total = tl.zeros([CONFIG.rows, CONFIG.rest_block], p.total.shares.dtype.element_ty)
     for first in range(0, p.total.count, CONFIG.rows):
         shares = first + tl.arange(0, CONFIG.rows)[:, None]
         places = p.total.shares + shares * CONFIG.width + columns[None, :]
         total += tl.load(places, (shares < p.total.count) & inside, other=0.0)
-    before = tl.load(p.total.out + columns, inside & (p.total.adds != 0), other=0.0).to(total.dtype)
-    tl.store(p.total.out + columns, (before + tl.sum(total, 0).to(kind).to(total.dtype)).to(kind), inside)
+    before = tl.load(p.total.out + columns, inside & (p.total.adds != 0), other=0.0)
+    rounded = tl.sum(total, 0).to(before.dtype)
+    tl.store(p.total.out + columns, (before.to(total.dtype) + rounded.to(total.dtype)).to(before.dtype), inside)
