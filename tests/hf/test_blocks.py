@@ -308,6 +308,19 @@ def test_a_masked_language_model_keeps_its_loss_without_logits(family):
     tiny.assert_same(*(tiny.results(model, x.loss) for model, x in zip((ours, stock), results, strict=True)))
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_host_reads_no_value_of_a_batch_but_its_mask_and_labels(padded, monkeypatch):
+    ours, stock = pair("gemma2", use_cache=False)
+    inputs = tiny.batch("gemma2", "right" if padded else "none")[0]
+    inputs["labels"] = inputs["input_ids"].where(inputs["input_ids"] > 0, -100)
+    tw.hf.enable(ours, logits=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "all", lambda *_: pytest.fail("it waits for the GPU"))
+        patch.setattr("tilewright.hf.documents.restarts_of", lambda *_: pytest.fail("it waits for the GPU"))
+        loss = ours(**inputs).loss
+    assert relative_error(loss, stock(**inputs).loss) < 1e-5
+
+
 def test_a_model_that_has_run_is_freed_when_it_is_dropped():
     ours = tw.hf.enable(tiny.build("qwen3", use_cache=False).train(), logits=False)
     ours(**tiny.batch("qwen3", "right")[0], labels=tiny.tokens()).loss.backward()

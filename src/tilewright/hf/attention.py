@@ -106,9 +106,9 @@ def attend_without_packing(
     return attend(module, query, key, value, attention_mask, **keywords)
 
 
-def serves(module: Any) -> bool:
-    """Whether the module's attention function is one of these. A user may register another under our name."""
-    function = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, None)
+def serves(name: str) -> bool:
+    """Whether this backend's function is one of these. A user may register another under our name."""
+    function = ALL_ATTENTION_FUNCTIONS.get_interface(name, None)
     return function is attend or function is attend_without_packing
 
 
@@ -132,6 +132,23 @@ def within_block(
         return None
     if cache is not None and type(cache) is not DynamicCache:
         return None
+    if mask.marks is None or torch.compiler.is_compiling():
+        return _attending(module, mask, x, keywords, scale, softcap, dropout)
+    if (key := (x.device, scale, softcap, dropout)) not in mask.for_blocks:
+        mask.for_blocks[key] = _attending(module, mask, x, keywords, scale, softcap, dropout)
+    found: Attending = mask.for_blocks[key]
+    return found
+
+
+def _attending(
+    module: Any,
+    mask: Mask,
+    x: Tensor,
+    keywords: dict[str, Any],
+    scale: float | None,
+    softcap: float | None,
+    dropout: float,
+) -> Attending:
     positions = keywords.get("position_ids") if module.config._attn_implementation == NAME else None
     found = settle(mask, _marks_of(module, mask, positions, keywords), x.device, True, module.config)
     if isinstance(found, Packed):

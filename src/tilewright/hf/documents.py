@@ -9,7 +9,16 @@ from transformers import masking_utils
 
 from tilewright.core.checks import check_offsets, check_values
 from tilewright.hf import rehearsal
-from tilewright.hf.marks import Marks, current, has_warned, may_read, restarts_of, warn_of_cuts, warned_of
+from tilewright.hf.marks import (
+    Marks,
+    current,
+    has_warned,
+    is_vouched_for,
+    may_read,
+    restarts_of,
+    warn_of_cuts,
+    warned_of,
+)
 from tilewright.hf.masks import Keys, Mask, make_mask
 from tilewright.ops.attention.api import Window
 
@@ -35,10 +44,14 @@ def make_marked_mask(config: Any = None, device: torch.device | str = "cpu", **a
         return mask
     # DeepSeek-V3.2's indexer scores every pair, and reads the mask itself.
     dense: Tensor = masking_utils.sdpa_mask(**arguments | {"allow_is_causal_skip": False}, device=device)
-    if mask.settled is not None and (bounds := mask.settled[1].key_range) is not None:
+    if mask.settled is not None and (bounds := _key_range_of(mask, torch.device(device))) is not None:
         keys = torch.arange(dense.shape[3], device=dense.device)
         dense = dense & (keys >= bounds[0][..., None])[:, None] & (keys < bounds[1][..., None])[:, None]
     return dense
+
+
+def _key_range_of(mask: Mask, device: torch.device) -> Range | None:
+    return (mask.settled[1] or _within_documents(mask, mask.settled[0], device)).key_range
 
 
 def refuse_documents(module: Any, mask: Mask) -> None:
@@ -65,15 +78,23 @@ def settle(mask: Mask, marks: Marks, device: torch.device, may_pack: bool, confi
         settled = _settled(mask, marks, device, config)
     elif mask.marks is None and (settled is None or any(x is not y for x, y in zip(settled[0], marks, strict=True))):
         settled = mask.settled = _settled(mask, marks, device, config)
-    found: Keys | Packed = (may_pack and settled[2]) or settled[1]
+    found: Keys | Packed = (may_pack and settled[2]) or settled[1] or _within_documents(mask, marks, device)
     return found
 
 
-def _settled(mask: Mask, marks: Marks, device: torch.device, config: object) -> tuple[Marks, Keys, Packed | None]:
+def _settled(
+    mask: Mask, marks: Marks, device: torch.device, config: object
+) -> tuple[Marks, Keys | None, Packed | None]:
+    if is_vouched_for(offsets := marks.cu_seq_lens_q) and offsets is not None and _is_only_a_band(mask.keys):
+        return marks, None, Packed(offsets, (mask.keys.window and mask.keys.window[0], 0))
     keys = _within_documents(mask, marks, device)
     if marks.cu_seq_lens_q is None and keys is not mask.keys:
         keys = _warned_of_new_cuts(mask, keys, config)
     return marks, keys, _as_packed(keys, mask)
+
+
+def _is_only_a_band(keys: Keys) -> bool:
+    return keys.causal and keys.key_range is None and keys.mask is None and not keys.mask_mod
 
 
 def _is_one_packed_row(mask: Mask, marks: Marks) -> bool:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from tilewright.runtime.torch_compat import is_capturing, is_traced
 
+VOUCHED = "_tilewright_vouched_for"
+
 
 class Marks(NamedTuple):
     """The keywords that may tell where documents start."""
@@ -48,6 +50,21 @@ def may_read(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling() or tensor.is_meta or is_traced() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return False
     return not (tensor.is_cuda and is_capturing())
+
+
+def vouched_for(x: Tensor) -> Tensor:
+    """Marks a mask of ones, or offsets that cover a row, that we have made. Nothing then waits to read it."""
+    vars(x)[VOUCHED] = True
+    return x
+
+
+def is_vouched_for(x: object) -> bool:
+    return not torch.compiler.is_compiling() and isinstance(x, Tensor) and VOUCHED in vars(x)
+
+
+def no_padding(tokens: Tensor) -> Tensor:
+    """Without a mask, Transformers would wait for the GPU to search the positions for cuts."""
+    return vouched_for(torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device))
 
 
 def restarts_of(positions: Tensor, real: Tensor | None) -> Tensor:

@@ -16,7 +16,7 @@ from transformers import masking_utils
 
 from tilewright.core.functions.scalar import Captured
 from tilewright.core.functions.tracing import traced_mask
-from tilewright.hf.marks import Marks, may_read
+from tilewright.hf.marks import Marks, is_vouched_for, may_read
 from tilewright.ops.attention.api import Window
 from tilewright.runtime.torch_compat import HigherOrderOperator, tree_leaves, without_overrides
 
@@ -78,6 +78,7 @@ class Mask:
         self.is_chunked = False
         self.marks: Marks | None = None  # The documents' marks in the model's call, if the mask is causal.
         self.settled: Any = None  # what the first layer found out about the documents, for the others
+        self.for_blocks: dict[Any, Any] = {}  # Likewise what the first block made of it.
         self.whole: tuple[Mask, int] | None = None  # the mask that this was cut from, and its first row there
 
     def __getitem__(self, index: Any) -> "Mask":
@@ -181,7 +182,7 @@ def make_mask(
 
 def _real_keys(padding: Tensor | None, length: int, offset: int | Tensor, worth_a_read: bool) -> Tensor | None:
     """`None` if no key is padding. A static cache has more keys than the text has tokens so far."""
-    if padding is None:
+    if padding is None or is_vouched_for(padding):
         return None
     if padding.ndim != 2:
         raise ValueError(f"attention_mask must be [B, S] or [B, H, Sq, Sk], got {list(padding.shape)}")

@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from tilewright.hf import names
 from tilewright.hf.blocks import layer as block
-from tilewright.hf.marks import may_read
+from tilewright.hf.marks import may_read, no_padding, vouched_for
 from tilewright.hf.parts import body, mlp
 from tilewright.hf.switch import MANAGERS, current_part, inner, part_of, remembered, runs_only_libraries_code
 from tilewright.hf.unchanged import inside
@@ -21,6 +21,7 @@ from tilewright.runtime.integers import round_up
 IGNORED = -100
 PER_TOKEN = ("use_cache", "output_hidden_states", "output_attentions", "output_router_logits")
 UNDERSTOOD = {"input_ids", "attention_mask", "labels", "num_items_in_batch", "return_dict"}
+BARE = {*UNDERSTOOD, *PER_TOKEN} - {"attention_mask"}
 GRAIN = 64  # Counts of tokens are rounded up to a multiple of this, so that they recur and find their launches ready.
 FEWEST_SKIPPED = 0.02  # Gathering the loss's rows pays if it skips this share of them.
 
@@ -75,11 +76,20 @@ def without_padding(model: Any, given: dict[str, Any]) -> dict[str, Any] | None:
     return given | {
         "input_ids": tokens.flatten()[places],
         "labels": labels.flatten()[places].masked_fill(unlabelled.bool(), IGNORED),
-        "attention_mask": torch.ones_like(places),  # Without one, Transformers would search the positions for cuts.
+        "attention_mask": no_padding(places),
         "position_ids": positions,
-        **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), offsets),
+        **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), vouched_for(offsets)),
         **dict.fromkeys(("max_length_q", "max_length_k"), int(lengths.max())),
     }
+
+
+def without_marks(model: Any, given: dict[str, Any]) -> dict[str, Any] | None:
+    """For a call with neither a mask nor positions: the same, in a form for which the host reads no values."""
+    tokens = given.get("input_ids")
+    if type(tokens) is not Tensor or tokens.ndim != 2 or not may_read(tokens) or not can_skip(model):
+        return None
+    is_bare = all([name in BARE or x is None for name, x in given.items()])  # noqa: C419
+    return given | {"attention_mask": no_padding(tokens)} if is_bare else None
 
 
 def can_skip(model: Any) -> bool:

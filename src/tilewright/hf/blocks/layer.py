@@ -44,6 +44,7 @@ class Found(NamedTuple):
     wiring: Wiring
     layer: Layer
     attention: Any
+    backend: str  # The name by which that module asks Transformers for its attention function.
     why_not_whole: str | None
 
 
@@ -123,7 +124,8 @@ class Block:
             elif isinstance(weights := gathered(layer, known, setting), str):
                 reason = weights
             else:
-                return Found(known, weights, inner(layer, known.attention), reason or None)
+                attention = inner(layer, known.attention)
+                return Found(known, weights, attention, attention.config._attn_implementation, reason or None)
         return reason
 
     def ready(self, found: Found, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ready | str:
@@ -139,7 +141,7 @@ class Block:
                 return f"it was given {name}"
         if (cache := cache_in(keywords)) is not None and (w.cache is None or hasattr(cache, "self_attention_cache")):
             return "it was given a cache that a block does not know"
-        if not _attention().serves(module):
+        if not _attention().serves(found.backend):
             return "its attention is not tilewright's"
         tables = keywords.get("position_embeddings")
         rotation = w.rotation.for_block(x, w.design.head_size, tables) if w.rotation else None
@@ -166,7 +168,7 @@ class Block:
 
 
 def run_ready(layer: Any, ready: Ready, recomputes: bool = False) -> Tensor:
-    (w, weights, module, why_not_whole), x, keywords, rotation, attending = ready
+    (w, weights, module, _, why_not_whole), x, keywords, rotation, attending = ready
     update = functools.partial(_updated, w, module, keywords)
     if attending is None:
         settings = w.scale, w.softcap, w.dropout if module.training else 0.0, sinks_of(weights)
@@ -207,7 +209,7 @@ def _rest_by_parts(layer: Any, w: Wiring, x: Tensor) -> Tensor:
 
 
 def _attention() -> Any:
-    from tilewright.hf import attention  # This imports Transformers.
+    import tilewright.hf.attention as attention  # This imports Transformers.
 
     return attention
 

@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from tilewright.hf import names
 from tilewright.hf.blocks import layer as block
-from tilewright.hf.marks import Marks, marked, warn_of_cuts
+from tilewright.hf.marks import Marks, is_vouched_for, marked, warn_of_cuts
 from tilewright.hf.parts import mixer
 from tilewright.hf.source import asks_for_attention, mentions
 from tilewright.hf.switch import checked_once, stock, warn, why_out_of_reach
@@ -117,7 +117,7 @@ def _marks_of(config: Any, given: dict[str, Any]) -> Marks | None:
     elif positions.ndim != 2:
         positions = positions.amax(0) if positions.ndim == 3 else positions[None]
     if positions is None and given.get("cu_seq_lens_q") is None:
-        return None
+        return Marks(None, None, None) if is_vouched_for(given.get("attention_mask")) else None
     return Marks(positions, given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k"))
 
 

@@ -210,7 +210,7 @@ class WithoutLogits:
         reason = "the model was called without labels" if labels is None else reason
         if not reason and len(args) <= 1:
             given = dict(zip(("input_ids",), args, strict=False)) | kwargs
-            if (packed := padding.without_padding(model, given)) is not None:
+            if (packed := padding.without_padding(model, given) or padding.without_marks(model, given)) is not None:
                 args, kwargs, labels = (), packed, packed["labels"]
         with body.within_head(), checked_once(model):
             is_declined = why_declined(model) is not None

@@ -15,8 +15,6 @@ from tilewright.ops.gemm.formats.fp8 import Fp8
 from tilewright.ops.gemm.matrices import Operand
 from tilewright.ops.rowwise.kernels.launch import Join
 
-ADDS = True
-
 
 @dataclass(frozen=True)
 class Residual:
@@ -26,7 +24,11 @@ class Residual:
     x: Tensor
 
     def entered(self, will_join: bool = True) -> Tokens:
-        """The first layers' input. Of a norm's result, it keeps what wgrad will read."""
+        """The first layers' input. Of a norm's result, it keeps what wgrad will read.
+
+        The norm also copies the stream, and the last layer's stores then add to that copy. On Hopper TMA does those,
+        which costs the GEMM nothing, where loading the residual would keep it from its largest tiles.
+        """
         p, norm, forms = self.p, self.branch.before, Forms(True, self.p.trains(*self.first))
         if norm is None:
             return p.tokens(self.x, Forms(rowwise=True))
@@ -36,7 +38,7 @@ class Residual:
                 p.keep(self._name("input"), tokens.columnwise.matrix)
                 p.keep(self._name("scales"), tokens.columnwise.scales)
             return tokens
-        copy = p.keep(self._name("copy"), self._like_the_stream()) if self._is_bare_sum and will_join and ADDS else None
+        copy = p.keep(self._name("copy"), self._like_the_stream()) if _is_bare_sum(self.branch) and will_join else None
         normed = p.rowwise(self.x, p.empty(self.x.shape[2]), norm, total=copy)
         return p.tokens(p.keep(self._name("input"), normed) if forms.columnwise else normed, forms)
 
@@ -68,7 +70,8 @@ class Residual:
         p.bias_grads(self.first, grads)
         if norm is None:
             return out
-        return p.rowwise_backward(out, self.x, self._like_the_stream(), norm, residual_grad=residual_grad)
+        goes_on = self._is_mlp and _is_bare_sum(p.options.design.attention)
+        return p.rowwise_backward(out, self.x, self._like_the_stream(), norm, (None, None), residual_grad, goes_on)
 
     def _recalled_input(self) -> Tokens:
         p = self.p
@@ -83,20 +86,19 @@ class Residual:
         p, b, weight = self.p, self.branch, self.p.weight(self.branch.last)
         if not (is_needed or b.after or b.of_sum):
             return None
-        if self._is_bare_sum and p.has_kept(self._name("copy")):
+        if _is_bare_sum(self.branch) and p.has_kept(self._name("copy")):
             copy = p.recalled(self._name("copy"))
             p.kept.pop(self._name("copy"), None)
             return weight.forward(tokens, copy, adds=True)
-        if self._is_bare_sum:
+        if _is_bare_sum(self.branch):
             return weight.forward(tokens, self._like_the_stream(), steps=[residual.step(p.plan.as_rows(self.x))])
         result = weight.forward(tokens, p.empty(weight.width))
         if not b.joins:
             return p.rowwise(result, p.empty(weight.width), join=self._join) if b.dropout else result
-        if b.after and not is_needed:
-            p.keep(self._name("branch"), result)
-            return None
         if b.after:
             p.keep(self._name("branch"), result)
+            if not is_needed:
+                return None
         total = p.keep(self._name("sum"), self._like_the_stream()) if b.of_sum else None
         return p.rowwise(result, self._like_the_stream(), b.after or b.of_sum, (None, None), self.x, total, self._join)
 
@@ -121,11 +123,6 @@ class Residual:
         return self.p.options.design.activation if self._is_mlp else ""
 
     @property
-    def _is_bare_sum(self) -> bool:
-        b = self.branch
-        return b.joins and not (b.after or b.of_sum or b.dropout) and b.multiplier == 1
-
-    @property
     def _join(self) -> Join:
         b = self.branch
         return Join(b.multiplier, b.dropout, self.p.t.seed, int(self._is_mlp), last=b.after is not None)
@@ -135,6 +132,10 @@ class Residual:
 
     def _like_the_stream(self) -> Tensor:
         return self.p.empty(self.x.shape[2], dtype=self.x.dtype)
+
+
+def _is_bare_sum(b: Branch) -> bool:
+    return b.joins and not (b.after or b.of_sum or b.dropout) and b.multiplier == 1
 
 
 def _offset(weight: Tensor, offset: float, out: Tensor) -> None:

@@ -29,6 +29,7 @@ class Parts:
         self.found: dict[str, Tensor] = {}  # The gradients so far.
         self._needed = {name for name, needed in zip(options.names, options.needs_grad, strict=False) if needed}
         self._cast: dict[str, Tensor] = {}
+        self._narrowed: dict[Tensor, Tensor] = {}  # Copies of a wider stream's gradients, for the products.
         self.adds = any(grad_of(name) in self.given for name in self._needed)
         self.multiply, self.rows = Multiplier(loop, plan, options.tf32), Rows(plan, self.adds)
         self.format = format_for(options.fp8)(plan, options.dtype, math.prod(t.x.shape[:2]))
@@ -82,8 +83,12 @@ class Parts:
         return Weight(self.multiply, self.format, parts, self.given.get(f"{layers[0]}.bias"), activation)
 
     def tokens(self, x: Tensor, forms: Forms) -> Tokens:
-        is_wider = x.dtype != self.options.dtype and not self.options.fp8
-        return self.format.tokens(self.rowwise(x, self.empty(x.shape[2])) if is_wider else x, forms)
+        if self._is_wider(x):
+            x = self._narrowed.get(x) or self.rowwise(x, self.empty(x.shape[2]))
+        return self.format.tokens(x, forms)
+
+    def _is_wider(self, x: Tensor) -> bool:
+        return x.dtype != self.options.dtype and not self.options.fp8
 
     def forms_of_gradient(self, *layers: str) -> Forms:
         return Forms(True, self.trains(*layers), self.needs(*(f"{layer}.bias" for layer in layers)))
@@ -122,10 +127,13 @@ class Parts:
         norm: Norm | None,
         tables: Tables = (None, None),
         residual_grad: Tensor | None = None,
+        for_products: bool = False,
     ) -> Tensor:
+        if for_products and self._is_wider(out):
+            self._narrowed[out] = self.empty(out.shape[2])
         weight, bias = (norm and self.destination(f"{norm.name}.{name}") for name in ("weight", "bias"))
         b = row_problem.Backward(grad, self._row_tensors(x if norm else grad, norm, tables, residual_grad))
-        self.rows.backward(b, self.row_options(norm, tables), out, weight, bias)
+        self.rows.backward(b, self.row_options(norm, tables), out, weight, bias, self._narrowed.get(out))
         return out
 
     def row_options(self, norm: Norm | None, tables: Tables = (None, None)) -> row_problem.Options:

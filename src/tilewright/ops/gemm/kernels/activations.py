@@ -40,6 +40,21 @@ def complement(s: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def normal(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The normal distribution's function and its density.
+
+    The exact `erf` branches, which stalls an epilogue. Abramowitz and Stegun's formula 26.2.17 errs by less than 1e-7.
+    """
+    if ACTIVATION.half_precision:
+        density, t = 0.3989422804014327 * tl.exp2(x * x * -0.7213475204444817), 1 / (1 + 0.2316419 * tl.abs(x))
+        series = 0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429)))
+        tail = density * t * series
+        return tl.where(x < 0, tail, 1 - tail), density
+    else:
+        return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476), 0.3989422804014327 * tl.exp(-0.5 * x * x)
+
+
+@triton.jit
 def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Comparisons are written so that NaN passes through. The compiler drops the derivative where it is not used."""
     if ACTIVATION.function == "relu":
@@ -57,8 +72,8 @@ def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, 
         s = sigmoid(x, ACTIVATION)
         return x * s, s * (1 + x * complement(s, x, ACTIVATION))
     elif ACTIVATION.function == "gelu":
-        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        return x * cdf, cdf + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+        cdf, density = normal(x, ACTIVATION)
+        return x * cdf, cdf + x * density
     else:
         tl.static_assert(ACTIVATION.function == "gelu_tanh")
         inner = 1.5957691216057308 * x * (1 + 0.044715 * x * x)

@@ -80,8 +80,15 @@ class Rows:
         return out
 
     def backward(
-        self, b: Backward, options: Options, out: Tensor | None, weight_grad: Tensor | None, bias_grad: Tensor | None
+        self,
+        b: Backward,
+        options: Options,
+        out: Tensor | None,
+        weight_grad: Tensor | None,
+        bias_grad: Tensor | None,
+        copy: Tensor | None = None,
     ) -> None:
+        """`copy` gets what `out` does, in a type of its own."""
         t = b.inputs
         if not t.x.numel():
             for grad in () if self.adds else filter(None, (weight_grad, bias_grad)):
@@ -99,7 +106,7 @@ class Rows:
             return strided(shares)
 
         shares = {"weight_shares": shares_of(weight_grad), "bias_shares": shares_of(bias_grad)}
-        self._add(problem._replace(grad=_ordered(b.grad, t), **shares), programs, warps)  # type: ignore[arg-type]
+        self._add(problem._replace(grad=_ordered(b.grad, t), total=_ordered(copy, t), **shares), programs, warps)  # type: ignore[arg-type]
 
     def add_up(self) -> None:
         block = 1024 if self.plan.target.interpreted else 16
@@ -116,6 +123,12 @@ class Rows:
         pairs_block, rest_block = (n and next_power_of_two(n) for n in (pairs, width - 2 * pairs))
         held = next_power_of_two(2 * pairs_block + rest_block)
         rows = max(BLOCK // held, 1)
+        shape = (swapped(t.x) if is_transposed(t.x) else as_4d(t.x)).shape[:3]
+        # The backward pass's pipelined loads go past L1, so for each head they would fetch wide tables from L2 again.
+        shares_tables = (
+            run is passes.backward and pairs and t.cos is not None and t.cos.dtype.itemsize > t.x.dtype.itemsize
+        )
+        shares_tables = shares_tables and all(_ordered(x, t).strides[2] == 0 for x in (t.cos, t.sin))
         config = Config(
             rows,
             width,
@@ -124,13 +137,13 @@ class Rows:
             pairs_block,
             options.interleaved,
             table_for_each=t.cos is not None and t.cos.shape[3] != pairs,
+            rows_of_a_token=math.gcd(int(shape[2]), rows) if shares_tables else 1,
             normalise=options.normalise,
             centred=options.centred,
             joins_last=joins_last,
             in_place=out is t.x,
             stages=STAGES if STAGES * rows * held * 4 * sum_dtype(t).itemsize <= self.plan.target.shared_memory else 1,
         )
-        shape = (swapped(t.x) if is_transposed(t.x) else as_4d(t.x)).shape[:3]
         weight, bias = (None if x is None else strided(as_4d(x)) for x in (t.weight, t.bias))
         problem = Problem(
             run,

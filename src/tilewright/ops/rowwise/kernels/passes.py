@@ -35,8 +35,8 @@ class Problem(NamedTuple):
     eps: Float
     offset: Float
     out: Strided | None
+    total: Strided | None = None  # The forward pass writes its norm's input here, and the backward pass `out` again.
     # These are for the forward pass,
-    total: Strided | None = None
     dropout: Dropout | None = None
     factor: Float | None = None
     # and these for the backward pass. Each program keeps its share of the weight's gradient, and of the bias's.
@@ -130,7 +130,7 @@ def forward(p: Problem, block: tl.tensor, programs: tl.tensor, CONFIG: tl.conste
         row = rows.plus(row, load_vector(p.bias, CONFIG))
     if CONFIG.joins_last:
         row = joined(p, row, block, index, inside, CONFIG)
-    row = rows.rotate(row, p.tables, index, inside, False, CONFIG)
+    row = rows.rotate(row, p.tables, block, p.shape, False, CONFIG)
     if CONFIG.in_place:  # One thread may store a channel that another reads as its partner.
         tl.debug_barrier()
     rows.store(p.out, index, inside, row, CONFIG)
@@ -161,7 +161,7 @@ def backward(p: Problem, program: tl.tensor, programs: tl.tensor, CONFIG: tl.con
         bias_share = rows.zeros(p.bias_shares, CONFIG)
     for block in tl.range(program, p.blocks, programs, num_stages=CONFIG.stages):
         index, inside = rows.locate(block, p.shape, CONFIG)
-        row = rows.rotate(rows.load(p.grad, index, inside, CONFIG), p.tables, index, inside, True, CONFIG)
+        row = rows.rotate(rows.load(p.grad, index, inside, CONFIG), p.tables, block, p.shape, True, CONFIG)
         if given(p.bias_shares):
             bias_share = rows.plus(bias_share, row)
         if CONFIG.normalise:
@@ -182,6 +182,8 @@ def backward(p: Problem, program: tl.tensor, programs: tl.tensor, CONFIG: tl.con
             row = rows.plus(row, rows.load(p.residual, index, inside, CONFIG))
         if given(p.out):
             rows.store(p.out, index, inside, row, CONFIG)
+        if given(p.total):
+            rows.store(p.total, index, inside, row, CONFIG)
     if given(p.weight_shares):
         store_share(p.weight_shares, weight_share, program, CONFIG)
     if given(p.bias_shares):

@@ -22,6 +22,7 @@ class Config:
     pairs_block: int = 0
     interleaved: bool = False
     table_for_each: bool = False  # Whether `cos` and `sin` have a column for each channel of a pair.
+    rows_of_a_token: int = 1  # Runs of this many rows read one row of those tables between them.
     normalise: bool = False
     centred: bool = False  # Whether the norm removes the mean first.
     joins_last: bool = False  # Whether the residual is added after the norm.
@@ -30,9 +31,11 @@ class Config:
 
 
 @triton.jit
-def locate(block: tl.tensor, shape: tl.tuple, CONFIG: tl.constexpr) -> tuple[tl.tuple, tl.tensor]:
+def locate(
+    block: tl.tensor, shape: tl.tuple, CONFIG: tl.constexpr, STEP: tl.constexpr = 1
+) -> tuple[tl.tuple, tl.tensor]:
     """A block's rows as indices on the three leading axes, and which of them exist."""
-    rows = block * CONFIG.rows + tl.arange(0, CONFIG.rows)[:, None]
+    rows = block * CONFIG.rows + STEP * tl.arange(0, CONFIG.rows // STEP)[:, None]
     outer = rows // shape[2]
     return (outer // shape[1], outer % shape[1], rows % shape[2]), rows < shape[0] * shape[1] * shape[2]
 
@@ -99,9 +102,10 @@ def store(x: Strided, index: tl.tuple, inside: tl.tensor, row: tl.tuple, CONFIG:
 
 @triton.jit
 def rotate(
-    row: tl.tuple, tables: tl.tuple, index: tl.tuple, inside: tl.tensor, BACKWARDS: tl.constexpr, CONFIG: tl.constexpr
+    row: tl.tuple, tables: tl.tuple, block: tl.tensor, shape: tl.tuple, BACKWARDS: tl.constexpr, CONFIG: tl.constexpr
 ) -> tl.tuple:
     if given(tables):
+        index, inside = locate(block, shape, CONFIG, CONFIG.rows_of_a_token)
         cos, sin = load_table(tables[0], index, inside, CONFIG), load_table(tables[1], index, inside, CONFIG)
         if BACKWARDS:
             sin = sin[1] * -1, sin[0] * -1
@@ -116,10 +120,18 @@ def rotate(
 @triton.jit
 def load_table(table: Strided, index: tl.tuple, inside: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
     if CONFIG.table_for_each:
-        return load_pairs(table, index, inside, CONFIG)
+        return [for_each_row(x, CONFIG) for x in load_pairs(table, index, inside, CONFIG)]
     else:
-        shared = read(table, index, inside, 0, CONFIG.pairs, CONFIG.pairs_block)
+        shared = for_each_row(read(table, index, inside, 0, CONFIG.pairs, CONFIG.pairs_block), CONFIG)
         return shared, shared
+
+
+@triton.jit
+def for_each_row(table: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    if CONFIG.rows_of_a_token > 1:
+        table = table[:, None, :].broadcast_to(table.shape[0], CONFIG.rows_of_a_token, table.shape[1])
+        table = table.reshape(CONFIG.rows, CONFIG.pairs_block)
+    return table
 
 
 @triton.jit
