@@ -90,17 +90,17 @@ def test_bench_reports_and_draws_what_was_measured(tmp_path, monkeypatch):
     assert "missing, and may be faster: absent" in result.output
 
 
-@pytest.mark.parametrize(
-    ("row", "peer"), [("qwen3-30b-a3b", "sdpa"), ("llama-3-8b-packed", "sdpa"), ("gpt-oss-20b", "eager")]
-)
-def test_the_model_rows_train_the_same_model_both_ways(row, peer, monkeypatch):
-    pytest.importorskip("transformers")
-    shape, _, documents, *_ = models.ROWS[f"model/{row}"].args
-    more = {name: min(size, 16) for name, size in shape.more.items()}
-    small = models.Shape(shape.family, 2, 32, 4, 2, 16, 64, more)
+@pytest.mark.parametrize("row", [x for x in models.JOBS if not x.endswith(("8b", "0.6b"))])
+def test_the_model_rows_train_the_same_model_both_ways(row, monkeypatch):
+    pytest.importorskip("peft" if models.JOBS[row].rank else "transformers")
+    job = models.JOBS[row]
+    more = {name: min(size, 16) if type(size) is int else size for name, size in job.shape.more.items()}
+    small = models.Shape(job.shape.family, 2, 32, 4, 2, 16, 64, more | {"pad_token_id": 0})
     monkeypatch.setattr(models, "layers_that_fit", lambda *_: 2)
-    contest = models.training_step(small, 2, (9, 20, 3)[: len(documents)], peer)
-    assert contest.ours()().item() == pytest.approx(contest.peers[peer]()().item(), abs=0.01)
+    contest = models.training_step(
+        job._replace(shape=small, rows=2, documents=(29, 10, 3)[: len(job.documents)], layers=0)
+    )
+    assert contest.ours()().item() == pytest.approx(contest.peers[job.stock]()().item(), abs=0.01)
     assert len(contest.checked()()) == 1 + ("num_experts_per_tok" in more)
     assert relative_error(contest.checked) <= LARGEST_ERROR
 

@@ -288,7 +288,7 @@ def page(outcomes):
         "`enable` warns. The second column leaves out attention and linear layers.",
         "",
         f"{sum(bool(x.blocks) for x in accepted.values())} run as [blocks](integrations.md#blocks): a whole layer, or "
-        "its attention half beside experts or another MLP.",
+        "its attention beside experts or other code.",
         "",
         'Packed documents are "apart" if changing the first changes none of the logits of the second, and each gives',
         "what it gives alone. That is tried with and without a cache, with a mask of ones, and with `cu_seq_lens_q`.",

@@ -38,10 +38,10 @@ def few_rows(rows: int) -> Contest:
     return Contest(0, alternating(tw.linear), {"cuBLAS": alternating(F.linear)})
 
 
-def generate(prompt: int) -> Contest:
-    """Llama-3-8B's shape in 8 layers, with 8 prompts. The time is that of the whole call."""
-    setup = models.Training(models.LLAMA_3_8B, 8, 1, (prompt,), "sdpa", 0)
-    tokens = setup.inputs["input_ids"].expand(8, -1)
+def generate(shape: models.Shape, layers: int, prompt: int) -> Contest:
+    """With 8 prompts. The time is that of the whole call."""
+    setup = models.Training(models.Job(shape, 1, (prompt,)), layers)
+    tokens = setup.tokens.expand(8, -1)
     given = {"attention_mask": torch.ones_like(tokens), "do_sample": False, "use_cache": True, "pad_token_id": 0}
 
     def by(model: Any) -> Prepare:
@@ -59,5 +59,6 @@ ROWS: dict[str, Callable[[], Contest]] = {
         for batch, keys in CACHES
     },
     **{f"decode/linear/{rows}": partial(few_rows, rows) for rows in (1, 16)},
-    **{f"generate/{prompt}": partial(generate, prompt) for prompt in (512, 16384)},
+    **{f"generate/{prompt}": partial(generate, models.LLAMA_3_8B, 8, prompt) for prompt in (512, 16384)},
+    "generate/qwen3-0.6b": partial(generate, models.QWEN3_SMALL, 28, 512),
 }

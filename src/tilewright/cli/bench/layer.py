@@ -1,4 +1,4 @@
-"""Benchmark rows for the loss, the gated MLP, and the kernels that only stream memory."""
+"""Benchmark rows for the loss, the gated MLP, a block, and the kernels that only stream memory."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.cli.bench.contest import OURS, Contest, backward, both_passes, forward, peak_bytes, random
+from tilewright.cli.bench.contest import OURS, Contest, Prepare, backward, both_passes, forward, peak_bytes, random
 from tilewright.cli.bench.peers import Peer, imported
 
 TOKENS = 16384
@@ -44,6 +44,35 @@ def mlp(hidden: int, inner: int) -> Contest:
     return Contest(18 * TOKENS * hidden * inner, passes.pop(OURS), passes, rounds=6)
 
 
+def block(rows: int, length: int) -> Contest:
+    """`tw.nn.TransformerBlock` in Qwen3-0.6B's shape, beside the same layer in PyTorch."""
+    sizes = {"key_heads": 8, "head_size": 128, "head_norms": True}
+    layer: Any = tw.nn.TransformerBlock(1024, 16, 3072, **sizes, device="cuda", dtype=torch.bfloat16)  # type: ignore[arg-type]
+    (x, grad), (cos, sin) = random(2, rows, length, 1024), random(2, length, 64)
+
+    def normed(y: Tensor, norm: Any) -> Tensor:
+        return F.rms_norm(y, norm.normalized_shape, norm.weight, norm.eps)
+
+    def rotated(y: Tensor) -> Tensor:
+        return torch.cat([y[..., :64] * cos - y[..., 64:] * sin, y[..., 64:] * cos + y[..., :64] * sin], -1)
+
+    def plain(x: Tensor) -> Tensor:
+        projected = F.linear(normed(x, layer.attention_norm), layer.qkv.weight)
+        q, k, v = projected.unflatten(2, (32, 128)).transpose(1, 2).split([16, 8, 8], 1)
+        q, k = rotated(normed(q, layer.q_norm)), rotated(normed(k, layer.k_norm))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = x + F.linear(attended.transpose(1, 2).flatten(2), layer.project.weight)
+        gate, up = layer.mlp.up.weight.chunk(2)
+        return x + plain_mlp(normed(x, layer.mlp_norm), gate, up, layer.mlp.down.weight)
+
+    def passes(function: Callable[[Tensor], Tensor]) -> Prepare:
+        return lambda: lambda: torch.autograd.grad(function(x), [x, *layer.parameters()], grad)
+
+    x.requires_grad_()
+    peers = {"eager": passes(plain), "compiled": passes(torch.compile(plain, dynamic=False))}
+    return Contest(0, passes(partial(layer, cos=cos, sin=sin)), peers, "wall", rounds=6)
+
+
 def beside_a_copy(function: Callable[..., Any], inputs: Sequence[Tensor], which: str, keeps: bool = True) -> Contest:
     """The copy moves as many bytes as the pass must. With `keeps`, the backward pass reads the inputs again."""
     out = function(*inputs)
@@ -58,6 +87,10 @@ def beside_a_copy(function: Callable[..., Any], inputs: Sequence[Tensor], which:
 
 def rms_norm(which: str) -> Contest:
     return beside_a_copy(tw.rms_norm, [random(TOKENS, 4096), random(4096)], which)
+
+
+def layer_norm(which: str) -> Contest:
+    return beside_a_copy(tw.layer_norm, [random(TOKENS, 4096), *random(2, 4096)], which)
 
 
 def rope(which: str, normed: bool = False) -> Contest:
@@ -81,6 +114,7 @@ def cross_entropy(which: str) -> Contest:
 
 STREAMS: dict[str, Callable[[str], Contest]] = {
     "rms-norm": rms_norm,
+    "layer-norm": layer_norm,
     "rope": rope,
     "rope-normed": partial(rope, normed=True),
     "gated": gated,
@@ -90,5 +124,6 @@ STREAMS: dict[str, Callable[[str], Contest]] = {
 ROWS: dict[str, Callable[[], Contest]] = {
     **{f"loss/{h}x{v}": partial(output_layer, h, v) for h, v in ((4096, 128256), (1024, 151936))},
     **{f"mlp/{h}x{i}": partial(mlp, h, i) for h, i in ((4096, 14336), (1024, 3072))},
+    **{f"block/{rows}x{length}": partial(block, rows, length) for rows, length in ((2, 300), (8, 2048))},
     **{f"stream/{name}/{x}": partial(row, x) for name, row in STREAMS.items() for x in ("forward", "backward")},
 }

@@ -1,13 +1,13 @@
 """Benchmark rows for a whole training step of a Transformers model, after `tilewright.hf.enable(logits=False)` and
 beside the stock model, `torch.compile` on each layer and the loss, and Liger. Plain `enable` is timed as well.
 
-The model is randomly initialised in bfloat16, and cut to as many layers as fit the GPU when stock. A step is the
-forward pass, the loss, the backward pass and fused AdamW on 16,384 tokens.
+The model is randomly initialised. A step is the forward pass, the loss, the backward pass and fused AdamW.
 """
 
 import copy
 import functools
 import gc
+import random
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -49,63 +49,119 @@ GPT_OSS_20B = Shape(
     "gpt_oss", 24, 2880, 64, 8, 64, 201088,
     {"num_local_experts": 32, "num_experts_per_tok": 4, "intermediate_size": 2880, "sliding_window": 128},
 )  # fmt: skip
+LLAMA_3_1B = Shape("llama", 16, 2048, 32, 8, 64, 128256, {"intermediate_size": 8192, "tie_word_embeddings": True})
+MODERN_BERT = Shape("modernbert", 22, 768, 12, 12, 64, 50368, {"intermediate_size": 1152})
+
+Batch = dict[str, Tensor]
+
+
+def full(tokens: Tensor, draw: random.Random) -> Batch:
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def _ending_at(tokens: Tensor, ends: Tensor, labelled_from: float = 0.0) -> Batch:
+    places, ends = torch.arange(tokens.shape[1], device=tokens.device), ends[:, None]
+    labels = tokens.where((places < ends) & (places >= labelled_from * ends), -100)
+    return {"input_ids": tokens, "attention_mask": (places < ends).long(), "labels": labels}
+
+
+def short(tokens: Tensor, draw: random.Random) -> Batch:
+    """A new length each time, from three fifths of the tokens' to all. Each row is an eighth shorter than the last."""
+    length = draw.randint(tokens.shape[1] * 3 // 5, tokens.shape[1])
+    return _ending_at(
+        tokens[:, :length].clone(), length - torch.arange(len(tokens), device=tokens.device) * (length // 8)
+    )
+
+
+def padded(tokens: Tensor, draw: random.Random) -> Batch:
+    """Lengths from a tenth of a row to all of it. The first half of each is a prompt, without labels."""
+    length = tokens.shape[1]
+    return _ending_at(tokens, torch.linspace(length / 10, length, len(tokens), device=tokens.device), 0.5)
+
+
+class Job(NamedTuple):
+    shape: Shape
+    rows: int
+    documents: tuple[int, ...]  # The lengths in a row.
+    batch: Callable[[Tensor, random.Random], Batch] = full
+    layers: int = 0  # With 0, there are as many as fit the GPU when stock.
+    stock: str = "sdpa"
+    rank: int = 0  # Of LoRA on all linear layers, if there is any.
+    dtype: torch.dtype = torch.bfloat16  # Float32 weights run under autocast.
+    micro_batches: int = 1
+    clips: bool = False
+    checkpointing: bool = False
 
 
 class Training:
     """One set of parameters and one optimizer, which each contender uses through its own copy of the modules."""
 
-    def __init__(self, shape: Shape, layers: int, rows: int, documents: tuple[int, ...], stock: str, rank: int) -> None:
+    def __init__(self, job: Job, layers: int) -> None:
         try:
             import transformers
         except ImportError:
             raise ValueError("it needs Transformers, which tilewright's hf extra installs") from None
+        self.job, shape = job, job.shape
         sizes = dict(zip(shape._fields[2:-1], shape[2:-1], strict=True)) | shape.more
         config = transformers.AutoConfig.for_model(shape.family, num_hidden_layers=layers, use_cache=False, **sizes)
+        auto = transformers.AutoModelForMaskedLM if "bert" in shape.family else transformers.AutoModelForCausalLM
         with device():
-            build = transformers.AutoModelForCausalLM.from_config
-            self.model = build(config, dtype=torch.bfloat16, attn_implementation=stock).train()
-            tokens = torch.randint(shape.vocab_size, (rows, sum(documents)))
-            self.inputs = {"input_ids": tokens, "labels": tokens}
-            if len(documents) > 1:
-                self.inputs["position_ids"] = torch.cat([torch.arange(n) for n in documents]).expand(rows, -1)
+            self.model = auto.from_config(config, dtype=job.dtype, attn_implementation=job.stock).train()
+            self.tokens = torch.randint(shape.vocab_size, (job.rows, sum(job.documents)))
+            positions = torch.cat([torch.arange(n) for n in job.documents]).expand(job.rows, -1)
+        self.positions = {"position_ids": positions} if len(job.documents) > 1 else {}
+        self.autocast = partial(torch.autocast, device().type, torch.bfloat16, enabled=job.dtype == torch.float32)
         self.model.config._experts_implementation = "grouped_mm"
-        if rank:
-            self.model = _with_lora(self.model, rank)
-        self.optimizer = torch.optim.AdamW([x for x in self.model.parameters() if x.requires_grad], 1e-6, fused=True)
+        if job.checkpointing:
+            self.model.gradient_checkpointing_enable()
+        if job.rank:
+            self.model = _with_lora(self.model, job.rank)
+        self.weights = [x for x in self.model.parameters() if x.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.weights, 1e-6, fused=True)
 
     def twin(self) -> Any:
         return copy.deepcopy(self.model, {id(x): x for x in self.model.parameters()})
 
-    def step(self, model: Any) -> Tensor:
-        loss: Tensor = model(**self.inputs).loss
-        loss.backward()
+    def steps_of(self, model: Any) -> Step:
+        """Each contender gets the same batches in the same order."""
+        return partial(self._step, model, random.Random(0))
+
+    def _step(self, model: Any, draw: random.Random) -> Tensor:
+        for _ in range(self.job.micro_batches):
+            with self.autocast():
+                loss: Tensor = model(**self.job.batch(self.tokens, draw), **self.positions).loss
+            loss.backward()
+        if self.job.clips:
+            torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()
 
     def stock(self) -> Step:
-        return partial(self.step, self.model)
+        return self.steps_of(self.model)
 
     def ours(self, logits: bool = False, fp8: bool = False) -> Step:
-        return partial(self.step, tw.hf.enable(self.twin(), logits=logits, fp8=fp8))
+        return self.steps_of(tw.hf.enable(self.twin(), logits=logits, fp8=fp8))
 
     def compiled(self) -> Step:
-        model = self.twin()
+        model, dynamic = self.twin(), self.job.batch is short
         for layer in model.model.layers:
-            layer.compile(dynamic=False)
-        model.loss_function = torch.compile(model.loss_function, dynamic=False)
-        return partial(self.step, model)
+            layer.compile(dynamic=dynamic)
+        model.loss_function = torch.compile(model.loss_function, dynamic=dynamic)
+        return self.steps_of(model)
 
     def liger(self) -> Step:
         """It rebinds names in the model's source module, which must hold for its own steps only."""
+        if "bert" in self.job.shape.family:
+            raise ValueError("Liger has no form of this model")
         model, names = self.twin(), vars(sys.modules[type(self.model).__module__])
         with mock.patch.dict(names):
             imported("liger_kernel.transformers", "_apply_liger_kernel_to_instance")(model=model)
-            rebound = dict(names)
+            rebound, own = dict(names), self.steps_of(model)
 
         def step() -> Tensor:
             with mock.patch.dict(names, rebound):
-                return self.step(model)
+                return own()
 
         return step
 
@@ -115,8 +171,9 @@ class Training:
         model, found = tw.hf.enable(self.twin()), list[Tensor]()
         layer = model.model.layers[0]
         watched = layer.self_attn if hasattr(layer.mlp, "experts") else layer
-        with watched.register_forward_hook(lambda module, x, y: found.append(y if module is layer else y[0])):
-            model(**self.inputs | {"labels": None}, logits_to_keep=1)
+        watched.register_forward_hook(lambda module, x, y: found.append(y if module is layer else y[0]))
+        with self.autocast():
+            model.model(self.tokens, **self.positions)
         if hasattr(layer.mlp, "experts"):
             x = torch.randn_like(found[0]).flatten(0, 1)
             scores = torch.rand(x.shape[0], layer.mlp.experts.num_experts, device=x.device)
@@ -151,12 +208,9 @@ def layers_that_fit(build: Callable[[int], Training], most: int) -> int:
     return max(1, min(most, 1 + int(room // (peaks[1] - peaks[0]))))
 
 
-def training_step(
-    shape: Shape, rows: int, documents: tuple[int, ...], stock: str = "sdpa", rank: int = 0, fp8: bool = False
-) -> Contest:
-    build = partial(Training, shape, rows=rows, documents=documents, stock=stock, rank=rank)
-    layers = layers_that_fit(build, shape.layers)
-    training = build(layers)
+def training_step(job: Job, fp8: bool = False) -> Contest:
+    layers = job.layers or layers_that_fit(partial(Training, job), job.shape.layers)
+    training, stock = Training(job, layers), job.stock
     contenders = {OURS: training.ours, stock: training.stock, "compiled": training.compiled, "Liger": training.liger}
     contenders[WITH_LOGITS] = partial(training.ours, logits=True)
     if fp8:
@@ -172,14 +226,21 @@ def training_step(
         checked=lambda: training.first_layer,
         remark=lambda: f"{layers} layers",
         rounds=4,
+        repeats=4 if job.batch is short else 0,  # Then all the contenders meet the same lengths.
     )
 
 
-ROWS: dict[str, Callable[[], Contest]] = {
-    "model/qwen3-30b-a3b": partial(training_step, QWEN3_30B, 4, (4096,)),
-    "model/llama-3-8b-packed": partial(training_step, LLAMA_3_8B, 1, DOCUMENTS),
-    "model/llama-3-8b": partial(training_step, LLAMA_3_8B, 2, (8192,)),
-    "model/qwen3-0.6b": partial(training_step, QWEN3_SMALL, 8, (2048,)),
-    "model/qwen3-0.6b-lora": partial(training_step, QWEN3_SMALL, 8, (700, 700, 648), rank=16),
-    "model/gpt-oss-20b": partial(training_step, GPT_OSS_20B, 8, (2048,), "eager"),
+LLAMA_STEP = Job(LLAMA_3_8B, 2, (8192,))
+JOBS = {
+    "model/qwen3-30b-a3b": Job(QWEN3_30B, 4, (4096,)),
+    "model/llama-3-8b-packed": Job(LLAMA_3_8B, 1, DOCUMENTS),
+    "model/llama-3-8b": LLAMA_STEP,
+    "model/qwen3-0.6b": Job(QWEN3_SMALL, 8, (2048,)),
+    "model/qwen3-0.6b-lora": Job(QWEN3_SMALL, 8, (700, 700, 648), rank=16),
+    "model/gpt-oss-20b": Job(GPT_OSS_20B, 8, (2048,), stock="eager"),
+    "job/short": Job(QWEN3_SMALL, 4, (640,), short, 28, clips=True),
+    "job/padded": Job(LLAMA_3_1B, 16, (1024,), padded, 16, clips=True),
+    "job/float32": Job(QWEN3_SMALL, 2, (2048,), layers=28, dtype=torch.float32, micro_batches=4, clips=True),
+    "job/encoder": Job(MODERN_BERT, 16, (1024,), layers=22, clips=True),
 }
+ROWS: dict[str, Callable[[], Contest]] = {name: partial(training_step, job) for name, job in JOBS.items()}
