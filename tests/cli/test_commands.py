@@ -95,7 +95,7 @@ def test_the_model_rows_train_the_same_model_both_ways(row, monkeypatch):
     pytest.importorskip("peft" if models.JOBS[row].rank else "transformers")
     job = models.JOBS[row]
     more = {name: min(size, 16) if type(size) is int else size for name, size in job.shape.more.items()}
-    small = models.Shape(job.shape.family, 2, 32, 4, 2, 16, 64, more | {"pad_token_id": 0})
+    small = models.Shape(job.shape.family, 2, 64, 4, 2, 16, 64, more | {"pad_token_id": 0})
     monkeypatch.setattr(models, "layers_that_fit", lambda *_: 2)
     contest = models.training_step(
         job._replace(shape=small, rows=2, documents=(29, 10, 3)[: len(job.documents)], layers=0)
