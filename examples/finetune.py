@@ -28,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=at_least(1), metavar="N", help="default: one pass over the text; 10 on a CPU")
     parser.add_argument("--length", type=at_least(2), metavar="N", help="tokens in a row (default: 2048; 256 on a CPU)")
     parser.add_argument("--batch", type=at_least(1), default=1, metavar="N", help="rows in a step on each device")
+    parser.add_argument("--lora", type=at_least(1), metavar="RANK", help="train and save only adapters of this rank")
     parser.add_argument("--learning-rate", type=float, default=5e-5, metavar="RATE")
     return parser.parse_args()
 
@@ -55,7 +56,8 @@ def main() -> None:
     ]
     if arguments.output:
         check_output(arguments.output)
-    model, tokenizer = load(arguments.model)
+    torch.manual_seed(arguments.seed)
+    model, tokenizer = load(arguments.model, arguments.lora)
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**28
     length = arguments.length or min(2048 if on_gpu else 256, longest)
     if length > longest:

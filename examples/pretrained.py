@@ -39,18 +39,30 @@ def check_finite(model: torch.nn.Module) -> None:
         raise SystemExit("error: the run has diverged, so nothing is saved: try a lower --learning-rate")
 
 
-def load(name: str) -> tuple[transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase]:
-    """In float32, so that small updates are not rounded away. Autocast gives the kernels bfloat16."""
+def load(name: str, rank: int | None = None) -> tuple[torch.nn.Module, transformers.PreTrainedTokenizerBase]:
+    """What is trained is float32, so that small updates are not rounded away. Autocast gives the kernels bfloat16.
+
+    With a `rank`, that is only LoRA on each linear layer.
+    """
     if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise SystemExit(f"error: cannot use {name}: there is no such folder")
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        return enabled(model), transformers.AutoTokenizer.from_pretrained(name)
+        dtype = torch.bfloat16 if rank and torch.cuda.is_available() else torch.float32
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        return enabled(with_lora(model, rank) if rank else model), transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: cannot use {name}: {str(error).splitlines()[0]}") from None
 
 
-def enabled(model: transformers.PreTrainedModel) -> transformers.PreTrainedModel:
+def with_lora(model: transformers.PreTrainedModel, rank: int) -> torch.nn.Module:
+    try:
+        from peft import LoraConfig, get_peft_model
+    except ImportError:
+        raise SystemExit("error: --lora needs PEFT: pip install peft") from None
+    return get_peft_model(model, LoraConfig("CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
+
+
+def enabled(model: torch.nn.Module) -> torch.nn.Module:
     try:
         return tw.hf.enable(model, logits=False)
     except ValueError:  # some models work out their loss themselves

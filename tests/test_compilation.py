@@ -19,13 +19,13 @@ OVER_BUDGET = {  # as docs/performance.md says. They must get no worse
 }
 # Only these spill at all on hopper.
 MAY_SPILL = {
-    "gemm_kernel": "steps|moe|loss|loss-options|log-probs|fp8|block|encoder-block|fp8-block",
+    "gemm_kernel": "steps|moe|loss|loss-options|log-probs|fp8|.*block",
     "through_activation_kernel": "fp8|fp8-block",
     "forward_kernel": "attention-(options|ranges|bias|self-bias|paged|192|256)",
     "queries_kernel": "attention-(192|256)",
     "pair_kernel": "attention-256",
     "bias_kernel": "attention-bias",
-    "keys_kernel": "sparse-64|attention-.*|block|encoder-block|fp8-block",
+    "keys_kernel": "sparse-64|attention-.*|.*block",
     "broadcast_gradient_kernel": "attention-(functions|options)",
     "gathering_kernel": "indexed-latent",
     "scattering_kernel": "indexed-latent",

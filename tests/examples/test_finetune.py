@@ -23,6 +23,14 @@ def test_it_learns_and_saves_a_model_that_loads_without_tilewright(finetune, cap
     assert transformers.AutoTokenizer.from_pretrained("tuned").eos_token == "$"
 
 
+def test_with_lora_it_saves_an_adapter_that_plain_peft_loads(finetune, capsys):
+    peft = pytest.importorskip("peft")
+    finetune("--steps 12 --length 16 --batch 2 --learning-rate 1e-2 --lora 4 --output adapter")
+    first, last = map(float, re.search(r"Loss (\S+) -> (\S+)", capsys.readouterr().out).groups())
+    tuned = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained("model"), "adapter")
+    assert last < first and all(x.any() for name, x in tuned.named_parameters() if "lora_B" in name)
+
+
 def test_packing_predicts_across_no_boundary(finetune):
     assert finetune.module.pack([[1, 2, 3], [4, 5, 6], [7]], 5) == [
         {"input_ids": [1, 2, 3, 4, 5], "position_ids": [0, 1, 2, 0, 1], "labels": [-100, 2, 3, -100, 5]},

@@ -13,6 +13,8 @@ import torch
 
 import tilewright as tw
 from tests.support.absent_gpu import absent_gpu, report
+from tilewright.ops.block.api import block
+from tilewright.ops.block.problem import Adapter, Attending, Layer
 from tilewright.ops.gemm import candidates
 from tilewright.runtime import target
 
@@ -64,6 +66,23 @@ def encoder_block(backend):
     """With float32 weights, LayerNorms, biases and dropout."""
     layer = tw.nn.TransformerBlock(768, 12, 3072, activation="gelu", norm="layer", bias=True, causal=False, dropout=0.1)
     both_passes(layer(empty(8, 512, 768)))
+
+
+def adapted_block(backend, dropout):
+    """Llama-3.2-1B's with LoRA, in two ranks."""
+    layer = (
+        tw.nn.TransformerBlock(2048, 32, 8192, key_heads=8)
+        .bfloat16()
+        .requires_grad_(False)
+        ._layer(x := empty(2, 4096, 2048))
+    )
+    tensors = dict(zip(layer.names, layer.tensors, strict=True))
+    for name, rank in (("qkv", 64), ("project", 16), ("mlp.up", 16), ("mlp.down", 16)):
+        rows, columns = tensors[f"{name}.weight"].shape
+        tensors |= {f"{name}.lora_a": torch.empty(rank, columns), f"{name}.lora_b": torch.empty(rows, rank)}
+    design = layer.design._replace(adapters=tuple(Adapter(name, 0.5, dropout) for name in layer.design.layers))
+    trained = tuple(y.requires_grad_("lora" in name) for name, y in tensors.items())
+    both_passes(block(x, Layer(design, tuple(tensors), trained, x.dtype), None, Attending()))
 
 
 def every_tile_shape(backend, dtype):
@@ -134,6 +153,8 @@ WORK = {
     "rows": rows,
     "block": whole_block,
     "encoder-block": encoder_block,
+    "lora-block": partial(adapted_block, dropout=0.0),
+    "lora-dropout-block": partial(adapted_block, dropout=0.1),
     "loss": lambda _: loss(tw.linear_cross_entropy),
     "log-probs": lambda _: loss(tw.linear_log_probs),
     "attention-64": lambda _: attention(64, causal=True),

@@ -102,6 +102,7 @@ def _one_of_each(model: Module, config: Any, autocast: torch.dtype | None) -> li
             design = as_block.wiring.design
             paths = *as_block.wiring.skipped, *design.layers, *(x.name for x in design.norms)
             fused |= {layer.get_submodule(path) for path in paths}
+            fused |= {x for path in design.layers for x in layer.get_submodule(path).modules()}
     found: dict[Any, Module] = {}
     for module in model.modules():
         attends = asks_for_attention(type(module)) and getattr(module, "config", None) is config
@@ -193,7 +194,7 @@ class _Step:
         if (found := _as_block(layer, self.autocast)) is None:
             return
         wiring, weights, rotation = found.wiring, found.layer, None
-        projection = weights.tensors[0]
+        projection = weights.tensors[weights.names.index(f"{wiring.design.q.layer}.weight")]
         x = self._tokens(projection.shape[1], dtype=projection.dtype if wiring.design.attention.joins else None)
         if wiring.rotation:
             pairs, table = self._table(found.attention, wiring.rotation, wiring.design.head_size)

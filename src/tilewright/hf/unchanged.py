@@ -37,7 +37,9 @@ class Unchanged:
         places, unhooked, configs, self.lists = [], [], {}, []
         for child in self.modules:
             own = vars(child)
-            read = (codes[type(child)].names | ALWAYS) & own.keys()
+            is_pefts = type(child).__module__.startswith("peft.")  # Its code reads its settings through properties.
+            read = set(own) if is_pefts else (codes[type(child)].names | ALWAYS) & own.keys()
+            whole += [x for x in own.values() if type(x) is dict] if is_pefts else []
             places += [(own, name) for name in read] + [(own, name) for name in HOOK_TABLES if own[name]]
             unhooked += [(own, name) for name in HOOK_TABLES if not own[name]]
             whole += filter(None, (child._modules, child._parameters, *(own[name] for name in HOOK_TABLES)))

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,8 +10,9 @@ import torch.nn.functional as F
 import tilewright as tw
 from tests.support import DEVICE, identical, offsets_of, randn, relative_error
 from tilewright.core import dispatch
+from tilewright.ops.attention.api import draw_seed
 from tilewright.ops.block.api import block, block_around
-from tilewright.ops.block.problem import Attending, Branch, Design, Heads, Layer, Norm, Rotation
+from tilewright.ops.block.problem import Adapter, Attending, Branch, Design, Heads, Layer, Norm, Rotation
 from tilewright.runtime.torch_compat import tree_leaves, tree_map_only
 
 HIDDEN, INNER, HEADS, KEY_HEADS, SIZE = (512, 1408, 4, 2, 128) if DEVICE.type == "cuda" else (48, 80, 4, 2, 16)
@@ -91,6 +93,20 @@ def layer(choices, dtype=torch.bfloat16, stream=None, batch=2):
     )
 
 
+def adapted(arguments, ranks, dropout=0.0, frozen=True):
+    """With float32 adapters of these ranks, by layer."""
+    x, weights, *rest = arguments
+    tensors = {name: y.requires_grad_(not frozen) for name, y in zip(weights.names, weights.tensors, strict=True)}
+    for name, rank in ranks.items():
+        rows, columns = tensors[f"{name}.weight"].shape
+        tensors[f"{name}.lora_a"] = (randn(rank, columns, dtype=torch.float32) * columns**-0.5).requires_grad_()
+        tensors[f"{name}.lora_b"] = (randn(rows, rank, dtype=torch.float32) * rank**-0.5).requires_grad_()
+    design = weights.design._replace(
+        adapters=tuple(Adapter(name, 0.3 + i / 10, dropout) for i, name in enumerate(ranks))
+    )
+    return x, weights._replace(design=design, names=tuple(tensors), tensors=tuple(tensors.values())), *rest
+
+
 def plain_attention(q, k, v, a, sinks=None):
     k, v = (y.repeat_interleave(HEADS // KEY_HEADS, 1) for y in (k, v))
     scores, place = q @ k.mT * SIZE**-0.5, torch.arange(LENGTH, device=DEVICE)
@@ -105,11 +121,15 @@ def plain_attention(q, k, v, a, sinks=None):
     return scores.softmax(3)[..., :LENGTH] @ v
 
 
-def plain(x, layer, rotation, attending, masks=(1, 1)):
+def plain(x, layer, rotation, attending, masks=(1, 1), adapters_masks=None):
     d, w = layer.design, dict(zip(layer.names, layer.tensors, strict=True))
 
     def linear(y, name):
-        return F.linear(y, w[f"{name}.weight"], w.get(f"{name}.bias"))
+        out = F.linear(y, w[f"{name}.weight"], w.get(f"{name}.bias"))
+        for adapter in (z for z in d.adapters if z.layer == name):
+            y = y if adapters_masks is None else y * adapters_masks[name] / (1 - adapter.dropout)
+            out = out + adapter.scale * F.linear(F.linear(y, w[f"{name}.lora_a"]), w[f"{name}.lora_b"])
+        return out
 
     def normed(y, norm):
         if norm is None:
@@ -157,13 +177,16 @@ def results(function, *arguments, **keywords):
 
 def in_type(arguments, dtype):
     return tree_map_only(
-        torch.Tensor, lambda x: x.detach().to(dtype).requires_grad_() if x.requires_grad else x, arguments
-    )
+        torch.Tensor,
+        lambda x: x.detach().to(dtype).requires_grad_(x.requires_grad) if x.is_floating_point() else x,
+        arguments[:2],
+    ) + tuple(arguments[2:])
 
 
 def assert_as_accurate_as_pytorch(found, arguments, **more):
     truth, stock = (results(plain, *in_type(arguments, x), **more) for x in (torch.float64, torch.bfloat16))
-    for name, ours, theirs, right in zip(["out", "x", *arguments[1].names], found, stock, truth, strict=True):
+    names = [name for name, x in zip(*arguments[1][1:3], strict=True) if x.requires_grad]
+    for name, ours, theirs, right in zip(["out", "x", *names], found, stock, truth, strict=True):
         assert (ours - right).norm() <= 2 * (theirs - right).norm(), name
 
 
@@ -193,6 +216,62 @@ def test_fp8_is_as_accurate_as_its_parts(kernels, name):
     assert relative_error(found[0], truth[0]) > 0.01
     for which, ours, theirs, right in zip(["out", "x", *weights.names], found, parts, truth, strict=True):
         assert (ours - right).norm() <= 1.5 * (theirs - right).norm(), which
+
+
+ALL = ("q", "k", "v", "out", "gate", "up", "down")
+ADAPTED = {
+    "all": ("qwen3", dict.fromkeys(ALL, 16)),
+    "some": ("qwen2", {"q": 1, "v": 17, "up": 8}),
+    "large": ("llama", {"k": 200, "out": 64, "gate": 40, "up": 70}),
+    "fused": ("modernbert", {"qkv": 8, "up": 24, "down": 3}),
+    "bert": ("bert", {"q": 8, "up": 8, "down": 8}),
+}
+
+
+@pytest.mark.parametrize("name", ADAPTED)
+def test_adapters_are_as_accurate_as_pytorch(kernels, name):
+    arguments = adapted(layer(CHOICES[ADAPTED[name][0]]), ADAPTED[name][1], frozen=name != "fused")
+    assert_as_accurate_as_pytorch(found := results(block, *arguments), arguments)
+    assert identical(found, results(block, *arguments, recomputes=True))
+
+
+def test_adapters_that_start_at_zero_change_no_bit_and_still_learn(kernels):
+    bare = layer(CHOICES["qwen3"])
+    arguments = _, weights, *_ = adapted(bare, dict.fromkeys(ALL, 16))
+    for b in (x for name, x in zip(weights.names, weights.tensors, strict=True) if name.endswith("lora_b")):
+        b.detach().zero_()
+    out, _, *grads = results(block, *arguments)
+    assert torch.equal(out, block(*bare)) and [bool(x.any()) for x in grads] == [False, True] * len(ALL)
+
+
+def mask_of(seed, stream, rate, columns):
+    """The kernels' hash, in Python's integers."""
+    word = 2**32 - 1
+
+    def scramble(x, first, second):
+        x = ((x + first) & word) * 0x7FEB352D & word
+        x = (x ^ (x >> 15) ^ second & word) * 0x5BD1E995 & word
+        return x ^ (x >> 16)
+
+    low, high = seed & word, seed >> 32
+    first, second = scramble(stream, high, low + 2), scramble(stream, low + 3, high)
+    of_rows = np.array([scramble(i, first, second) | 1 for i in range(2 * LENGTH)], np.uint32)
+    of_columns = np.array([scramble(i, second, first + 1) | 1 for i in range(columns)], np.uint32)
+    return torch.tensor(of_rows[:, None] * of_columns >= int(rate * 2**31) * 2, device=DEVICE).view(2, LENGTH, columns)
+
+
+def test_each_adapter_has_a_dropout_mask_of_its_own_in_both_passes(kernels):
+    arguments = _, weights, *_ = adapted(layer(CHOICES["qwen3"]), dict.fromkeys(ALL, 16), dropout=0.25)
+    torch.manual_seed(0)
+    seed, shapes = int(draw_seed(DEVICE)), {name: x.shape for name, x in zip(*weights[1:3], strict=True)}
+    masks = {
+        name: mask_of(seed, 2 + i, 0.25, shapes[f"{name}.weight"][1]) for i, name in enumerate(weights.design.layers)
+    }
+    assert (
+        abs(masks["q"].float().mean() - 0.75) < 0.04 and abs((masks["q"] & masks["k"]).float().mean() - 0.75**2) < 0.04
+    )
+    torch.manual_seed(0)
+    assert_as_accurate_as_pytorch(results(block, *arguments), arguments, adapters_masks=masks)
 
 
 def with_dropout(weights, attention, mlp):

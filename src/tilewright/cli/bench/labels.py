@@ -125,6 +125,8 @@ _PATTERNS = {
     "job/short": "Training step: Qwen3-0.6B, short padded rows",
     "job/padded": "Training step: Llama-3.2-1B, 45% padding",
     "job/float32": "Training step: Qwen3-0.6B, float32 weights",
+    "job/lora": "Training step: Llama-3.2-1B, LoRA",
+    "job/short-lora": "Training step: Qwen3-4B, LoRA on short rows",
     "job/encoder": "Training step: ModernBERT-base",
     "model/(.*)": "Training step: {0}",
 }

@@ -50,6 +50,7 @@ GPT_OSS_20B = Shape(
     {"num_local_experts": 32, "num_experts_per_tok": 4, "intermediate_size": 2880, "sliding_window": 128},
 )  # fmt: skip
 LLAMA_3_1B = Shape("llama", 16, 2048, 32, 8, 64, 128256, {"intermediate_size": 8192, "tie_word_embeddings": True})
+QWEN3_4B = Shape("qwen3", 36, 2560, 32, 8, 128, 151936, {"intermediate_size": 9728, "tie_word_embeddings": True})
 MODERN_BERT = Shape("modernbert", 22, 768, 12, 12, 64, 50368, {"intermediate_size": 1152})
 
 Batch = dict[str, Tensor]
@@ -184,7 +185,7 @@ class Training:
 
 def _with_lora(model: Any, rank: int) -> Any:
     try:
-        settings = imported("peft", "LoraConfig")(r=rank, target_modules="all-linear")
+        settings = imported("peft", "LoraConfig")(r=rank, init_lora_weights=False, target_modules="all-linear")
     except ImportError:
         raise ValueError("it needs PEFT") from None
     return imported("peft", "get_peft_model")(model, settings).get_base_model()
@@ -241,6 +242,8 @@ JOBS = {
     "job/short": Job(QWEN3_SMALL, 4, (640,), short, 28, clips=True),
     "job/padded": Job(LLAMA_3_1B, 16, (1024,), padded, 16, clips=True),
     "job/float32": Job(QWEN3_SMALL, 2, (2048,), layers=28, dtype=torch.float32, micro_batches=4, clips=True),
+    "job/lora": Job(LLAMA_3_1B, 4, (2048,), layers=16, rank=16, clips=True),
+    "job/short-lora": Job(QWEN3_4B, 2, (640,), short, 36, rank=16, clips=True, checkpointing=True),
     "job/encoder": Job(MODERN_BERT, 16, (1024,), layers=22, clips=True),
 }
 ROWS: dict[str, Callable[[], Contest]] = {name: partial(training_step, job) for name, job in JOBS.items()}

@@ -153,6 +153,10 @@ class Block:
             attending = _attention().within_block(module, x, keywords, w.declared, w.scale, w.softcap, dropout)
         if attending is None and keywords.get("attention_mask") is None:
             return "it was given no mask"
+        if found.layer.design.adapters and (
+            not is_fused(x, found.layer) or (attending is None and torch.is_grad_enabled())
+        ):
+            return "it has adapters, and this call is traced or has a past"
         return Ready(found, x, keywords, rotation, attending)
 
     def why_not(self, layer: Any, /) -> str | None:

@@ -7,12 +7,12 @@ import torch
 from torch.nn import Module
 
 from tilewright.core.checks import is_dtensor
-from tilewright.hf import names
+from tilewright.hf import adapters, names
 from tilewright.hf.blocks.wiring import Wiring
 from tilewright.hf.parts import is_ordinary, linear, norm, shape_of
 from tilewright.hf.switch import current_part, has_hooks, has_hooks_beside, inner, is_wrapped, part_of, why_declined
 from tilewright.ops.block import checks
-from tilewright.ops.block.problem import Branch, Design, Layer
+from tilewright.ops.block.problem import Adapter, Branch, Design, Layer
 
 
 class Setting(NamedTuple):
@@ -34,10 +34,19 @@ def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
     if autocast == stream and any([x and x.centred for b in design.branches for x in (b.after, b.of_sum)]):  # noqa: C419
         return "autocast would widen its result"
     found: dict[str, Any] = {}
-    for path in design.layers:
-        if reason := linear.why_not_bare(child := inner(layer, path)):
+    layers, low_rank = {path: inner(layer, path) for path in design.layers}, []
+    for path, child in layers.items():
+        if adapters.is_lora(child):
+            if isinstance(adapter := adapters.read(child), str):
+                return f"its {path} {adapter}"
+            child = layers[path] = child.base_layer
+            if adapter is not None:
+                low_rank.append(Adapter(path, adapter.scale, adapter.dropout))
+                found |= {f"{path}.lora_a": adapter.a, f"{path}.lora_b": adapter.b}
+        if reason := linear.why_not_bare(child):
             return f"its {path} {reason}"
         found |= {f"{path}.weight": child.weight, f"{path}.bias": child.bias}
+    design = _as_trained(layer, wiring)._replace(adapters=tuple(low_rank))
     for path in [x.name for x in design.norms]:
         if not isinstance(current_part(child := inner(layer, path)), norm.Norm) or has_hooks(child):
             return f"its {path} has hooks, or is not a plain norm"
@@ -45,15 +54,17 @@ def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
     if design.sinks:
         found[design.sinks] = inner(layer, design.sinks)
     found = {name: x for name, x in found.items() if x is not None}
-    fp8 = {getattr(part_of(inner(layer, path)), "fp8", False) for path in design.layers}
+    fp8 = {getattr(part_of(child), "fp8", False) for child in layers.values()}
     if len(fp8) > 1:
         return "only some of its layers are in FP8"
+    if True in fp8 and low_rank:
+        return "it has adapters beside FP8"
     if reason := _why_not_tensors(design, found, setting):
         return reason
     if fp8 == {False} and (reason := linear.why_slower(found[f"{design.attention.last}.weight"], autocast)):
         return reason
     tensors = [x if setting.seen_as is None else setting.seen_as(x) for x in found.values()]
-    return Layer(_as_trained(layer, wiring), tuple(found), tuple(tensors), autocast or stream, True in fp8)
+    return Layer(design, tuple(found), tuple(tensors), autocast or stream, True in fp8)
 
 
 def _why_not_skipped(layer: Module, wiring: Wiring) -> str | None:
@@ -73,7 +84,8 @@ def _why_not_tensors(design: Design, found: dict[str, Any], setting: Setting) ->
     for name, x in found.items():
         if setting.seen_as is not None and (is_ordinary(x) or is_dtensor(x)):
             continue
-        if not is_ordinary(x) or x.dtype != setting.stream or x.device != setting.device:
+        types = (setting.stream, torch.float32) if ".lora_" in name else (setting.stream,)
+        if not is_ordinary(x) or x.dtype not in types or x.device != setting.device:
             return f"its {name} is quantized, or differs from its input in type or device"
     hidden = shape_of(found[f"{design.attention.last}.weight"])[0]
     return checks.why_not(design, hidden, {name: shape_of(x) for name, x in found.items()})

@@ -80,10 +80,11 @@ def block_around(x: Tensor, layer: Layer, rotation: Rotation | None, own: chaine
     if is_recorded or not is_fused(x, layer):
         return chained.block(x, layer, rotation, own)
     options = _options(layer, rotation)
-    heads, kept = operation.before_attention(Inputs(x, *_tables(rotation), extras=layer.tensors), options)
+    t = Inputs(x, *_tables(rotation), _seed(x, layer), extras=layer.tensors)
+    heads, kept = operation.before_attention(t, options)
     if (attended := own(*heads)).requires_grad:  # A cache has brought in keys that need gradients.
         return chained.block(x, layer, rotation, lambda *_: attended)
-    t = Inputs(x, seed=_seed(x, layer), extras=layer.tensors + kept.tensors)
+    t = Inputs(x, seed=t.seed, extras=layer.tensors + kept.tensors)
     out: Tensor = operation.after_attention(Attended(attended, t), options._replace(names=layer.names + kept.names))
     return out
 
@@ -137,6 +138,7 @@ def _seed(x: Tensor, layer: Layer, dropout: float = 0.0) -> Tensor | None:
     """One serves all of the block's dropouts."""
     design = layer.design
     drops = dropout or design.attention.dropout or (design.mlp and design.mlp.dropout)
+    drops = drops or any([x.dropout for x in design.adapters])  # noqa: C419
     return attention.draw_seed(x.device) if drops else None
 
 

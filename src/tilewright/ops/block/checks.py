@@ -12,7 +12,7 @@ class Misfit(ValueError):
     """A layer's tensors do not fit its design, or its input. Nothing has been launched."""
 
 
-def _shapes_of(design: Design, hidden: int, up: int) -> dict[str, tuple[int, ...]]:
+def _shapes_of(design: Design, hidden: int, up: int, ranks: dict[str, int]) -> dict[str, tuple[int, ...]]:
     """Of every tensor that the design could have, if each of the MLP's first layers has `up` rows."""
     size, distinct = design.head_size, {x[:4] for x in design.heads.values()}
     layers = {name: (sum(x[1] for x in distinct if x[0] == name) * size, hidden) for name in design.projections}
@@ -23,13 +23,16 @@ def _shapes_of(design: Design, hidden: int, up: int) -> dict[str, tuple[int, ...
     norms = {x.name: (hidden,) for x in design.norms}
     norms |= {x.norm.name: (size * (x.number if x.norm_spans_heads else 1),) for x in design.heads.values() if x.norm}
     shapes = {f"{name}.weight": shape for name, shape in (layers | norms).items()}
+    for name, rank in ranks.items():
+        shapes |= {f"{name}.lora_a": (rank, layers[name][1]), f"{name}.lora_b": (layers[name][0], rank)}
     return shapes | {f"{name}.bias": x[:1] for name, x in (layers | norms).items()} | {design.sinks: (design.q.number,)}
 
 
 def why_not(design: Design, hidden: int, shapes: dict[str, torch.Size]) -> str | None:
     """Why tensors of these shapes do not fit the design."""
     up = shapes[f"{design.up[0]}.weight"][0] if design.up else 0
-    for name, shape in _shapes_of(design, hidden, up).items():
+    ranks = {x.layer: shapes[f"{x.layer}.lora_a"][0] for x in design.adapters}
+    for name, shape in _shapes_of(design, hidden, up, ranks).items():
         if name in shapes and tuple(shapes[name]) != shape:
             return f"its {name} has shape {list(shapes[name])}, and not {list(shape)}"
         if name in shapes and len(shape) == 1 and shape[0] > WIDEST:
@@ -44,7 +47,8 @@ def inputs(t: Inputs, options: Options) -> None:
     check_length("the number of heads of all tokens", t.x.shape[:2].numel() * options.design.q.number)
     if reason := why_not(options.design, t.x.shape[2], {name: x.shape for name, x in given.items()}):
         raise Misfit(reason)
-    for name in _shapes_of(options.design, 0, 0).keys() & given.keys():
+    ranks = {x.layer: 0 for x in options.design.adapters}
+    for name in _shapes_of(options.design, 0, 0, ranks).keys() & given.keys():
         if given[name].dtype not in FLOATS:
             raise Misfit(f"its {name} is {given[name].dtype}")
 

@@ -44,6 +44,14 @@ class Branch(NamedTuple):
     joins: bool = True  # Otherwise the block returns the branch's result itself.
 
 
+class Adapter(NamedTuple):
+    """LoRA beside a linear layer. Its tensors go by `<layer>.lora_a` and `<layer>.lora_b`."""
+
+    layer: str
+    scale: float
+    dropout: float = 0.0
+
+
 class Design(NamedTuple):
     head_size: int
     q: Heads
@@ -56,6 +64,7 @@ class Design(NamedTuple):
     gate: Heads | None = None  # Attention's result is multiplied by the sigmoid of these.
     sinks: str = ""  # The name of the tensor of attention's sinks, if it has any.
     interleaved: bool = False  # Whether the rotation pairs neighbouring channels.
+    adapters: tuple[Adapter, ...] = ()  # Only a block that `is_fused` can have any, and not in FP8.
 
     @property
     def heads(self) -> dict[str, Heads]:

@@ -22,14 +22,6 @@ def at(matrix: Strided, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scramble(x: tl.tensor, first_key: tl.tensor, second_key: tl.tensor) -> tl.tensor:
-    """A random word for each `x`, for dropout."""
-    x = (x.to(tl.uint32) + first_key) * 0x7FEB352D
-    x = (x ^ (x >> 15) ^ second_key) * 0x5BD1E995
-    return x ^ (x >> 16)
-
-
-@triton.jit
 def exact_tanh(x: tl.tensor) -> tl.tensor:
     y = -2 * tl.abs(x)
     power = tl.exp(y)

@@ -3,6 +3,7 @@
 forward: out = x @ weight.T          dgrad: x_grad = grad @ weight          wgrad: weight_grad = grad.T @ x
 """
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
+from tilewright.ops.gemm.adapters import Adapters
 from tilewright.ops.gemm.epilogues import Epilogue, EpilogueParams
 from tilewright.ops.gemm.epilogues.chain import Chain
-from tilewright.ops.gemm.epilogues.steps import Step
+from tilewright.ops.gemm.epilogues.steps import Step, residual
 from tilewright.ops.gemm.formats import Backwards, Format, Forms, Preact, Tokens
 from tilewright.ops.gemm.formats.fp8 import Fp8
 from tilewright.ops.gemm.formats.plain import Plain
@@ -37,6 +39,8 @@ class Weight:
     parts: Sequence[Tensor]  # Each is `[N, K]`, or `[E, N, K]` for experts. Several are a gate's halves, or Q, K and V.
     bias: Tensor | None = None
     activation: str = ""
+    adapters: Adapters | None = None
+    first: int = 0  # The index of its first part among the weights that those `adapters` serve.
 
     @property
     def width(self) -> int:
@@ -65,7 +69,8 @@ class Weight:
         """The bare product, for an epilogue of the caller's own. `out` may have more columns than it fills."""
         halves = (half for part in self.parts for half in self.format.forward_operands(part, self._halves_in_part))
         padding = out.shape[-1] - width_after(self.activation, self.width)
-        return self._by_rows([Segment(_made(x.rowwise), tuple(halves))], out, epilogue, 1, padding)
+        low_rank = self.adapters.forward_segments(self.first, self._halves_in_part) if self.adapters else []
+        return self._by_rows([Segment(_made(x.rowwise), tuple(halves)), *low_rank], out, epilogue, 1, padding)
 
     def dgrad(self, grad: Sequence[Tokens], out: Tensor, chain: Chain | None = None, split_k: int = 0) -> Tensor:
         """Each part of the weight, with its own `grad`, is a segment along K."""
@@ -73,7 +78,11 @@ class Weight:
             Segment(_made(x.rowwise), (self.format.dgrad_operand(part, self._halves_in_part),))
             for x, part in zip(grad, self.parts, strict=True)
         ]
-        self._by_rows(segments, self.format.plan.as_rows(out), chain or Chain(), split_k)
+        rows, chain = self.format.plan.as_rows(out), chain or Chain()
+        low_rank = self.adapters.dgrad_segments(rows) if self.adapters else []
+        if self.adapters and not low_rank:
+            chain = dataclasses.replace(chain, steps=[residual.step(rows), *chain.steps])
+        self._by_rows(segments + low_rank, rows, chain, split_k)
         return out
 
     def dgrad_through(

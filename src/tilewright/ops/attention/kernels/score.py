@@ -12,7 +12,7 @@ import triton.language as tl
 from tilewright.ops.attention.kernels.block import Block, element
 from tilewright.ops.attention.kernels.scheduler import Sequence, Work
 from tilewright.ops.attention.kernels.terms import Term
-from tilewright.ops.common.elements import scramble
+from tilewright.ops.common.dropout import scramble
 from tilewright.runtime.arguments import Strided
 from tilewright.runtime.triton_compat import count_of, given
 

@@ -38,9 +38,10 @@ class Residual:
                 p.keep(self._name("input"), tokens.columnwise.matrix)
                 p.keep(self._name("scales"), tokens.columnwise.scales)
             return tokens
+        is_recomputing = any(p.options.needs_grad) and not p.options.keeps
         copy = p.keep(self._name("copy"), self._like_the_stream()) if _is_bare_sum(self.branch) and will_join else None
         normed = p.rowwise(self.x, p.empty(self.x.shape[2]), norm, total=copy)
-        return p.tokens(p.keep(self._name("input"), normed) if forms.columnwise else normed, forms)
+        return p.tokens(p.keep(self._name("input"), normed) if forms.columnwise or is_recomputing else normed, forms)
 
     def _quantized(self, fp8: Fp8, forms: Forms) -> Tokens:
         """The quantizer applies an RMS norm itself, so that no wider copy is written."""
@@ -59,6 +60,7 @@ class Residual:
         """The gradient of `x`, from those of the first layers' results. Their products share a launch with `more`
         wgrads."""
         p, norm, x = self.p, self.branch.before, self._recalled_input()
+        p.project_backward(self.first, grads)
         out = self._like_the_stream() if norm is None else p.empty(self.x.shape[2])
         adding = [residual.step(p.plan.as_rows(residual_grad))] if norm is None and residual_grad is not None else []
         with p.multiply.together():
@@ -68,15 +70,20 @@ class Residual:
             for layer, grad in zip(self.first, grads, strict=True):
                 p.wgrad(layer, grad, x)
         p.bias_grads(self.first, grads)
+        p.adapter_grads(self.first, x)
         if norm is None:
             return out
         goes_on = self._is_mlp and _is_bare_sum(p.options.design.attention)
         return p.rowwise_backward(out, self.x, self._like_the_stream(), norm, (None, None), residual_grad, goes_on)
 
     def _recalled_input(self) -> Tokens:
-        p = self.p
+        """Beside frozen weights a norm's result is not kept. It is worked out again if adapters need it."""
+        p, norm = self.p, self.branch.before
         if not p.trains(*self.first):
-            return Tokens()
+            if not p.trains_adapters(*self.first):
+                return Tokens()
+            if norm is not None and not p.has_kept(self._name("input")):
+                return p.tokens(p.rowwise(self.x, p.empty(self.x.shape[2]), norm), Forms(rowwise=True))
         if p.has_kept(self._name("scales")):
             return Tokens(columnwise=Operand(p.recalled(self._name("input")), scales=p.recalled(self._name("scales"))))
         return p.tokens(p.recalled(self._name("input")) if self.branch.before else self.x, Forms(columnwise=True))
@@ -84,6 +91,7 @@ class Residual:
     def joined(self, tokens: Tokens, is_needed: bool = True) -> Tensor | None:
         """Runs the last layer, and gives the stream after the branch. A recomputation may not need that."""
         p, b, weight = self.p, self.branch, self.p.weight(self.branch.last)
+        p.project([b.last], tokens)
         if not (is_needed or b.after or b.of_sum):
             return None
         if _is_bare_sum(self.branch) and p.has_kept(self._name("copy")):
@@ -112,6 +120,7 @@ class Residual:
             result_grad = p.rowwise_backward(result_grad, p.recalled(self._name("branch")), p.empty(width), b.after)
         tokens = p.tokens(result_grad, p.forms_of_gradient(b.last))
         p.bias_grads([b.last], [tokens])
+        p.project_backward([b.last], [tokens])
         return tokens, grad if b.joins else None
 
     @property

@@ -22,6 +22,7 @@ class Projections:
     def forward(self, x: Tokens) -> None:
         """The layers share a launch, and so do the rotations."""
         p, design = self.p, self.p.options.design
+        p.project(design.projections, x)
         with p.multiply.together():
             for layer in design.projections:
                 p.weight(layer).forward(x, p.keep(_result_of(layer), p.empty(p.weight(layer).width)))

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.block.problem import Inputs, Norm, Options, grad_of
+from tilewright.ops.common.dropout import dropout_of
+from tilewright.ops.gemm.adapters import Adapter, Adapters, Thin
 from tilewright.ops.gemm.epilogues.chain import Chain
 from tilewright.ops.gemm.formats import Forms, Tokens
 from tilewright.ops.gemm.planning.main_loop import MainLoop, Multiplier
@@ -15,6 +17,8 @@ from tilewright.ops.rowwise import problem as row_problem
 from tilewright.ops.rowwise.kernels.launch import BLOCK, Join, Rows
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.stand_in import can_flatten
+
+BRANCHES = 2  # The branches have the first streams of dropout, and the adapters those that follow.
 
 Tables = tuple[Tensor, Tensor] | tuple[None, None]
 
@@ -32,6 +36,8 @@ class Parts:
         self._narrowed: dict[Tensor, Tensor] = {}  # Copies of a wider stream's gradients, for the products.
         self.adds = any(grad_of(name) in self.given for name in self._needed)
         self.multiply, self.rows = Multiplier(loop, plan, options.tf32), Rows(plan, self.adds)
+        self.thin = Thin(plan, options.dtype, options.tf32, self.adds)
+        self._adapters: dict[str, tuple[Adapters, int]] = {}  # By layer, with its index among those of one input.
         self.format = format_for(options.fp8)(plan, options.dtype, math.prod(t.x.shape[:2]))
 
     def empty(self, *width: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -77,10 +83,54 @@ class Parts:
                 )
                 self.rowwise(x, out)
 
+    def adapt(self, *inputs: Sequence[str]) -> None:
+        """Readies the adapters of the layers that read each of these inputs, in one launch."""
+        design, known = self.options.design, {x.layer: x for x in self.options.design.adapters}
+
+        def adapter(layer: str) -> Adapter | None:
+            if (x := known.get(layer)) is None:
+                return None
+            dropout = dropout_of(x.dropout, self.t.seed, BRANCHES + design.layers.index(layer))
+            return Adapter(
+                self.given[f"{layer}.lora_a"], self.given[f"{layer}.lora_b"], x.scale / (1 - x.dropout), dropout
+            )
+
+        with self.thin.together():
+            for layers in inputs:
+                if known.keys() & layers and layers[0] not in self._adapters:
+                    weights = [self.given[f"{layer}.weight"] for layer in layers]
+                    is_gate = len(layers) == 2 and tuple(layers) == design.up
+                    adapters = Adapters(self.thin, list(map(adapter, layers)), weights, is_gate)
+                    self._adapters |= {layer: (adapters, index) for index, layer in enumerate(layers)}
+
+    def project(self, layers: Sequence[str], x: Tokens) -> None:
+        """Before the forward GEMMs of the layers that read `x`."""
+        if layers[0] in self._adapters:
+            self.keep(_low_rank_of(layers), self._adapters[layers[0]][0].project(_matrix(x)))
+
+    def project_backward(self, layers: Sequence[str], grads: Sequence[Tokens]) -> None:
+        """Before their dgrad."""
+        if layers[0] in self._adapters:
+            adapters = self._adapters[layers[0]][0]
+            adapters.low = self.recalled(_low_rank_of(layers))
+            adapters.backward(list(map(_matrix, grads)), [self.destination(f"{layer}.lora_b") for layer in layers])
+
+    def adapter_grads(self, layers: Sequence[str], x: Tokens) -> None:
+        if self.trains_adapters(*layers):
+            self._adapters[layers[0]][0].a_gradients(
+                _matrix(x), [self.destination(f"{layer}.lora_a") for layer in layers]
+            )
+
+    def trains_adapters(self, *layers: str) -> bool:
+        return self.needs(*(f"{layer}.lora_a" for layer in layers))
+
     def weight(self, *layers: str, activation: str = "") -> Weight:
         """Of several layers, only dgrad and a gate's halves without a bias may be taken."""
         parts = [self._cast.get(layer, self.given[f"{layer}.weight"]) for layer in layers]
-        return Weight(self.multiply, self.format, parts, self.given.get(f"{layers[0]}.bias"), activation)
+        adapters, first = self._adapters.get(layers[0], (None, 0))
+        return Weight(
+            self.multiply, self.format, parts, self.given.get(f"{layers[0]}.bias"), activation, adapters, first
+        )
 
     def tokens(self, x: Tensor, forms: Forms) -> Tokens:
         if self._is_wider(x):
@@ -147,3 +197,12 @@ class Parts:
     ) -> row_problem.Tensors:
         weight, bias = (self.given.get(f"{norm.name}.{name}") if norm else None for name in ("weight", "bias"))
         return row_problem.Tensors(x, weight, residual, tables[0], tables[1], bias)
+
+
+def _low_rank_of(layers: Sequence[str]) -> str:
+    return f"the low-rank input of {layers[0]}"
+
+
+def _matrix(x: Tokens) -> Tensor:
+    assert x.rowwise is not None
+    return x.rowwise.matrix[0, 0]

@@ -12,7 +12,7 @@ from tilewright.ops.block.kernels.branch import Residual
 from tilewright.ops.block.kernels.heads import Projections
 from tilewright.ops.block.kernels.parts import Parts
 from tilewright.ops.block.problem import Attended, Backward, Inputs, Kept, Options
-from tilewright.ops.gemm.formats import Forms
+from tilewright.ops.gemm.formats import Forms, Tokens
 from tilewright.ops.gemm.planning.main_loop import MainLoop
 from tilewright.ops.gemm.problem import FP8
 from tilewright.ops.rowwise.kernels.launch import swapped
@@ -60,6 +60,8 @@ class _Block:
         self.backend, self.design, self.p = passes.backend, options.design, Parts(passes.loop, plan, t, options)
         self.projections = Projections(self.p)
         self.attention = Residual(self.p, self.design.attention, self.design.projections, t.x)
+        self.inputs = [self.design.projections, [self.design.attention.last]]  # The layers that read each input.
+        self.inputs += [] if self.design.mlp is None else [list(self.design.up), [self.design.mlp.last]]
 
     def kept(self) -> Kept:
         return Kept(tuple(self.p.kept), tuple(self.p.kept.values()))
@@ -76,10 +78,12 @@ class _Block:
 
     def before_attention(self, will_join: bool = True) -> None:
         self.p.cast(*self.design.projections, *[self.design.attention.last] * bool(self.p.options.attention))
+        self.p.adapt(*self.inputs if self.p.options.attention else self.inputs[:1])
         self.projections.forward(self.attention.entered(will_join))
 
     def after_attention(self, attended: Tensor, is_needed: bool = True) -> Tensor | None:
         p, design = self.p, self.design
+        p.adapt(*self.inputs[1:])
         tokens = p.tokens(self.projections.gated(swapped(attended)), Forms(rowwise=True))
         middle = self.attention.joined(tokens, is_needed or design.mlp is not None)
         if design.mlp is None or middle is None:
@@ -87,11 +91,14 @@ class _Block:
         p.cast(*design.up, design.mlp.last)
         mlp, up = Residual(p, design.mlp, design.up, p.keep("middle", middle)), self._up()
         preact = p.keep("preact", up.empty_preact()) if p.options.keeps or not is_needed else None
-        return mlp.joined(up.forward_to_next(mlp.entered(is_needed), preact), is_needed)
+        p.project(design.up, x := mlp.entered(is_needed))
+        return mlp.joined(up.forward_to_next(x, preact), is_needed)
 
     def backward(self, b: Backward) -> Tensor:
+        self.p.adapt(*self.inputs)
         x_grad = self._attention_backward(b, b.grad if self.design.mlp is None else self._mlp_backward(b.grad))
         self.p.rows.add_up()
+        self.p.thin.add_up()
         return x_grad
 
     def _mlp_backward(self, grad: Tensor) -> Tensor:
@@ -103,17 +110,19 @@ class _Block:
         result_grad, residual_grad = mlp.joined_backward(grad)
         forms = p.forms_of_gradient(*design.up), Forms(columnwise=p.trains(down))
         grads, activated, _ = p.weight(down).dgrad_through(result_grad, self._up().kept(p.recalled("preact")), *forms)
+        p.adapter_grads([down], activated)
         return mlp.entered_backward(grads, residual_grad, (down, result_grad, activated))
 
     def _attention_backward(self, b: Backward, grad: Tensor) -> Tensor:
         p, design, attended = self.p, self.design, swapped(self.p.recalled("attended"))
         p.cast(*design.projections, last := design.attention.last)
         result_grad, residual_grad = self.attention.joined_backward(grad)
-        x = p.tokens(self.projections.gated(attended), Forms(columnwise=True)) if p.trains(last) else None
+        needs_input = p.trains(last) or p.trains_adapters(last)
+        x = p.tokens(self.projections.gated(attended), Forms(columnwise=True)) if needs_input else Tokens()
         with p.multiply.together():
             p.weight(last).dgrad([result_grad], self.projections.merged(grad := p.empty(*attended.shape[2:])))
-            if x is not None:
-                p.wgrad(last, result_grad, x)
+            p.wgrad(last, result_grad, x)
+        p.adapter_grads([last], x)
         results = self.projections.empty_gradients()
         grads = self._through_attention(b, self.projections.gated_backward(grad, attended, results))
         return self.attention.entered_backward(self.projections.backward(grads, results), residual_grad)

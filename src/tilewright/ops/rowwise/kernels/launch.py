@@ -1,16 +1,16 @@
 """Fits calls to the row kernel: how many rows a program takes, in which order, and which calls share a launch."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
+from tilewright.ops.common.dropout import dropout_of
+from tilewright.ops.common.together import Launcher
 from tilewright.ops.rowwise.kernels import passes
-from tilewright.ops.rowwise.kernels.passes import Columns, Dropout, Problem, Sum
+from tilewright.ops.rowwise.kernels.passes import Columns, Problem, Sum
 from tilewright.ops.rowwise.kernels.rows import Config
 from tilewright.ops.rowwise.problem import WIDEST, Backward, Options, Tensors, is_transposed, sum_dtype
 from tilewright.runtime.arguments import Strided, as_4d, scalar, strided
@@ -35,28 +35,13 @@ class Join(NamedTuple):
     last: bool = False  # Whether that follows the norm.
 
 
-class _Waiting(NamedTuple):
-    problem: Problem | Columns
-    programs: int
-    warps: int
-
-
-class Rows:
+class Rows(Launcher):
     """Adds passes over rows to a plan. The gradients of weights and biases are complete only after `add_up`."""
 
     def __init__(self, plan: Plan, adds: bool = False) -> None:
         """With `adds`, those gradients are added to what their tensors hold."""
-        self.plan, self.adds = plan, adds
-        self._waiting: list[_Waiting] | None = None
-        self._sums: list[Sum] = []
-
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """The passes inside are independent, and share a launch."""
-        self._waiting = waiting = list[_Waiting]()
-        yield
-        self._waiting = None
-        self._launch(waiting)
+        super().__init__(plan, passes.rows_kernel)
+        self.adds, self._sums = adds, list[Sum]()
 
     def forward(
         self, t: Tensors, options: Options, out: Tensor, total: Tensor | None = None, join: Join | None = None
@@ -65,7 +50,7 @@ class Rows:
         if out.numel():
             join = join or Join()
             problem, warps = self._problem(passes.forward, t, options, out, join.last)
-            dropout = Dropout(join.seed, join.stream, int(join.dropout * 2**31)) if join.dropout else None
+            dropout = dropout_of(join.dropout, join.seed, join.stream)
             factor = join.factor / (1 - join.dropout)
             scale = None if factor == 1 else scalar(factor, _sum_type(t))
             self._add(problem._replace(total=_ordered(total, t), dropout=dropout, factor=scale), problem.blocks, warps)
@@ -162,18 +147,8 @@ class Rows:
         return problem, min(rows * held // (32 * PER_THREAD), 32)
 
     def _add(self, problem: Problem | Columns, programs: int, warps: int) -> None:
-        if self._waiting is None:
-            self._launch([_Waiting(problem, programs, warps)])
-        else:
-            self._waiting.append(_Waiting(problem, programs, warps))
-
-    def _launch(self, waiting: list[_Waiting]) -> None:
-        """A row's sums depend on the number of warps, so only problems that agree in that go together."""
-        for warps in dict.fromkeys(x.warps for x in waiting):
-            problems, programs, _ = zip(*(x for x in waiting if x.warps == warps), strict=True)
-            # The compiler would fuse other multiplications when a weight needs a gradient, and change the bits of x's.
-            settings = {"num_warps": warps, "enable_fp_fusion": problems[0].run is not passes.backward}
-            self.plan.launch(passes.rows_kernel, sum(programs), problems, programs, **settings)
+        # The compiler would fuse other multiplications when a weight needs a gradient, and change the bits of x's.
+        self.add(problem, programs, num_warps=warps, enable_fp_fusion=problem.run is not passes.backward)
 
 
 def why_not(t: Tensors, options: Options) -> str | None:

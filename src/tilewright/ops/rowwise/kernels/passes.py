@@ -1,6 +1,6 @@
 """The two passes. Each reads and writes an element once; the backward pass works out a row's norm again.
 
-A launch may hold several problems, such as the queries and the keys. Each has a run of the programs to itself.
+A launch may hold several problems, such as the queries and the keys.
 """
 
 from typing import NamedTuple
@@ -8,22 +8,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.ops.common.elements import scramble
+from tilewright.ops.common import together
+from tilewright.ops.common.dropout import Dropout, kept
 from tilewright.ops.rowwise.kernels import rows
 from tilewright.ops.rowwise.kernels.rows import Config
 from tilewright.runtime.arguments import Strided
-from tilewright.runtime.triton_compat import count_of, given
+from tilewright.runtime.triton_compat import given
 from tilewright.runtime.types import Float, Function, Int, Pointer
 
 
-class Dropout(NamedTuple):
-    seed: Pointer
-    stream: Int  # Masks that share a seed differ in this.
-    drop_below: Int  # The rate, as a share of 2^31.
-
-
 class Problem(NamedTuple):
-    run: Function  # It takes the problem, the index of a program among its own, their number, and the `config`.
+    run: Function
     config: Config
     shape: tuple[Int, ...]
     blocks: Int
@@ -60,11 +55,7 @@ class Columns(NamedTuple):
 
 @triton.jit
 def rows_kernel(problems: tl.tuple, programs: tl.tuple) -> None:
-    program = tl.program_id(0)
-    for i in tl.static_range(count_of(problems)):
-        if (program >= 0) & (program < programs[i]):
-            problems[i].run(problems[i], program, programs[i], problems[i].config)
-        program -= programs[i]
+    together.run_own(problems, programs)
 
 
 @triton.jit
@@ -88,23 +79,13 @@ def inverse_rms(x: tl.tuple, eps: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def after_dropout(dropout: Dropout, row: tl.tuple, block: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
-    """For a row that is not rotated. The mask depends only on the seed, the stream, the row and the column."""
-    seed, numbers = tl.load(dropout.seed), block * CONFIG.rows + tl.arange(0, CONFIG.rows)[:, None]
-    low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
-    first = scramble(numbers, scramble(dropout.stream, high, low + 2), low)
-    second = scramble(numbers, scramble(dropout.stream, low + 3, high), high)
-    words = scramble(tl.arange(0, CONFIG.rest_block)[None, :], first, second)
-    return (tl.where(words >= dropout.drop_below.to(tl.uint32) * 2, row[0], 0.0),)
-
-
-@triton.jit
 def joined(
     p: Problem, row: tl.tuple, block: tl.tensor, index: tl.tuple, inside: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tuple:
-    """The row as it joins the residual."""
+    """The row as it joins the residual. One that is dropped out is not rotated."""
     if given(p.dropout):
-        row = after_dropout(p.dropout, row, block, CONFIG)
+        numbers, columns = block * CONFIG.rows + tl.arange(0, CONFIG.rows), tl.arange(0, CONFIG.rest_block)
+        row = (tl.where(kept(p.dropout, numbers[:, None], columns[None, :]), row[0], 0.0),)
     if given(p.factor):
         row = rows.scaled(row, p.factor)
     if given(p.residual):

@@ -1,0 +1,75 @@
+"""Reads PEFT's LoRA layers, so that a block can do their work. Their objects stay as they are."""
+
+import functools
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from tilewright.hf.origin import Code, code_of, comes_from
+from tilewright.hf.parts import linear, probe
+from tilewright.hf.switch import has_hooks
+
+LARGEST_RANK = 256
+
+
+class LowRank(NamedTuple):
+    a: Tensor
+    b: Tensor
+    scale: float
+    dropout: float
+
+
+def is_lora(module: Module) -> bool:
+    return type(module) is getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", None)
+
+
+def read(module: Any) -> LowRank | str | None:
+    """What a LoRA layer adds to its base layer's result at present, or why that is not just a low-rank product."""
+    if torch.compiler.is_compiling():
+        return "has an adapter, and is being compiled"
+    if has_hooks(module):
+        return "has hooks"
+    if not _is_plain_lora(code_of(type(module), "forward")) or any(map(callable, _own_methods(module))):
+        return "runs code that is not PEFT's own"
+    if module.disable_adapters and module.merged:
+        return "has yet to unmerge its disabled adapter"
+    active = (
+        [] if module.disable_adapters or module.merged else [x for x in module.active_adapters if x in module.lora_A]
+    )
+    if len(active) != 1:
+        return "has several active adapters" if active else None
+    (name,) = active
+    a, b, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
+    if name in module.lora_variant or type(dropout) not in (torch.nn.Identity, torch.nn.Dropout):
+        return "has a variant of LoRA, such as DoRA"
+    if any(map(linear.why_not_bare, (a, b))) or has_hooks(dropout) or a.bias is not None or b.bias is not None:
+        return "has an adapter with hooks or a bias"
+    rate, scale = getattr(dropout, "p", 0.0) if dropout.training else 0.0, module.scaling[name]
+    if not 0 < a.out_features <= LARGEST_RANK or rate >= 1 or not isinstance(scale, (int, float)):
+        return f"has an adapter whose rank is above {LARGEST_RANK}, or whose dropout or scale is unusual"
+    return LowRank(a.weight, b.weight, float(scale), float(rate))
+
+
+def _own_methods(module: Module) -> list[Any]:
+    """Attributes that hide one of its class's methods."""
+    return [x for name, x in vars(module).items() if callable(getattr(type(module), name, None))]
+
+
+@functools.lru_cache(maxsize=16)
+def _is_plain_lora(code: Code) -> bool:
+    """Whether the class is PEFT's unmodified one, and this release of it computes what we take it to."""
+    if not comes_from(code.owner.forward, "peft"):
+        return False
+    from peft import LoraConfig, inject_adapter_in_model
+
+    with probe.probing():
+        config = LoraConfig(r=3, lora_alpha=7, target_modules=["0"], init_lora_weights=False)
+        model: Any = inject_adapter_in_model(config, torch.nn.Sequential(torch.nn.Linear(8, 5, dtype=torch.float32)))
+        layer = model[0]
+        a, b = (x["default"].weight for x in (layer.lora_A, layer.lora_B))
+        x = probe.random(2, 4, 8)
+        ours = probe.outcome(lambda y: layer.base_layer(y) + 7 / 3 * y @ a.T @ b.T, x)
+        return probe.agree(probe.outcome(layer, x), ours)

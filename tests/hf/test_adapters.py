@@ -1,0 +1,119 @@
+"""PEFT's LoRA gives PEFT's own results, whether a block does its work or not."""
+
+import copy
+
+import pytest
+import torch
+
+import tilewright as tw
+from tests.hf import tiny
+from tests.hf.test_blocks import assert_as_stock, blocks_in, on_the_portable_kernels, reasons  # noqa: F401
+from tests.support import relative_error
+
+peft = pytest.importorskip("peft")
+
+
+def config(**options):
+    return peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj", "down_proj"], "init_lora_weights": False} | options)
+
+
+def pair(enabled_first=False, **options):
+    base = tiny.build("qwen3", num_hidden_layers=1, use_cache=False).train()
+    models = []
+    for model in (tw.hf.enable(copy.deepcopy(base)) if enabled_first else copy.deepcopy(base), base):
+        torch.manual_seed(0)
+        models.append(peft.get_peft_model(model, config(**options)))
+    return models[0] if enabled_first else tw.hf.enable(models[0]), models[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "why_not"),
+    [
+        ({"target_modules": "all-linear"}, ""),
+        ({"target_modules": "all-linear", "enabled_first": True}, ""),
+        ({"rank_pattern": {"q_proj": 17}, "alpha_pattern": {"down_proj": 3}, "use_rslora": True}, ""),
+        ({"use_dora": True}, "DoRA"),
+        ({"lora_bias": True}, "bias"),
+        ({"modules_to_save": ["input_layernorm"]}, "input_layernorm"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:`lora_bias=True`")
+def test_each_configuration_gives_pefts_results(options, why_not):
+    ours, stock = pair(**options)
+    assert_as_stock(ours, stock, "right")
+    (reason,) = reasons(ours)
+    assert why_not in reason if why_not else not reason and blocks_in(ours) == 1
+    assert list(ours.state_dict()) == list(stock.state_dict())
+
+
+def second_adapter(model, active):
+    torch.manual_seed(1)
+    model.add_adapter("second", config(target_modules=["q_proj", "up_proj"]))
+    model.base_model.set_adapter(active)
+
+
+def q_proj(model):
+    return model.base_model.model.model.layers[0].self_attn.q_proj
+
+
+CHANGES = {
+    "set_adapter": lambda model: second_adapter(model, "second"),
+    "two-active": lambda model: second_adapter(model, ["default", "second"]),
+    "merged": lambda model: model.merge_adapter(),
+    "merged-and-disabled": lambda model: (model.merge_adapter(), model.disable_adapter_layers()),
+    "scaled": lambda model: q_proj(model).set_scale("default", 3.0),
+    "hooked": lambda model: q_proj(model).lora_A["default"].register_forward_hook(lambda module, x, y: 2 * y),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_after_the_first_step_counts(name):
+    models = pair()
+    with torch.no_grad():
+        models[0](tiny.tokens())
+        for model in models:
+            CHANGES[name](model)
+        assert relative_error(*(model(tiny.tokens()).logits for model in models)) < 1e-5
+
+
+@torch.no_grad()
+def test_a_new_adapter_and_a_disabled_one_give_the_frozen_models_bits():
+    frozen = tw.hf.enable(tiny.build("qwen3", num_hidden_layers=1, use_cache=False).train())(tiny.tokens()).logits
+    assert torch.equal(pair(init_lora_weights=True)[0](tiny.tokens()).logits, frozen)
+    ours = pair()[0]
+    assert not torch.equal(adapted := ours(tiny.tokens()).logits, frozen)
+    with ours.disable_adapter():
+        assert torch.equal(ours(tiny.tokens()).logits, frozen)
+    assert torch.equal(ours(tiny.tokens()).logits, adapted)
+
+
+def test_a_batch_with_an_adapter_for_each_row():
+    models = [model.eval() for model in pair()]
+    with torch.no_grad():
+        models[0](tiny.tokens())
+        found = [model(tiny.tokens(), adapter_names=["default", "__base__"]).logits for model in models]
+    assert relative_error(*found) < 1e-5
+
+
+def test_dropout_is_on_only_in_training():
+    ours, stock = pair(lora_dropout=0.5)
+    assert blocks_in(ours) == 1 and not torch.equal(ours(tiny.tokens()).logits, ours(tiny.tokens()).logits)
+    assert_as_stock(ours.eval(), stock.eval())
+
+
+def test_checkpointing_accumulation_and_generation():
+    ours, stock = models = pair(target_modules="all-linear")
+    for model in models:
+        model.gradient_checkpointing_enable()
+        for length in (9, 14):
+            model(tiny.tokens(length=length), labels=tiny.tokens(length=length)).loss.backward()
+    for found, expected in zip(ours.parameters(), stock.parameters(), strict=True):
+        assert expected.grad is None is found.grad or relative_error(found.grad, expected.grad) < 1e-4
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True, "use_cache": True}
+    assert relative_error(*(torch.stack(x.eval().generate(tiny.tokens(), **options).logits) for x in models)) < 1e-5
+
+
+def test_on_the_reference_backend_pefts_own_code_runs():
+    ours, stock = pair()
+    with tw.backend("reference"):
+        assert_as_stock(ours, stock)
