@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import tilewright as tw
 from tests.hf.tiny import transformers
-from tilewright.hf.blocks import layer as block
+from tilewright.hf.parts import block
 from tilewright.hf.switch import part_of
 
 FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)

@@ -34,7 +34,7 @@ def pair(enabled_first=False, **options):
         ({"rank_pattern": {"q_proj": 17}, "alpha_pattern": {"down_proj": 3}, "use_rslora": True}, ""),
         ({"use_dora": True}, "DoRA"),
         ({"lora_bias": True}, "bias"),
-        ({"modules_to_save": ["input_layernorm"]}, "input_layernorm"),
+        ({"modules_to_save": ["input_layernorm"]}, "only its attention"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:`lora_bias=True`")

@@ -13,11 +13,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 import tilewright as tw
 from tests.hf import tiny
 from tests.support import DEVICE, relative_error
-from tilewright.hf.blocks import layer as block
+from tilewright.hf.parts import block
 
 WHOLE = ["llama", "qwen3", "gemma2", "gemma4_text", "phi3", "granite", "glm", "olmo2", "qwen3_5_text", "starcoder2"]
 IN_PART = dict.fromkeys(["gpt_oss", "qwen3_moe", "olmoe"], "its mlp is not a plain MLP")
-IN_PART["cohere"] = "a branch's result is not added to its input"
+IN_PART["cohere"] = "its projections are not just Q, K, V and a gate"
 
 
 @pytest.fixture(autouse=True)

@@ -69,13 +69,13 @@ def test_each_part_is_switched_and_nothing_changes(family, logits):
 
 
 @pytest.mark.parametrize("hooked", [False, True])
-def test_the_heads_norms_are_fused_with_the_rotation_unless_a_hook_wants_them(hooked):
+def test_the_heads_norms_are_fused_with_the_rotation_unless_a_hook_wants_one(hooked):
     models = pair("qwen3", num_hidden_layers=1)
     for model in models if hooked else ():
         model.model.layers[0].self_attn.k_norm.register_forward_hook(lambda _, x, y: torch.nn.Tanh()(y.clone()))
     with Recorder() as recorder:
         found = step(models[0], use_cache=True)
-    assert [operation for operation, _ in recorder.calls].count(torch.ops.tilewright.rms_norm.default) == 3 + hooked
+    assert [operation for operation, _ in recorder.calls].count(torch.ops.tilewright.rms_norm.default) == 3 + 2 * hooked
     assert_same(found, step(models[1]))
 
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.oldest
         ("llama4_text", {}, "Llama4ForCausalLM would not use tilewright's experts: Llama4TextExperts"),
         ("llama", {"attention": False, "layers": False}, "LlamaForCausalLM has no experts"),
         ("mixtral", {"attention": False, "experts": False, "layers": False}, "nothing to enable"),
-        ("bert", {"logits": False}, "BertForMaskedLM cannot take logits=False"),
+        ("t5", {"logits": False}, "T5ForConditionalGeneration cannot take logits=False"),
     ],
 )
 def test_a_model_that_would_not_use_the_kernels_is_left_as_it_was(family, options, message):

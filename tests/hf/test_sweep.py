@@ -8,7 +8,7 @@ from tests.hf.tiny import transformers  # skips without Transformers  # isort: s
 import tilewright as tw
 from tests.hf import sweep
 from tests.support import relative_error
-from tilewright.hf.blocks import layer as block
+from tilewright.hf.parts import block
 from tilewright.hf.switch import part_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sweep")]

@@ -7,8 +7,7 @@ from typing import Any
 from torch.nn import Module
 
 from tilewright.hf import fp8
-from tilewright.hf.blocks import layer as block
-from tilewright.hf.parts import Kind, body, linear, loss, mixer, mlp, norm, probe, rotary
+from tilewright.hf.parts import Kind, block, body, linear, loss, mixer, mlp, norm, probe, rotary
 from tilewright.hf.switch import BASIS, Basis, Part, part_of, switch, switch_back, why_out_of_reach
 
 KINDS: tuple[Kind, ...] = (rotary, linear, norm, mlp)

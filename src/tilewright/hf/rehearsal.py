@@ -17,10 +17,9 @@ from torch.nn import Module
 from tilewright.core.backends import forced_backend
 from tilewright.core.rehearsal import both_passes, is_worthwhile, rehearsing
 from tilewright.hf import experts, padding
-from tilewright.hf.blocks import layer as block
 from tilewright.hf.blocks.weights import Setting
 from tilewright.hf.masks import Keys
-from tilewright.hf.parts import linear, loss, mlp, norm, rotary, shape_of
+from tilewright.hf.parts import block, linear, loss, mlp, norm, rotary, shape_of
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import part_of
 from tilewright.ops.attention import api as attention

@@ -8,8 +8,7 @@ import torch
 from torch.nn import Module
 
 from tilewright.hf import layers, models, names
-from tilewright.hf.blocks import layer as block
-from tilewright.hf.parts import loss, mixer, mlp
+from tilewright.hf.parts import block, loss, mixer, mlp
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import BASIS, basis_of, part_of, why_out_of_reach
 

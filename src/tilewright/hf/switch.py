@@ -94,7 +94,7 @@ class Basis:
         self.children = [(path, Snapshot(inner(module, path))) for path in skipped]
         self.findings: dict[Any, Any] = {}  # These are `remembered`, for as long as
         self.unchanged: Unchanged | None = None  # this holds.
-        self.checked_within: Unchanged | None = None  # It last held while this of its whole model's did.
+        self.checked_within: object = None  # It last held while its whole model's `unchanged` with this token did.
 
     def holds(self, module: Any) -> bool:
         if self.own is not None and not self.own.holds(module):
@@ -148,7 +148,7 @@ def remembered(module: Module, key: object, find: Callable[[], T], lasts: Callab
 
 
 class _Call(threading.local):
-    within: Unchanged | None = None
+    within: object = None
 
 
 _call = _Call()
@@ -165,7 +165,7 @@ def checked_once(model: Module) -> Iterator[None]:
         yield
         return
     basis = model.__dict__[BASIS]
-    _call.within = basis.checked_within = basis.unchanged
+    _call.within = basis.checked_within = basis.unchanged.token
     try:
         yield
     finally:

@@ -29,6 +29,7 @@ class Unchanged:
     """
 
     def __init__(self, module: Module) -> None:
+        self.token = object()  # It stands for this, where holding this would keep the modules alive.
         self.modules = list(inside(module))
         self.kinds = list(map(type, self.modules))
         codes = {kind: code_of(kind, "forward") for kind in self.kinds}

@@ -95,7 +95,7 @@ class Watch(TorchFunctionMode):
         self.rotations: list[rotary.Form] = []
         self.cache: CacheUse | None = None
         self.shared: dict[str, Any] = {}
-        self.opened: dict[str, Module] = {}  # The twins whose code ran, by path.
+        self.opened: dict[str, Module] = {}  # The modules whose code ran, by path.
         self.own: dict[str, Tensor] = {}  # Their own parameters and buffers are random too.
         self._training, self._running, self._is_noting = training, root, False
         self._mask, self._tables = object(), (object(), object())
@@ -152,7 +152,7 @@ class Watch(TorchFunctionMode):
         def run(*args: Any, **kwargs: Any) -> Any:
             with self._noting():
                 require(not (reason := why_not_stock(module)), reason or "")
-            outer, self._running, self.opened[path] = self._running, path, twin
+            outer, self._running, self.opened[path] = self._running, path, module
             returned = forward(twin, *args, **kwargs)
             self._running = outer
             return returned

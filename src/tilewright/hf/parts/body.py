@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf import names
-from tilewright.hf.blocks import layer as block
 from tilewright.hf.marks import Marks, is_vouched_for, marked, warn_of_cuts
-from tilewright.hf.parts import mixer
+from tilewright.hf.parts import block, mixer
 from tilewright.hf.source import asks_for_attention, mentions
 from tilewright.hf.switch import checked_once, stock, warn, why_out_of_reach
 from tilewright.runtime.torch_compat import tree_map_only

@@ -179,16 +179,14 @@ class _Holder(Proxy):
 def _way_to_head(model: Any) -> list[tuple[Module, str]]:
     """Each module from the model down to the output layer's parent, with the name of the next. Its base is left out."""
     head, base = model.get_output_embeddings(), model.base_model
-
-    def below(module: Module) -> list[tuple[Module, str]]:
+    ways: list[tuple[list[tuple[Module, str]], Module]] = [([], model)]
+    for way, module in ways:
         for name, child in module._modules.items():
             if child is head:
-                return [(module, name)]
-            if child is not None and child is not base and (way := below(child)):
-                return [(module, name), *way]
-        return []
-
-    return below(model)
+                return [*way, (module, name)]
+            if child is not None and child is not base:
+                ways.append(([*way, (module, name)], child))
+    return []
 
 
 @dataclass(frozen=True)

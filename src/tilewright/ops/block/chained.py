@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tilewright.ops.block.problem import Branch, Heads, Layer, Norm, Rotation
 from tilewright.ops.gemm.api import linear
+from tilewright.ops.gemm.problem import GATES
 from tilewright.ops.mlp.api import gated_mlp
 from tilewright.ops.rowwise.api import layer_norm, rms_norm, rotate
 
@@ -66,9 +67,10 @@ class _Parts:
 
     def mlp(self, x: Tensor, down: str) -> Tensor:
         design = self.layer.design
-        if len(design.up) == 1:
+        if design.activation not in GATES or f"{design.up[0]}.bias" in self.given or f"{down}.bias" in self.given:
             return self.linear(self.linear(x, design.up[0], design.activation), down)
-        gate, up, last = [self.given[f"{name}.weight"] for name in (*design.up, down)]
+        *first, last = [self.given[f"{name}.weight"] for name in (*design.up, down)]
+        gate, up = first if len(first) == 2 else first[0].chunk(2)
         return gated_mlp(x, gate, up, last, activation=design.activation, fp8=self.layer.fp8)
 
     def joined(self, x: Tensor, result: Tensor, branch: Branch) -> Tensor:

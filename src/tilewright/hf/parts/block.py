@@ -115,6 +115,8 @@ class Block:
 
     def found(self, layer: Any, setting: Setting) -> Found | str:
         """A probe cannot run while the model is being compiled."""
+        if not hasattr(self, "wirings"):  # It comes from a pickle of format 1, and was compiled before its first call.
+            return "it has not been probed"
         reason = ""
         for extent in Extent:
             if extent not in self.wirings and not torch.compiler.is_compiling():
