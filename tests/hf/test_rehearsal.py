@@ -80,6 +80,26 @@ def test_no_step_compiles_a_kernel_itself(family, settings, more):
     assert waited_for == []
 
 
+@pytest.mark.parametrize("job", ["lora", "accumulation", "encoder"])
+def test_nor_does_any_step_of_these_jobs(job):
+    family, dtype = (
+        "modernbert" if job == "encoder" else "qwen3",
+        torch.float32 if job == "accumulation" else torch.bfloat16,
+    )
+    config = transformers.AutoConfig.for_model(family, **SIZES, pad_token_id=0)
+    auto = transformers.AutoModelForMaskedLM if job == "encoder" else transformers.AutoModelForCausalLM
+    model = auto.from_config(config, dtype=dtype).train()
+    if job == "lora":
+        peft = pytest.importorskip("peft")
+        model.gradient_checkpointing_enable()
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    with slow_workers() as waited_for, torch.autocast("cpu", torch.bfloat16, enabled=job == "accumulation"):
+        tw.hf.enable(model, logits=False)
+        for i, length in enumerate([300, 64, 65, 2100, 777, 1030]):
+            step(model, 2, length, padded=i % 2)
+    assert waited_for == []
+
+
 @pytest.mark.parametrize("logits", [True, False])
 @pytest.mark.parametrize("padded_first", [True, False])
 def test_only_the_first_step_waits_whether_or_not_batches_are_padded(logits, padded_first):
@@ -137,6 +157,15 @@ def test_precompile_orders_both_passes_of_a_model_of_ones_own_under_autocast():
         assert all(x.grad is None and type(x) is torch.nn.Parameter for x in model.parameters())
         for length in (300, 280, 777):
             model(torch.empty(2, length, 256)).backward()
+    assert waited_for == []
+
+
+def test_precompile_orders_a_blocks_own_kernels():
+    model = torch.nn.Sequential(*(tw.nn.TransformerBlock(256, 2, 512, dtype=torch.bfloat16) for _ in range(2)))
+    with slow_workers() as waited_for:
+        tw.precompile(model, torch.empty(2, 300, 256, dtype=torch.bfloat16))
+        for length in (300, 280, 777):
+            model(torch.empty(2, length, 256, dtype=torch.bfloat16)).square().sum().backward()
     assert waited_for == []
 
 
