@@ -39,6 +39,6 @@ def test_a_block_in_fp8_agrees_with_its_parts(family):
     (model, options, _), inputs = sweep.enabled(family), sweep.batches()["plain"]
     fused = sweep.step(tw.hf.enable(model, **options, fp8=True), inputs)
     for each in (x for x in model.modules() if isinstance(part_of(x), block.Block)):
-        getattr(each, part_of(each).wiring.attention).register_forward_hook(lambda *_: None)
+        each.get_submodule(part_of(each).largest.attention).register_forward_hook(lambda *_: None)
     apart = sweep.step(model, inputs)
     assert relative_error(fused[0], apart[0]) < 0.01 and relative_error(fused[1], apart[1]) < 0.2

@@ -10,6 +10,8 @@ from tilewright.hf.origin import code_of
 from tilewright.runtime.torch_compat import HOOK_TABLES, hook_tables
 
 ALWAYS = {"training", "forward", "_tilewright_part"}  # These matter whether or not a module's code reads them.
+# These say which of its adapters a layer of PEFT's applies, and how.
+OF_PEFT = {"_active_adapter", "_disable_adapters", "merged_adapters", "scaling", "lora_variant"}
 
 
 def inside(module: Module) -> Iterator[Module]:
@@ -35,21 +37,26 @@ class Unchanged:
         codes = {kind: code_of(kind, "forward") for kind in self.kinds}
         self.codes = list(codes.items())
         whole: list[dict[Any, Any]] = [module._modules, *hook_tables()]  # Every entry of these counts.
-        places, unhooked, configs, self.lists = [], [], {}, []
+        places, unhooked, called, configs, self.lists = [], [], [], {}, []
         for child in self.modules:
             own = vars(child)
-            is_pefts = type(child).__module__.startswith("peft.")  # Its code reads its settings through properties.
-            read = set(own) if is_pefts else (codes[type(child)].names | ALWAYS) & own.keys()
-            whole += [x for x in own.values() if type(x) is dict] if is_pefts else []
+            if type(child).forward is Module.forward:  # It is a container, and is never called.
+                whole.append(child._modules)
+                continue
+            read = (codes[type(child)].names | ALWAYS) & own.keys()
+            if type(child).__module__.startswith("peft."):
+                read |= OF_PEFT & own.keys()
+                whole += [own[name] for name in read if type(own[name]) is dict]
             places += [(own, name) for name in read] + [(own, name) for name in HOOK_TABLES if own[name]]
             unhooked += [(own, name) for name in HOOK_TABLES if not own[name]]
             whole += filter(None, (child._modules, child._parameters, *(own[name] for name in HOOK_TABLES)))
+            called.append(own)
             self.lists += [own[name] for name in read if type(own[name]) is list]
             configs[id(own.get("config"))] = getattr(own.get("config"), "__dict__", {})
         whole += configs.values()
         self.lists += [x for config in configs.values() for x in config.values() if type(x) is list]
         places += [(table, name) for table in whole for name in table]
-        self.sized = [*whole, *map(vars, self.modules)]
+        self.sized = [*whole, *called]
         self.sizes, self.contents = list(map(len, self.sized)), [list(x) for x in self.lists]
         self.places, self.unhooked = (list(zip(*x, strict=True)) or [(), ()] for x in (places, unhooked))
         self.values = list(map(dict.get, *self.places))

@@ -18,7 +18,7 @@ from tilewright.hf.blocks.weights import Setting, as_trained, gathered
 from tilewright.hf.blocks.wiring import Extent, Wiring
 from tilewright.hf.origin import why_not_stock
 from tilewright.hf.parts import cache_in, is_ordinary
-from tilewright.hf.parts.deferred import proxy_of
+from tilewright.hf.parts.deferred import Proxy, proxy_of
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import basis_of, inner, is_wrapped, note, part_of, remembered, stock, why_declined
 from tilewright.ops.attention.api import LARGEST_HEAD
@@ -58,6 +58,13 @@ class Ready(NamedTuple):
     attending: Attending | None  # Without this, the block calls Transformers' cache and attention between its plans.
 
 
+class _Attending(Proxy):
+    """Takes the place of the attention module, for one call of the layer's own code."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+
 class Block:
     def __init__(self, layer: Module, wirings: dict[Extent, Wiring | str]) -> None:
         """The last of the `wirings` is the first that was found. Smaller ones are looked for when they are needed."""
@@ -84,8 +91,8 @@ class Block:
     def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], forward: Callable[..., Any]) -> Any:
         found = self.found_for(layer, args[0]) if args and is_ordinary(args[0]) else "it was not given a plain tensor"
         if not isinstance(found, str) and found.wiring.extent == Extent.ATTENTION_MODULE:
-            children = {found.wiring.attention: functools.partial(self._attend, layer, found)}
-            return forward(proxy_of(layer, children), *args, **kwargs)
+            attention = _Attending(found.attention, {"_call": functools.partial(self._attend, layer, found)})
+            return forward(proxy_of(layer, {found.wiring.attention: attention}), *args, **kwargs)
         return self._try(layer, found, args, kwargs, functools.partial(forward, layer))
 
     def _attend(self, layer: Any, found: Found, /, *args: Any, **kwargs: Any) -> Any:

@@ -43,13 +43,14 @@ def complement(s: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tenso
 def normal(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The normal distribution's function and its density.
 
-    The exact `erf` branches, which stalls an epilogue. Abramowitz and Stegun's formula 26.2.17 errs by less than 1e-7.
+    In half precision the first is the sigmoid of an odd polynomial, fitted to err by at most 4e-6. With `erf`,
+    a backward epilogue overflows the instruction cache and takes three times as long.
     """
     if ACTIVATION.half_precision:
-        density, t = 0.3989422804014327 * tl.exp2(x * x * -0.7213475204444817), 1 / (1 + 0.2316419 * tl.abs(x))
-        series = 0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429)))
-        tail = density * t * series
-        return tl.where(x < 0, tail, 1 - tail), density
+        square = x * x
+        series = -3.29904e-4 + square * (-9.21380e-5 + square * 3.38557e-6)
+        root = tl.rsqrt(1 + tl.exp2(x * (-2.30211432 + square * (-0.10514166 - square * series))))
+        return root * root, tl.exp2(square * -0.7213475204444817 - 1.3257480647361592)
     else:
         return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476), 0.3989422804014327 * tl.exp(-0.5 * x * x)
 
