@@ -124,8 +124,9 @@ def within_block(
     """What `attend` would do in a layer with these keywords, if a block's node can do it: there is no past."""
     mask, cache, (batch, length, _) = keywords.get("attention_mask"), cache_in(keywords), x.shape
     shape = batch, 1, length, length
-    if mask is None and cache is None and not (keys := _declared(module, shape, dict(declared))).causal:
-        mask = Mask("", shape, keys, None, None)
+    if mask is None and cache is None and not getattr(module, "is_causal", False):
+        keys = _declared(module, shape, dict(declared))
+        mask = None if keys.causal else Mask("", shape, keys, None, None)
     if not isinstance(mask, Mask) or mask.shape != shape:
         return None
     if mask.keys.mask_mod or isinstance(mask.keys.q_offset, Tensor) or mask.keys.q_offset != 0:

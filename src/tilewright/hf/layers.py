@@ -7,6 +7,7 @@ from typing import Any
 from torch.nn import Module
 
 from tilewright.hf import fp8
+from tilewright.hf.blocks import checkpointing
 from tilewright.hf.parts import Kind, block, body, linear, loss, mixer, mlp, norm, probe, rotary
 from tilewright.hf.switch import BASIS, Basis, Part, part_of, switch, switch_back, why_out_of_reach
 
@@ -118,7 +119,7 @@ def enable_fp8(model: Module, experts: bool, said: set[str]) -> None:
 def disable(modules: list[Module]) -> None:
     for module in modules:
         switch_back(module)
-        block.give_back_checkpointing(module)
+        checkpointing.give_back(module)
         loss.remove(module)
         for name in (fp8.FLAG, "_tilewright_defers"):  # the second is only in pickles of format 1
             vars(module).pop(name, None)

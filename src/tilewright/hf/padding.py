@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf import names
+from tilewright.hf.findings import remembered, runs_only_libraries_code
 from tilewright.hf.marks import may_read, no_padding, vouched_for
 from tilewright.hf.parts import block, body, mlp
-from tilewright.hf.switch import MANAGERS, current_part, inner, part_of, remembered, runs_only_libraries_code
+from tilewright.hf.switch import MANAGERS, current_part, inner, part_of
 from tilewright.hf.unchanged import inside
 from tilewright.runtime.integers import round_up
 

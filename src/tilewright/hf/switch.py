@@ -3,29 +3,26 @@
 The module keeps its class, so tools that look for an exact class find it, and a patch of the class counts at once.
 """
 
-import contextlib
 import functools
 import inspect
 import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch.nn import Module
 
-from tilewright.hf.origin import Code, code_of, comes_from, function_of, why_not_stock
-from tilewright.hf.unchanged import Unchanged, inside
+from tilewright.hf.origin import Code, code_of, comes_from, function_of
+from tilewright.hf.unchanged import Unchanged
 from tilewright.runtime.torch_compat import REPLICATE, constant_when_compiled, hooks_of
 
 PART, BASIS, COPIED = "_tilewright_part", "_tilewright_basis", "_tilewright_copied"
 MANAGERS = ("torch.distributed.fsdp", "deepspeed", "accelerate")
 PLACE = "layer_idx"  # The compiler must not see this setting, or it would make a graph for each layer.
 PLAIN = (bool, int, float, str, type(None))
-
-T = TypeVar("T")
 
 
 class Part(Protocol):
@@ -126,7 +123,7 @@ def part_of(module: Module) -> Any:
 
 def basis_of(module: Module) -> Basis:
     """Of a switched module, as it is now. One from a pickle of format 1 has none yet."""
-    basis, within = module.__dict__.get(BASIS), _call.within
+    basis, within = module.__dict__.get(BASIS), current_call.within
     if within is not None and basis is not None and basis.checked_within is within:
         return basis
     if basis is None or not basis.holds(module):
@@ -137,58 +134,11 @@ def basis_of(module: Module) -> Basis:
     return module.__dict__[BASIS]
 
 
-def remembered(module: Module, key: object, find: Callable[[], T], lasts: Callable[[T], bool] = lambda _: True) -> T:
-    """`find()` for a switched module whose basis was just checked, or its last result if nothing inside has changed."""
-    if torch.compiler.is_compiling():
-        return find()
-    basis = module.__dict__[BASIS]
-    if (found := basis.findings.get(key)) is None and lasts(found := find()):
-        basis.findings[key], basis.unchanged = found, basis.unchanged or Unchanged(module)
-    return found
-
-
 class _Call(threading.local):
-    within: object = None
+    within: object = None  # The token of the model whose call this thread is in, if that is `checked_once`.
 
 
-_call = _Call()
-
-
-@contextlib.contextmanager
-def checked_once(model: Module) -> Iterator[None]:
-    """For a call of a switched model. If only libraries' code runs inside, its one check stands for all its parts'."""
-    if (
-        torch.compiler.is_compiling()
-        or _call.within is not None
-        or not remembered(model, "quiet", lambda: _is_quiet(model))
-    ):
-        yield
-        return
-    basis = model.__dict__[BASIS]
-    _call.within = basis.checked_within = basis.unchanged.token
-    try:
-        yield
-    finally:
-        _call.within = None
-
-
-def _is_quiet(model: Module) -> bool:
-    return not why_not_stock(model) and runs_only_libraries_code(model)
-
-
-def runs_only_libraries_code(model: Module, *hooks_of_packages: str) -> bool:
-    """Of its descendants. Transformers' own hooks only collect results, or make the embeddings need a gradient."""
-    harmless = "transformers.utils.output_capturing", "transformers.modeling_utils", *hooks_of_packages
-    modules = list(inside(model))
-    if any([(hooks_of(x) or is_wrapped(x)) and has_hooks_beside(x, *harmless) for x in modules]):  # noqa: C419
-        return False
-    return all([_is_known(kind) for kind in {type(x) for x in modules}])  # noqa: C419
-
-
-def _is_known(kind: type[Module]) -> bool:
-    if kind.__call__ is not Module.__call__ and not comes_from(kind.__call__, "transformers", "torch"):
-        return False
-    return code_of(kind, "forward").foreign is None or comes_from(kind.forward, "peft.tuners.lora")
+current_call = _Call()
 
 
 def why_declined(module: Module) -> str | None:

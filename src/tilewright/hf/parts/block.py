@@ -12,25 +12,24 @@ from torch.nn import Module
 
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import autocast_type
-from tilewright.hf.blocks import wiring
+from tilewright.hf.blocks import checkpointing, wiring
 from tilewright.hf.blocks.watch import SHARED
 from tilewright.hf.blocks.weights import Setting, as_trained, gathered
 from tilewright.hf.blocks.wiring import Extent, Wiring
+from tilewright.hf.findings import remembered
 from tilewright.hf.origin import why_not_stock
 from tilewright.hf.parts import cache_in, is_ordinary
 from tilewright.hf.parts.deferred import Proxy, proxy_of
 from tilewright.hf.source import asks_for_attention
-from tilewright.hf.switch import basis_of, inner, is_wrapped, note, part_of, remembered, stock, why_declined
+from tilewright.hf.switch import basis_of, inner, note, part_of, stock, why_declined
 from tilewright.ops.attention.api import LARGEST_HEAD
 from tilewright.ops.block.api import block, block_around, is_fused, sinks_of
 from tilewright.ops.block.checks import Misfit
 from tilewright.ops.block.problem import Attending, Layer, Rotation
-from tilewright.runtime.torch_compat import hooks_of
 
 NAME = "whole layer"
 ONLY_ATTENTION = "only its attention is fused: "
 BY_PARTS = "its parts run one by one: "
-CHECKPOINT = "_gradient_checkpointing_func"
 # A block understands these keywords, or they mean nothing to a layer. Any other must be `None` or `False`.
 KEYWORDS = {"attention_mask", "position_ids", "position_embeddings", "cache", "past_key_values", "use_cache", SHARED}
 KEYWORDS |= {"cache_position", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
@@ -76,20 +75,33 @@ class Block:
     def run(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
             return self._run(layer, args, kwargs, type(layer).forward)
-        take_over_checkpointing(layer)
-        if _checkpoints_call(layer):
+        checkpointing.take_over(layer)
+        if checkpointing.checkpoints_call(layer):
             return self._run(layer, args, kwargs, type(layer).forward)
         if cache_in(kwargs) is not None:
             return stock(layer, *args, **kwargs)
-        return getattr(layer, CHECKPOINT)(functools.partial(self._checkpointed, layer, **kwargs), *args)
+        return getattr(layer, checkpointing.CHECKPOINT)(functools.partial(self._checkpointed, layer, **kwargs), *args)
 
     def _checkpointed(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """It runs again in the backward pass, where nothing has checked the layer yet."""
         unwrapped = type(layer).forward.__wrapped__
         return unwrapped(layer, *args, **kwargs) if why_declined(layer) else self._run(layer, args, kwargs, unwrapped)
 
+    def recomputing(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """Runs the layer as one node that keeps only its input, if it can."""
+        found = self.found_for(layer, args)
+        if isinstance(found, str) or found.why_not_whole or not is_fused(args[0], found.layer):
+            return None
+        ready = self.ready(found, args, kwargs)
+        if isinstance(ready, str) or ready.attending is None or cache_in(ready.keywords) is not None:
+            return None
+        try:
+            return _run_ready(layer, ready, recomputes=True)
+        except Misfit:
+            return None
+
     def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], forward: Callable[..., Any]) -> Any:
-        found = self.found_for(layer, args[0]) if args and is_ordinary(args[0]) else "it was not given a plain tensor"
+        found = self.found_for(layer, args)
         if not isinstance(found, str) and found.wiring.extent == Extent.ATTENTION_MODULE:
             attention = _Attending(found.attention, {"_call": functools.partial(self._attend, layer, found)})
             return forward(proxy_of(layer, {found.wiring.attention: attention}), *args, **kwargs)
@@ -110,13 +122,15 @@ class Block:
         ready = found if isinstance(found, str) else self.ready(found, args, kwargs)
         if not isinstance(ready, str):
             try:
-                return run_ready(layer, ready)
+                return _run_ready(layer, ready)
             except Misfit as misfit:  # A weight was resized through `.data`, which nothing else can notice.
                 ready = str(misfit)
         note(layer, ready)
         return otherwise(*args, **kwargs)
 
-    def found_for(self, layer: Any, x: Tensor) -> Found | str:
+    def found_for(self, layer: Any, args: tuple[Any, ...]) -> Found | str:
+        if not args or not is_ordinary(x := args[0]):
+            return "it was not given a plain tensor"
         setting = Setting(x.dtype, autocast_type(x), x.device, forced_backend())
         return remembered(layer, setting, lambda: self.found(layer, setting), _is_made_of_parameters)
 
@@ -162,9 +176,8 @@ class Block:
             attending = _attention().within_block(module, x, keywords, w.declared, w.scale, w.softcap, dropout)
         if attending is None and keywords.get("attention_mask") is None:
             return "it was given no mask"
-        if found.layer.design.adapters and (
-            not is_fused(x, found.layer) or (attending is None and torch.is_grad_enabled())
-        ):
+        has_past = attending is None and torch.is_grad_enabled()
+        if found.layer.design.adapters and (has_past or not is_fused(x, found.layer)):
             return "it has adapters, and this call is traced or has a past"
         return Ready(found, x, keywords, rotation, attending)
 
@@ -180,23 +193,16 @@ class Block:
         return recognise(layer)
 
 
-def run_ready(layer: Any, ready: Ready, recomputes: bool = False) -> Tensor:
+def _run_ready(layer: Any, ready: Ready, recomputes: bool = False) -> Tensor:
     (w, weights, module, _, why_not_whole), x, keywords, rotation, attending = ready
     update = functools.partial(_updated, w, module, keywords)
     if attending is None:
         settings = w.scale, w.softcap, w.dropout if module.training else 0.0, sinks_of(weights)
-        x = block_around(
-            x, weights, rotation, functools.partial(_attention().around_block, module, keywords, update, *settings)
-        )
+        attend = functools.partial(_attention().around_block, module, keywords, update, *settings)
+        x = block_around(x, weights, rotation, attend)
     else:
-        x = block(
-            x,
-            weights,
-            rotation,
-            attending,
-            recomputes,
-            update if w.shares_as or cache_in(keywords) is not None else None,
-        )
+        stores = w.shares_as is not None or cache_in(keywords) is not None
+        x = block(x, weights, rotation, attending, recomputes, update if stores else None)
     note(layer, why_not_whole and ONLY_ATTENTION + why_not_whole)
     if w.rest is not None:
         x = _rest_by_parts(layer, w, x)
@@ -235,55 +241,6 @@ def _is_made_of_parameters(found: Found | str) -> bool:
 def _parameters_of(module: Module) -> list[str]:
     parameters = inspect.signature(type(module).forward).parameters.values()
     return [x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD][1:]
-
-
-class Recomputing:
-    """Takes the place of a layer's checkpointing function. A block keeps only its input, and recomputes itself."""
-
-    def __init__(self, stock: Callable[..., Any]) -> None:
-        self.stock = stock
-
-    def __call__(self, call: Any, *args: Any) -> Any:
-        if not torch.compiler.is_compiling() and isinstance(call, functools.partial):
-            layer = call.args[0] if call.args else getattr(call.func, "__self__", None)
-            if isinstance(layer, Module) and (ready := _whole(layer, args, call.keywords)):
-                try:
-                    return run_ready(layer, ready, recomputes=True)
-                except Misfit:
-                    pass
-        return self.stock(call, *args)
-
-
-def _checkpoints_call(layer: Module) -> bool:
-    """Older releases of Transformers checkpoint a layer's call, with its hooks. Newer ones do so in its `forward`."""
-    return type(layer).__call__ is not Module.__call__
-
-
-def _whole(layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ready | None:
-    """If all that is checkpointed would be the block's one node."""
-    if not isinstance(part_of(layer), Block) or why_declined(layer) or not args or not is_ordinary(args[0]):
-        return None
-    if _checkpoints_call(layer) and (hooks_of(layer) or is_wrapped(layer) or layer._compiled_call_impl):
-        return None
-    found = part_of(layer).found_for(layer, args[0])
-    if isinstance(found, str) or found.why_not_whole or not is_fused(args[0], found.layer):
-        return None
-    ready: Ready | str = part_of(layer).ready(found, args, kwargs)
-    return None if isinstance(ready, str) or not ready.attending or cache_in(ready.keywords) is not None else ready
-
-
-def take_over_checkpointing(layer: Module) -> None:
-    """Only PyTorch's plain checkpoint is replaced. Checkpointing may be turned on at any time, so each call asks."""
-    if torch.compiler.is_compiling() or type(found := layer.__dict__.get(CHECKPOINT)) is not functools.partial:
-        return
-    is_plain = found.func is torch.utils.checkpoint.checkpoint and found.keywords.keys() <= {"use_reentrant"}
-    if is_plain and isinstance(part_of(layer), Block):
-        layer.__dict__[CHECKPOINT] = Recomputing(found)
-
-
-def give_back_checkpointing(layer: Module) -> None:
-    if isinstance(found := vars(layer).get(CHECKPOINT), Recomputing):
-        vars(layer)[CHECKPOINT] = found.stock
 
 
 def layers_of(body: Module) -> list[Any]:
@@ -329,9 +286,7 @@ def recognise(layer: Any) -> Block | str:
             continue
         if found.rest is not None:
             wirings[Extent.WHOLE] = f"its {found.rest.branch.last} is not a plain MLP"
-        return (
-            f"its heads are wider than {LARGEST_HEAD}"
-            if found.design.head_size > LARGEST_HEAD
-            else Block(layer, wirings)
-        )
+        if found.design.head_size > LARGEST_HEAD:
+            return f"its heads are wider than {LARGEST_HEAD}"
+        return Block(layer, wirings)
     return str(wirings[Extent.WHOLE if "." in _attention_in(layer)[0] else Extent.ATTENTION_MODULE])

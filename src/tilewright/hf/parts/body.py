@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf import names
+from tilewright.hf.blocks import checkpointing
+from tilewright.hf.findings import checked_once
 from tilewright.hf.marks import Marks, is_vouched_for, marked, warn_of_cuts
 from tilewright.hf.parts import block, mixer
 from tilewright.hf.source import asks_for_attention, mentions
-from tilewright.hf.switch import checked_once, stock, warn, why_out_of_reach
+from tilewright.hf.switch import stock, warn, why_out_of_reach
 from tilewright.runtime.torch_compat import tree_map_only
 
 NO_EFFECT = "tw.hf.enable's logits=False has no effect in this call"
@@ -53,7 +55,7 @@ class Body:
         if self.under_head and module.training and torch.is_grad_enabled() and not _head.is_running:
             warn(module, "logits", f"{NO_EFFECT}: the base model is called by code that has a loss of its own")
         for layer in block.layers_of(module) if getattr(module, "gradient_checkpointing", False) else ():
-            block.take_over_checkpointing(layer)
+            checkpointing.take_over(layer)
         with checked_once(module):
             return self._marking(module, args, kwargs)
 

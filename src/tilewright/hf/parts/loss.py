@@ -1,4 +1,4 @@
-"""A language model's loss, and its output layer with it."""
+"""A language model's loss, and the part of a model that has `logits=False`."""
 
 import functools
 import inspect
@@ -13,23 +13,21 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf import padding
-from tilewright.hf.marks import may_read
+from tilewright.hf.findings import checked_once
 from tilewright.hf.origin import Code, code_of, why_not_stock
-from tilewright.hf.parts import body, is_ordinary, linear, only_input, probe
-from tilewright.hf.parts.deferred import Deferred, Logits, Proxy, real
+from tilewright.hf.parts import body, is_ordinary, linear, probe
+from tilewright.hf.parts.deferred import Deferred, Logits, real
+from tilewright.hf.parts.head import deferring, fused, way_to_head
 from tilewright.hf.source import mentions
 from tilewright.hf.switch import (
-    checked_once,
     has_hooks,
     has_users_hooks,
     note,
-    part_of,
     stock,
-    switch,
     warn,
     why_declined,
 )
-from tilewright.ops.loss.api import cross_entropy, linear_cross_entropy
+from tilewright.ops.loss.api import cross_entropy
 from tilewright.runtime.torch_compat import constant_when_compiled
 
 NAME = "loss"
@@ -102,91 +100,12 @@ def token_loss(
     options: dict[str, Any] = {"reduction": "mean" if count is None else "sum", "ignore_index": ignore_index}
     loss = None
     if isinstance(logits, Logits) and logits.source.value is None:
-        loss = _fused(logits, target, labels if shift_labels is None else None, vocab_size, options)
+        loss = fused(logits, target, labels if shift_labels is None else None, vocab_size, options)
     if loss is None:
         if not is_ordinary(logits := real(logits)) or logits.shape[-1] != vocab_size:
             return stock(logits, labels, vocab_size, count, ignore_index, shift_labels=shift_labels, **kwargs)
         loss = cross_entropy(logits, target.reshape(logits.shape[:-1]).to(logits.device), **options)
     return loss if count is None else loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
-
-
-class Request:
-    """Asks the output layer for its loss. Under FSDP, ZeRO-3 or offloading, its weight is whole only in its call."""
-
-    def __init__(self, target: Tensor, rows: Tensor | None, vocab_size: int, options: dict[str, Any]) -> None:
-        self.target, self.vocab_size, self.options = target, vocab_size, options
-        self.rows = rows  # The tokens that have labels, if the others are to be left out.
-        self.loss: Tensor | None = None
-
-    def answer(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        """What the layer returns to its hooks. That is empty, since they may round it, but it leads to the loss in the
-        autograd graph, so that they gather the weight again before the loss's backward pass."""
-        if len(weight) != self.vocab_size or not linear.takes(x, weight, bias):
-            return None
-        target = self.target.reshape(x.shape[:-1]).to(x.device)
-        if self.rows is not None:
-            x, target = (y.flatten(0, target.ndim - 1).index_select(0, self.rows.to(x.device)) for y in (x, target))
-        self.loss = linear_cross_entropy(x, weight, target, bias=bias, **self.options)
-        return self.loss.expand(0)
-
-
-def _fused(
-    logits: Logits, target: Tensor, labels: Tensor | None, vocab_size: int, options: dict[str, Any]
-) -> Tensor | None:
-    """`None` if the layer has computed the logits after all. `target` has no label that `labels` lacks."""
-    counted = logits.source.labelled
-    is_counted = (
-        counted and labels is not None and counted.counts(labels) and options["ignore_index"] == padding.IGNORED
-    )
-    rows = counted.rows(target) if is_counted else None
-    head = {"scale": logits.scale * (logits.cap or 1), "softcap": logits.cap or None}
-    request = Request(target, rows, vocab_size, options | head)
-    returned = logits.head(logits.x, **{linear.REQUEST: request})
-    if request.loss is None:
-        logits.source.value = returned
-        return None
-    return request.loss.to(returned.device) + returned.sum() if has_hooks(logits.head) else request.loss
-
-
-def _as_pytorchs(
-    logits: Logits, target: Tensor, ignore_index: int = -100, reduction: str = "mean", **rest: Any
-) -> Tensor | None:
-    """For a model such as BERT, whose own code gives the logits to a `CrossEntropyLoss`."""
-    is_plain = all([x is None or (isinstance(x, float) and not x) for x in rest.values()]) and reduction != "none"  # noqa: C419
-    if not is_plain or target.is_floating_point() or target.shape != (logits.x.shape[:-1].numel(),):
-        return None
-    options = {"reduction": reduction, "ignore_index": ignore_index}
-    return _fused(logits, target, target, logits.head.out_features, options)  # type: ignore[arg-type]
-
-
-class _DeferringHead(Proxy):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        head, x = self._module, only_input(args, kwargs)
-        if x is None:
-            return head(*args, **kwargs)
-        self._made.append(logits := Logits(lambda: head(x), head, x))
-        logits.labelled, logits.loss = self._labelled, _as_pytorchs
-        return logits
-
-
-class _Holder(Proxy):
-    """A module that ends with the output layer, as BERT's prediction head does."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return type(self._module).forward(self, *args, **kwargs)
-
-
-def _way_to_head(model: Any) -> list[tuple[Module, str]]:
-    """Each module from the model down to the output layer's parent, with the name of the next. Its base is left out."""
-    head, base = model.get_output_embeddings(), model.base_model
-    ways: list[tuple[list[tuple[Module, str]], Module]] = [([], model)]
-    for way, module in ways:
-        for name, child in module._modules.items():
-            if child is head:
-                return [*way, (module, name)]
-            if child is not None and child is not base:
-                ways.append(([*way, (module, name)], child))
-    return []
 
 
 @dataclass(frozen=True)
@@ -212,7 +131,7 @@ class WithoutLogits:
                 args, kwargs, labels = (), packed, packed["labels"]
         with body.within_head(), checked_once(model):
             is_declined = why_declined(model) is not None
-            returned = type(model).forward(model if reason else self._deferring(model, made, labels), *args, **kwargs)
+            returned = type(model).forward(model if reason else deferring(model, made, labels), *args, **kwargs)
         if not reason and (not made or any([x.value is not None for x in made])):  # noqa: C419
             reason = linear.why_not_weight(model.get_output_embeddings().weight) or "the model's own code reads them"
         if torch.is_grad_enabled():
@@ -227,17 +146,6 @@ class WithoutLogits:
             return returned
         return type(returned)(**{name: real(x) for name, x in returned.items() if name != "logits"})
 
-    def _deferring(self, model: Any, made: list[Logits], labels: Any) -> Proxy:
-        head = model.get_output_embeddings()
-        if part_of(head) is None:  # resizing the vocabulary makes a new layer
-            switch(head, linear.Linear(), set())
-        labelled = padding.Labelled(labels) if type(labels) is Tensor and may_read(labels) else None
-        (_, name), *holders = _way_to_head(model)
-        child: Any = _DeferringHead(head, {"_made": made, "_labelled": labelled})
-        for holder, own in reversed(holders):
-            child = _Holder(holder, {own: child})
-        return Proxy(model, {name: child})
-
     def why_not(self, model: Any, /) -> str | None:
         return self._why_apart(model) or linear.why_not_weight(model.get_output_embeddings().weight)
 
@@ -248,7 +156,7 @@ class WithoutLogits:
         head, loss = model.get_output_embeddings(), model.loss_function
         if _calls_loss_function(type(model)) and (reason := loss.why_not() if isinstance(loss, Loss) else USERS_OWN):
             return reason
-        way = _way_to_head(model)
+        way = way_to_head(model)
         if not way or any([has_hooks(x) or _is_foreign(type(x)) for x, _ in way[1:]]):  # noqa: C419
             return "the output layer is inside a module that has hooks, or code that is not Transformers' own"
         reason = linear.why_not_plain(head) or ("has hooks" if has_users_hooks(head) else None)

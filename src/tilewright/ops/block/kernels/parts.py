@@ -8,10 +8,11 @@ from torch import Tensor
 
 from tilewright.ops.block.problem import Inputs, Norm, Options, grad_of
 from tilewright.ops.common.dropout import dropout_of
-from tilewright.ops.gemm.adapters import Adapter, Adapters, Thin
+from tilewright.ops.gemm.adapters import Adapter, Adapters
 from tilewright.ops.gemm.epilogues.chain import Chain
 from tilewright.ops.gemm.formats import Forms, Tokens
 from tilewright.ops.gemm.planning.main_loop import MainLoop, Multiplier
+from tilewright.ops.gemm.planning.thin import Thin
 from tilewright.ops.gemm.weight import Weight, empty_gradient, format_for
 from tilewright.ops.rowwise import problem as row_problem
 from tilewright.ops.rowwise.kernels.launch import BLOCK, Join, Rows

@@ -1,0 +1,62 @@
+"""Keeps what was found out about a switched module, and checks a whole model only once in each of its calls."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+from torch.nn import Module
+
+from tilewright.hf.origin import code_of, comes_from, why_not_stock
+from tilewright.hf.switch import BASIS, current_call, has_hooks_beside, is_wrapped
+from tilewright.hf.unchanged import Unchanged, inside
+from tilewright.runtime.torch_compat import hooks_of
+
+T = TypeVar("T")
+
+
+def remembered(module: Module, key: object, find: Callable[[], T], lasts: Callable[[T], bool] = lambda _: True) -> T:
+    """`find()` for a switched module whose basis was just checked, or its last result if nothing inside has changed."""
+    if torch.compiler.is_compiling():
+        return find()
+    basis = module.__dict__[BASIS]
+    if (found := basis.findings.get(key)) is None and lasts(found := find()):
+        basis.findings[key], basis.unchanged = found, basis.unchanged or Unchanged(module)
+    return found
+
+
+@contextlib.contextmanager
+def checked_once(model: Module) -> Iterator[None]:
+    """For a call of a switched model. If only libraries' code runs inside, its one check stands for all its parts'."""
+    if (
+        torch.compiler.is_compiling()
+        or current_call.within is not None
+        or not remembered(model, "quiet", lambda: _is_quiet(model))
+    ):
+        yield
+        return
+    basis = model.__dict__[BASIS]
+    current_call.within = basis.checked_within = basis.unchanged.token
+    try:
+        yield
+    finally:
+        current_call.within = None
+
+
+def _is_quiet(model: Module) -> bool:
+    return not why_not_stock(model) and runs_only_libraries_code(model)
+
+
+def runs_only_libraries_code(model: Module, *hooks_of_packages: str) -> bool:
+    """Of its descendants. Transformers' own hooks only collect results, or make the embeddings need a gradient."""
+    harmless = "transformers.utils.output_capturing", "transformers.modeling_utils", *hooks_of_packages
+    modules = list(inside(model))
+    if any([(hooks_of(x) or is_wrapped(x)) and has_hooks_beside(x, *harmless) for x in modules]):  # noqa: C419
+        return False
+    return all([_is_known(kind) for kind in {type(x) for x in modules}])  # noqa: C419
+
+
+def _is_known(kind: type[Module]) -> bool:
+    if kind.__call__ is not Module.__call__ and not comes_from(kind.__call__, "transformers", "torch"):
+        return False
+    return code_of(kind, "forward").foreign is None or comes_from(kind.forward, "peft.tuners.lora")
