@@ -8,6 +8,7 @@ from tilewright.ops.attention.api import attention, attention_varlen
 from tilewright.ops.attention.paged import attention_paged
 from tilewright.ops.attention.precision import Precision
 from tilewright.ops.gemm.api import grouped_linear, grouped_weight_grad, linear, matmul
+from tilewright.ops.gemm.lora import LoRA
 from tilewright.ops.indexed.api import attention_indexed
 from tilewright.ops.loss.api import LogProbs, cross_entropy, linear_cross_entropy, linear_log_probs
 from tilewright.ops.mlp.api import gated, gated_mlp
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BlockLayout",
     "Explanation",
+    "LoRA",
     "LogProbs",
     "Precision",
     "attention",

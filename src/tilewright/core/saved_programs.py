@@ -32,7 +32,10 @@ ARGUMENTS = {
     ),
     "fp8_quantize": "x offsets needs_grad backend | row_factors column_factors",
     "gated": "gate up activation backend",
-    "gated_mlp": "x gate up down activation keep_preact backend | fp8 values scales kept_values kept_scales",
+    "gated_mlp": (
+        "x gate up down activation keep_preact backend | fp8 values scales kept_values kept_scales extra_names "
+        "extra_numbers extras"
+    ),
     "grouped_linear": "x weight offsets bias activation keep_preact out_dtype backend",
     "grouped_weight_grad": "x grad_output offsets out_dtype backend",
     "grouped_weight_grad_into": "x grad_output offsets out dtype accumulate backend",
@@ -46,7 +49,10 @@ ARGUMENTS = {
     "matmul_into": (
         "a b bias out activation dtype accumulate split_k backend | transposed extra_names extra_numbers extras"
     ),
-    "moe": "x ids weights offsets tokens rows up down up_bias down_bias activation keep_preact backend | fp8",
+    "moe": (
+        "x ids weights offsets tokens rows up down up_bias down_bias activation keep_preact backend | fp8 "
+        "extra_names extra_numbers extras"
+    ),
     "rms_norm": "x weight residual cos sin out_dtype normalise eps offset pairs interleaved backend",
     "rope": "x weight residual cos sin out_dtype normalise eps offset pairs interleaved backend",
     "route": "ids experts | backend",

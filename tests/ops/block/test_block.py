@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import tilewright as tw
 from tests.support import DEVICE, identical, offsets_of, randn, relative_error
 from tilewright.core import dispatch
-from tilewright.ops.attention.api import draw_seed
+from tilewright.core.seeds import draw_seed
 from tilewright.ops.block.api import block, block_around
 from tilewright.ops.block.problem import Adapter, Attending, Branch, Design, Heads, Layer, Norm, Rotation
 from tilewright.runtime.torch_compat import tree_leaves, tree_map_only
@@ -204,9 +204,12 @@ def test_float32_weights_and_a_float32_stream(kernels, name):
     assert_as_accurate_as_pytorch(found, arguments)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gemma", "modernbert", "bert"])
+@pytest.mark.parametrize("name", ["qwen2", "gemma", "modernbert", "bert", "qwen3-frozen", "bert-adapted"])
 def test_fp8_is_as_accurate_as_its_parts(kernels, name):
-    x, weights, *rest = layer(CHOICES[name])
+    name, _, kind = name.partition("-")
+    x, weights, *rest = arguments = layer(CHOICES[name])
+    if kind:
+        x, weights, *rest = adapted(arguments, dict.fromkeys(weights.design.layers, 8), frozen=kind == "frozen")
     if kernels == "ampere" or (DEVICE.type == "cuda" and tw.runtime.target.target_of(DEVICE).arch < 89):
         pytest.skip("it has no FP8 products")
     found = results(block, x, weights._replace(fp8=True), *rest)
@@ -214,7 +217,8 @@ def test_fp8_is_as_accurate_as_its_parts(kernels, name):
         parts = results(block, x, weights._replace(fp8=True), *rest)
     truth = results(plain, *in_type((x, weights, *rest), torch.float64))
     assert relative_error(found[0], truth[0]) > 0.01
-    for which, ours, theirs, right in zip(["out", "x", *weights.names], found, parts, truth, strict=True):
+    names = [name for name, y in zip(weights.names, weights.tensors, strict=True) if y.requires_grad]
+    for which, ours, theirs, right in zip(["out", "x", *names], found, parts, truth, strict=True):
         assert (ours - right).norm() <= 1.5 * (theirs - right).norm(), which
 
 
@@ -229,7 +233,7 @@ ADAPTED = {
 
 
 @pytest.mark.parametrize("name", ADAPTED)
-def test_adapters_are_as_accurate_as_pytorch(kernels, name):
+def test_adapters_are_as_accurate_as_pytorch(backend, name):
     arguments = adapted(layer(CHOICES[ADAPTED[name][0]]), ADAPTED[name][1], frozen=name != "fused")
     assert_as_accurate_as_pytorch(found := results(block, *arguments), arguments)
     assert identical(found, results(block, *arguments, recomputes=True))

@@ -5,7 +5,6 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from tilewright.core import extras
 from tilewright.core.backends import forced_backend
@@ -24,6 +23,7 @@ from tilewright.core.checks import (
 from tilewright.core.functions.program import out_of_range
 from tilewright.core.functions.translating import translated
 from tilewright.core.layout import BlockLayout, check_layout
+from tilewright.core.seeds import draw_seed
 from tilewright.core.sharded import Argument, on_shards
 from tilewright.ops.attention import operation
 from tilewright.ops.attention.precision import Precision, Types, resolve
@@ -345,16 +345,6 @@ def _slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
     if slopes.requires_grad and torch.is_grad_enabled():
         raise ValueError("alibi_slopes gets no gradient: detach it, or pass learned slopes through bias")
     return slopes.unsqueeze(0) if slopes.ndim == 1 else slopes
-
-
-def draw_seed(device: torch.device) -> Tensor:
-    """Under a memory budget, `torch.compile` may draw again in the backward pass. It replays the generator for that
-    only within a checkpoint, and Inductor would move a `randint` out of one."""
-
-    def draw() -> Tensor:
-        return torch.ops.aten.random.to(torch.empty(1, dtype=torch.int64, device=device), 2**62)
-
-    return checkpoint(draw, use_reentrant=False) if torch.compiler.is_dynamo_compiling() else draw()
 
 
 def prepared(

@@ -15,6 +15,7 @@ from tilewright.core.checks import reference_type, sum_type
 from tilewright.core.extras import by_name, leaves
 from tilewright.core.functions.evaluation import Evaluation
 from tilewright.core.functions.program import out_of_range, parsed
+from tilewright.core.seeds import WORD, scramble
 from tilewright.ops.attention.problem import (
     Backward,
     Forward,
@@ -183,18 +184,11 @@ def _dropout_factor(t: Tensors, options: Options, chunk: Chunk, like: Tensor) ->
     """The kernels' hash in int64 arithmetic, so that a seed gives one mask on every backend."""
     if t.seed is None:
         return 1.0
-    word = 2**32 - 1
-
-    def scramble(x: Tensor, first_key: Tensor, second_key: Tensor) -> Tensor:
-        x = ((x + first_key) & word) * 0x7FEB352D & word
-        x = (x ^ (x >> 15) ^ (second_key & word)) * 0x5BD1E995 & word
-        return x ^ (x >> 16)
-
     heads, keys = (torch.arange(like.shape[axis], device=like.device) for axis in (1, 3))
-    low, high = t.seed & word, t.seed >> 32 & word
+    low, high = t.seed & WORD, t.seed >> 32 & WORD
     first = scramble(heads.view(-1, 1, 1), scramble(chunk.sequences, low, high), low)
     second = scramble(heads.view(-1, 1, 1), scramble(chunk.sequences, high, low + 1), high)
-    words = (scramble(chunk.queries, first, second) | 1) * (scramble(keys, second, first + 1) | 1) & word
+    words = (scramble(chunk.queries, first, second) | 1) * (scramble(keys, second, first + 1) | 1) & WORD
     return (words >= 2 * int(options.dropout * 2**31)).to(like.dtype) / (1 - options.dropout)
 
 

@@ -10,6 +10,7 @@ from tilewright.core import backends
 from tilewright.core.backends import state
 from tilewright.core.checks import allows_tf32, check_offsets, sum_type
 from tilewright.core.rehearsal import both_passes, on_meta
+from tilewright.core.seeds import draw_seed
 from tilewright.ops.attention import api as attention
 from tilewright.ops.attention import operation as attention_operation
 from tilewright.ops.attention.problem import Options as AttentionOptions
@@ -139,7 +140,7 @@ def _seed(x: Tensor, layer: Layer, dropout: float = 0.0) -> Tensor | None:
     design = layer.design
     drops = dropout or design.attention.dropout or (design.mlp and design.mlp.dropout)
     drops = drops or any([x.dropout for x in design.adapters])  # noqa: C419
-    return attention.draw_seed(x.device) if drops else None
+    return draw_seed(x.device) if drops else None
 
 
 def attend(a: Attending, sinks: Tensor | None, q: Tensor, k: Tensor, v: Tensor, store: Store | None = None) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tilewright.ops.block.problem import Branch, Heads, Layer, Norm, Rotation
 from tilewright.ops.gemm.api import linear
+from tilewright.ops.gemm.lora import LoRA
 from tilewright.ops.gemm.problem import GATES
 from tilewright.ops.mlp.api import gated_mlp
 from tilewright.ops.rowwise.api import layer_norm, rms_norm, rotate
@@ -20,7 +21,6 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # It takes Q, K and V, and 
 
 def block(x: Tensor, layer: Layer, rotation: Rotation | None, attend: Attend) -> Tensor:
     design, parts = layer.design, _Parts(layer, rotation)
-    assert not design.adapters, "only a fused block has adapters"
     entered = parts.normed(x, design.attention.before)
     projected = {name: parts.linear(entered, name) for name in design.projections}
     q, k = [parts.heads(projected, heads, rotated=True) for heads in (design.q, design.k)]
@@ -39,7 +39,13 @@ class _Parts:
 
     def linear(self, x: Tensor, name: str, activation: str | None = None) -> Tensor:
         weight, bias = self.given[f"{name}.weight"], self.given.get(f"{name}.bias")
-        return linear(x, weight, bias, activation=activation, fp8=self.layer.fp8)
+        return linear(x, weight, bias, activation=activation, fp8=self.layer.fp8, lora=self.adapter(name))
+
+    def adapter(self, name: str) -> LoRA | None:
+        for x in self.layer.design.adapters:
+            if x.layer == name:
+                return LoRA(self.given[f"{name}.lora_a"], self.given[f"{name}.lora_b"], x.scale, x.dropout)
+        return None
 
     def normed(self, x: Tensor, norm: Norm | None, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.layer.dtype
@@ -67,11 +73,13 @@ class _Parts:
 
     def mlp(self, x: Tensor, down: str) -> Tensor:
         design = self.layer.design
-        if design.activation not in GATES or f"{design.up[0]}.bias" in self.given or f"{down}.bias" in self.given:
+        more = [f"{design.up[0]}.bias", f"{down}.bias", f"{design.up[0]}.lora_a"]
+        if design.activation not in GATES or (len(design.up) == 1 and any([x in self.given for x in more])):  # noqa: C419
             return self.linear(self.linear(x, design.up[0], design.activation), down)
         *first, last = [self.given[f"{name}.weight"] for name in (*design.up, down)]
         gate, up = first if len(first) == 2 else first[0].chunk(2)
-        return gated_mlp(x, gate, up, last, activation=design.activation, fp8=self.layer.fp8)
+        lora = [self.adapter(name) for name in (design.up[0], design.up[-1], down)] if design.adapters else None
+        return gated_mlp(x, gate, up, last, activation=design.activation, fp8=self.layer.fp8, lora=lora)
 
     def joined(self, x: Tensor, result: Tensor, branch: Branch) -> Tensor:
         result = self.normed(result, branch.after)

@@ -64,7 +64,7 @@ class Design(NamedTuple):
     gate: Heads | None = None  # Attention's result is multiplied by the sigmoid of these.
     sinks: str = ""  # The name of the tensor of attention's sinks, if it has any.
     interleaved: bool = False  # Whether the rotation pairs neighbouring channels.
-    adapters: tuple[Adapter, ...] = ()  # Only a block that `is_fused` can have any, and not in FP8.
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def heads(self) -> dict[str, Heads]:

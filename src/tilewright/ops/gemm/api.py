@@ -11,6 +11,7 @@ from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS, INDICES, check_shape, check_tensor, integer, is_dtensor, sum_type
 from tilewright.core.sharded import Argument, on_shards
 from tilewright.ops.gemm import checks, grouped_operation, linear_operation, operation
+from tilewright.ops.gemm.lora import LoRA, as_extras, needs_gradient
 from tilewright.ops.gemm.problem import (
     GATES,
     Grouped,
@@ -86,6 +87,7 @@ def linear(
     activation: str | None = None,
     residual: Tensor | None = None,
     fp8: bool = False,
+    lora: LoRA | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias) + residual` for `x [..., K]` and `weight [N, K]`.
 
@@ -93,8 +95,11 @@ def linear(
     A row's result does not depend on the other rows. A float32 `weight` may meet a half-precision `x`: it is rounded
     inside the operation, and its gradient arrives in true float32. `residual` has the result's shape and any float
     type, and is added before the one rounding. With `fp8`, the three products multiply block-scaled E4M3 values.
+    `lora` adds a low-rank adapter's term within the same GEMM.
     """
     if is_dtensor(x) or is_dtensor(weight):
+        if lora is not None:
+            raise ValueError("lora cannot be used with DTensors")
         return _on_shards(
             functools.partial(linear, activation=activation, fp8=fp8),
             activation,
@@ -114,7 +119,8 @@ def linear(
     if residual is not None:
         check_tensor("residual", residual, FLOATS, x)
         check_shape("residual", residual, "[..., N]", (*x.shape[:-1], width_after(name, shape[0])))
-    return layer(Linear(weight, x, bias), dtype, dtype, name, quantized if fp8 else None, residual=residual)
+    adapter = {} if lora is None else as_extras(x, {"weight": (lora, weight)})
+    return layer(Linear(weight, x, bias), dtype, dtype, name, quantized if fp8 else None, adapter, residual=residual)
 
 
 def grouped_linear(
@@ -126,6 +132,7 @@ def grouped_linear(
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
     fp8: bool = False,
+    lora: LoRA | None = None,
 ) -> Tensor:
     """`linear` with `weight[e]` and `bias[e]` for the rows `offsets[e]:offsets[e + 1]` of `x`.
 
@@ -137,6 +144,7 @@ def grouped_linear(
         activation: As in `matmul`.
         out_dtype: The result's type, by default the operands'.
         fp8: As in `linear`. No block of scales crosses from one group into the next.
+        lora: An adapter for each group, with `a [E, r, K]` and `b [E, N, r]`.
     """
     dtype = checks.operand_type("x", x, "weight", weight, master_weight=True)
     check_shape("x", x, "[T, K]", (None, None))
@@ -149,7 +157,8 @@ def grouped_linear(
     checks.check_out_dtype(out_dtype)
     name = checks.activation_name(activation, weight.shape[1])
     quantize = functools.partial(quantized, offsets=offsets) if fp8 else None
-    return layer(Linear(weight, x, bias, offsets), dtype, out_dtype or dtype, name, quantize)
+    adapter = {} if lora is None else as_extras(x, {"weight": (lora, weight)})
+    return layer(Linear(weight, x, bias, offsets), dtype, out_dtype or dtype, name, quantize, adapter)
 
 
 def grouped_weight_grad(
@@ -223,19 +232,20 @@ def layer(
     out_dtype: torch.dtype,
     activation: str = "",
     quantize: Callable[[Tensor, bool], tuple[Tensor | None, ...]] | None = None,
+    adapter: dict[str, Tensor | float | None] | None = None,
     **steps: Tensor | float | None,
 ) -> Tensor:
     """For arguments that have been checked. It is in FP8 if there is a function like `quantized` for `x`.
 
     Each of the `steps` after the activation is named after its file in `epilogues/steps`.
     """
+    if (quantize is None or adapter) and (t.x.dtype != dtype or not t.x.is_contiguous()):
+        t = t._replace(x=as_one_axis(t.x.to(dtype)))  # As in `_product`, the copy is then what is kept.
     if quantize is not None:
         t = Linear(t.weight, t.x, t.bias, t.offsets, *quantize(t.x, checks.needs_gradient(t.weight)))  # type: ignore[arg-type]
-    elif t.x.dtype != dtype or not t.x.is_contiguous():  # As in `_product`, the copy is then what is kept.
-        t = t._replace(x=as_one_axis(t.x.to(dtype)))
-    keep_preact = bool(activation) and checks.needs_gradient(t.x, t.weight, t.bias)
+    keep_preact = bool(activation) and (checks.needs_gradient(t.x, t.weight, t.bias) or needs_gradient(adapter or {}))
     options = LinearOptions(dtype, out_dtype, forced_backend(), activation, keep_preact)
-    return linear_operation.linear(*extras.attach(t, options, steps))
+    return linear_operation.linear(*extras.attach(t, options, adapter | steps if adapter else steps))
 
 
 def _on_shards(

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tilewright.core import extras
+from tilewright.ops.gemm import lora
+from tilewright.ops.gemm.adapters import GivenAdapters
 from tilewright.ops.gemm.epilogues import steps
 from tilewright.ops.gemm.epilogues.chain import Chain
-from tilewright.ops.gemm.formats import Forms
+from tilewright.ops.gemm.formats import Forms, Tokens
 from tilewright.ops.gemm.formats.plain import cast
 from tilewright.ops.gemm.kernels import rowwise
 from tilewright.ops.gemm.kernels.quantize import Quantizer
@@ -53,30 +55,40 @@ class Gemm:
         return self.loop.why_not(options.dtype)
 
     def linear(self, plan: Plan, t: Linear, options: LinearOptions) -> tuple[Tensor, Tensor | None]:
-        weight = self._weight(plan, t, options)
+        adapted, (t, options) = lora.apart(t, options)
+        weight, _ = self._weight(plan, *adapted)
         out = plan.empty((*t.x.shape[:-1], width_after(options.activation, weight.width)), options.out_dtype)
         preact = weight.empty_preact() if options.keep_preact else None
         extra = t.extras and t._replace(extras=tuple(plan.as_rows(x.expand(out.shape)) for x in t.extras))
-        x = weight.format.layer_input(t.x, quantized_input(t))
+        x = weight.project(weight.format.layer_input(t.x, quantized_input(t)))
         return weight.forward(x, out, preact, steps.named(extras.named(extra or t, options))), preact
 
     def linear_backward(self, plan: Plan, b: LinearBackward, options: LinearOptions) -> LinearGradients[Tensor | None]:
         t, needs = b.inputs, options.needs_grad
-        weight, forms = self._weight(plan, t, options), Forms(needs.x, needs.weight, needs.bias)
+        weight, adapters = self._weight(plan, t, options)
+        forms = Forms(needs.x, needs.weight, needs.bias or weight.adapters is not None)
         if b.preact is None:
             grad = weight.format.tokens(b.grad, forms)
         else:
             (grad,) = weight.format.preact_grad(b.grad, weight.kept(b.preact), forms)
+        reads_x = needs.weight or weight.adapters_read_input
+        x = weight.format.layer_input(t.x, quantized_input(t)) if reads_x else Tokens()
+        weight.project_backward([grad])
         with weight.multiply.together():
-            return LinearGradients(
+            found = LinearGradients(
                 weight.dgrad([grad], plan.empty(t.x.shape, t.x.dtype)) if needs.x else None,
-                weight.wgrad(grad, weight.format.layer_input(t.x, quantized_input(t))) if needs.weight else None,
+                weight.wgrad(grad, x) if needs.weight else None,
                 weight.bias_grad(grad) if needs.bias else None,
             )
+        weight.adapter_grads(x)
+        return found._replace(extras=adapters.gradients())
 
-    def _weight(self, plan: Plan, t: Linear, options: LinearOptions) -> Weight:
+    def _weight(self, plan: Plan, t: Linear, options: LinearOptions) -> tuple[Weight, GivenAdapters]:
         number_format = format_for(options.fp8)(plan, t.x.dtype, math.prod(t.x.shape[:-1]), t.offsets)
-        return Weight(Multiplier(self.loop, plan, options.tf32), number_format, [t.weight], t.bias, options.activation)
+        multiply, adapters = Multiplier(self.loop, plan, options.tf32), GivenAdapters(number_format, t, options)
+        return Weight(
+            multiply, number_format, [t.weight], t.bias, options.activation, *adapters.beside(["weight"])
+        ), adapters
 
     def quantize(self, plan: Plan, t: Unquantized, options: QuantizerOptions) -> tuple[Tensor | None, ...]:
         factors = None if t.row_factors is None or t.column_factors is None else (t.row_factors, t.column_factors)

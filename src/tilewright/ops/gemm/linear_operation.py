@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewright.core.checks import allows_tf32, check_length, check_offsets, sum_type
 from tilewright.core.operation import Operation, Saved
-from tilewright.ops.gemm import reference, reference_formats, step_gradients
+from tilewright.ops.gemm import lora, reference, reference_formats, step_gradients
 from tilewright.ops.gemm.operation import family
 from tilewright.ops.gemm.problem import (
     BLOCK,
@@ -82,7 +82,7 @@ def _backward(b: LinearBackward, options: LinearOptions) -> LinearGradients[Tens
 def _backward_fake(b: LinearBackward, options: LinearOptions) -> LinearGradients[Tensor | None]:
     x, weight = b.inputs.x, b.inputs.weight
     bias = x.new_empty(weight.shape[:-1], dtype=sum_type(x.dtype))
-    return LinearGradients(x.new_empty(x.shape), empty_like_weight(weight), bias)
+    return LinearGradients(x.new_empty(x.shape), empty_like_weight(weight), bias, lora.empty_gradients(b.inputs))
 
 
 def _flop(t: Linear, options: object) -> int:
@@ -90,28 +90,32 @@ def _flop(t: Linear, options: object) -> int:
 
 
 def _save(t: Linear, options: LinearOptions, results: Any) -> Saved[Linear]:
-    """In FP8 the columnwise form takes the place of `x`. An empty tensor then keeps its type, and marks the format."""
+    """In FP8 the columnwise form takes the place of `x`, unless an adapter reads it. Empty `values` mark FP8."""
     preact = results[1] if options.keep_preact else None
     if step_gradients.need_values(options):
         return t, (preact,)
+    adapters = lora.apart(t, options)[0][0].extras if options.extra_names else None
     if t.values is None:
-        return Linear(t.weight, t.x, None, t.offsets), (preact,)
+        return Linear(t.weight, t.x, None, t.offsets, extras=adapters), (preact,)
     empty = t.x.new_empty(0)
-    return Linear(t.weight, empty, None, t.offsets, empty, None, t.kept_values, t.kept_scales), (preact,)
+    x = t.x if adapters else empty
+    return Linear(t.weight, x, None, t.offsets, empty, None, t.kept_values, t.kept_scales, adapters), (preact,)
 
 
 def _gradients(
     t: Linear, options: LinearOptions, kept: Sequence[Any], grads: Sequence[Any], needs: LinearGradients[bool]
 ) -> LinearGradients[Tensor | None]:
     grad, of_steps = step_gradients.through_steps(linear, t, options, grads[0])
-    found: LinearGradients[Tensor | None] = LinearGradients(None, None, None)
-    if t.values is not None:
+    if options.extra_names:
+        t, options = lora.apart(t, options)[0]
+        needs = needs._replace(extras=needs.extras[: len(t.extras or ())])
+    found: LinearGradients[Tensor | None] = LinearGradients(None, None, None, (None,) * len(needs.extras))
+    if t.values is not None and not t.extras:
         t = t._replace(x=without_elements(t.x, (*grad.shape[:-1], t.weight.shape[-1])))
-    if needs.x or needs.weight or needs.bias:
-        dtype, needs = t.x.dtype if t.values is None else FP8, needs._replace(extras=()) if of_steps else needs
-        settings = LinearOptions(dtype, options.out_dtype, options.backend, options.activation, needs_grad=needs)
+    if needs.x or needs.weight or needs.bias or any(needs.extras):
+        settings = options._replace(dtype=t.x.dtype if t.values is None else FP8, keep_preact=False, needs_grad=needs)
         found = linear_backward(LinearBackward(grad, kept[0], t), settings)
-    return found._replace(extras=of_steps) if of_steps else found
+    return found._replace(extras=found.extras + of_steps) if of_steps else found
 
 
 quantize = Operation("fp8_quantize", _quantize, _quantize_fake)

@@ -97,7 +97,7 @@ class Linear(NamedTuple):
     scales: Tensor | None = None
     kept_values: Tensor | None = None
     kept_scales: Tensor | None = None
-    extras: tuple[Tensor, ...] | None = None  # each broadcasts to the result
+    extras: tuple[Tensor, ...] | None = None  # An adapter's, and then the steps', which broadcast to the result.
 
 
 class LinearBackward(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewright.core import extras
 from tilewright.core.checks import sum_type
+from tilewright.ops.gemm import lora
 from tilewright.ops.gemm.problem import (
     GATES,
     Activated,
@@ -28,6 +29,7 @@ from tilewright.ops.gemm.problem import (
     right_factor,
     width_after,
 )
+from tilewright.ops.gemm.reference_adapters import Adapters
 from tilewright.ops.gemm.reference_formats import as_rows, format_for, groups, operand
 
 aten = torch.ops.aten
@@ -98,15 +100,17 @@ def matmul_backward(t: Factors, options: Options) -> Gradients[Tensor | None]:
 
 def _each_group(t: Linear) -> Iterator[tuple[Any, slice]]:
     """The index of its weight, and its rows."""
-    return iter([(..., slice(None))]) if t.offsets is None else groups(t.offsets)
+    return iter([(..., slice(0, None))]) if t.offsets is None else groups(t.offsets)
 
 
 def linear(t: Linear, options: LinearOptions) -> tuple[Tensor, Tensor | None]:
-    seen, width = format_for(options.fp8, t.x), t.weight.shape[-2]
+    adapted, (t, options) = lora.apart(t, options)
+    seen, width, adapters = format_for(options.fp8, t.x), t.weight.shape[-2], Adapters(*adapted)
     x = seen.input_rowwise(t.x, quantized_input(t))
     preact, out = x.new_zeros(len(x), width), x.new_zeros(len(x), width_after(options.activation, width))
     for group, rows in _each_group(t):
         preact[rows] = x[rows] @ seen.weight(t.weight[group].tensor_split(halves_of(options.activation))).T
+        preact[rows] += adapters.term("weight", as_rows(t.x)[rows], group, rows.start)
         if t.bias is not None:
             preact[rows] += t.bias[group].to(preact.dtype)
         out[rows] = activate(preact[rows], options.activation)
@@ -116,7 +120,7 @@ def linear(t: Linear, options: LinearOptions) -> tuple[Tensor, Tensor | None]:
 
 def linear_backward(b: LinearBackward, options: LinearOptions) -> LinearGradients[Tensor | None]:
     t, needs, halves = b.inputs, options.needs_grad, halves_of(options.activation)
-    seen = format_for(options.fp8, t.x)
+    seen, adapters = format_for(options.fp8, t.x), Adapters(t, options)
     grad = as_rows(b.grad).to(seen.wide)
     if b.preact is not None:
         preact = seen.recalled(b.preact, len(grad), t.weight.shape[-2], options.activation)
@@ -125,7 +129,8 @@ def linear_backward(b: LinearBackward, options: LinearOptions) -> LinearGradient
     x_grad, weight_grad = t.x.new_zeros(len(grad), t.x.shape[-1]), empty_like_weight(t.weight)
     bias_grad = grad.new_empty(t.weight.shape[:-1], dtype=sum_type(t.x.dtype))
     for group, rows in _each_group(t):
-        x_grad[rows] = seen.rowwise(grad[rows], halves) @ seen.weight(t.weight[group].tensor_split(halves))
+        through_weight = seen.rowwise(grad[rows], halves) @ seen.weight(t.weight[group].tensor_split(halves))
+        x_grad[rows] = through_weight + adapters.backward("weight", grad[rows], as_rows(t.x)[rows], group, rows.start)
         bias_grad[group] = grad[rows].sum(0)
         if x is not None:
             weight_grad[group] = seen.columnwise(grad[rows]).T @ x[rows]
@@ -133,6 +138,7 @@ def linear_backward(b: LinearBackward, options: LinearOptions) -> LinearGradient
         x_grad.view(t.x.shape) if needs.x else None,
         weight_grad if needs.weight else None,
         bias_grad if needs.bias else None,
+        adapters.gradients(),
     )
 
 

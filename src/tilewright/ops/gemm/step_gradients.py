@@ -10,26 +10,27 @@ import torch
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
-from tilewright.ops.gemm import reference
+from tilewright.ops.gemm import lora, reference
 
 ADDENDS = {"residual"}  # These steps only add their argument, so their gradients need no values.
 
 
 def need_values(options: Any) -> bool:
     """Whether the backward pass must be able to compute the product again."""
-    return bool(options.extra_names) and not ADDENDS.issuperset(options.extra_names.split())
+    return not all(name in ADDENDS or lora.is_adapters(name) for name in options.extra_names.split())
 
 
 def through_steps(
     forward: Callable[[Any, Any], Tensor], t: Any, options: Any, grad: Tensor
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """From the result's gradient to that of the activation's result, and those of the steps' tensors."""
+    if not options.extra_names:
+        return grad, ()
+    (adapted, bare), (t, options) = lora.apart(t, options)
     if not need_values(options):
         return grad, (grad,) * len(options.extra_names.split())
-    bare = options._replace(out_dtype=sum_type(options.out_dtype), keep_preact=False, extra_names="", extra_numbers=())
-    before, *tensors = (
-        x.detach().requires_grad_() for x in (forward(t._replace(extras=None), bare), *(t.extras or ()))
-    )
+    bare = bare._replace(out_dtype=sum_type(options.out_dtype), keep_preact=False)
+    before, *tensors = (x.detach().requires_grad_() for x in (forward(adapted, bare), *(t.extras or ())))
     with torch.enable_grad():
         after = reference.take_steps(before, t._replace(extras=tuple(tensors)), options)
     grad, *of_tensors = torch.autograd.grad(after, (before, *tensors), grad.to(after.dtype))

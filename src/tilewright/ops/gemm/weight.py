@@ -53,6 +53,25 @@ class Weight:
     def kept(self, preact: Tensor) -> Preact:
         return Preact(preact, self.activation, width_after(self.activation, self.width), len(self.parts))
 
+    def project(self, x: Tokens) -> Tokens:
+        """What its adapters do before a forward GEMM on `x`."""
+        if self.adapters:
+            self.adapters.project(x)
+        return x
+
+    def project_backward(self, grad: Sequence[Tokens]) -> None:
+        """What they do before a dgrad."""
+        if self.adapters:
+            self.adapters.backward(grad)
+
+    def adapter_grads(self, x: Tokens) -> None:
+        if self.adapters:
+            self.adapters.finish(x)
+
+    @property
+    def adapters_read_input(self) -> bool:
+        return self.adapters is not None and self.adapters.read_input
+
     def forward(
         self, x: Tokens, out: Tensor, preact: Tensor | None = None, steps: Sequence[Step] = (), adds: bool | None = None
     ) -> Tensor:

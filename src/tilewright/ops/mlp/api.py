@@ -1,11 +1,15 @@
 """`gated` and `gated_mlp`."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
+from tilewright.core import extras
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS, check_shape, check_tensor
 from tilewright.ops.gemm import checks
 from tilewright.ops.gemm.api import quantized
+from tilewright.ops.gemm.lora import LoRA, as_extras, needs_gradient, one_for_each
 from tilewright.ops.gemm.problem import GATES
 from tilewright.ops.mlp import operation
 from tilewright.ops.mlp.problem import GateAndUp, Options, Tensors
@@ -29,7 +33,14 @@ def gated(gate: Tensor, up: Tensor, *, activation: str = "swiglu") -> Tensor:
 
 
 def gated_mlp(
-    x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *, activation: str = "swiglu", fp8: bool = False
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    activation: str = "swiglu",
+    fp8: bool = False,
+    lora: Sequence[LoRA | None] | None = None,
 ) -> Tensor:
     """`(activation(x @ gate.T) * (x @ up.T)) @ down.T`. Only `x` and the two pre-activations are kept for backward.
 
@@ -40,6 +51,7 @@ def gated_mlp(
         down: `[H, I]`.
         activation: As in `gated`.
         fp8: As in `linear`.
+        lora: An adapter or `None` for each of `gate`, `up` and `down`.
     """
     dtype = checks.operand_type("x", x, "gate", gate, master_weight=True)
     checks.operand_type("x", x, "up", up, master_weight=True)
@@ -49,10 +61,15 @@ def gated_mlp(
     check_shape("gate", gate, "[I, H]", (None, x.shape[-1]))
     check_shape("up", up, "[I, H]", tuple(gate.shape))
     check_shape("down", down, "[H, I]", (x.shape[-1], gate.shape[0]))
-    options = Options(forced_backend(), _gate_name(activation), keep_preact=checks.needs_gradient(x, gate, up, down))
+    name, adapters = (
+        _gate_name(activation),
+        {} if lora is None else as_extras(x, one_for_each(lora, gate=gate, up=up, down=down)),
+    )
+    keep_preact = checks.needs_gradient(x, gate, up, down) or needs_gradient(adapters)
+    options = Options(forced_backend(), name, keep_preact=keep_preact, fp8=bool(fp8))
     x = x if x.dtype == dtype else x.to(dtype)
     forms = quantized(x, checks.needs_gradient(gate, up)) if fp8 else ()
-    return operation.gated_mlp(Tensors(x, gate, up, down, *forms), options._replace(fp8=bool(fp8)))
+    return operation.gated_mlp(*extras.attach(Tensors(x, gate, up, down, *forms), options, adapters))
 
 
 def _gate_name(activation: str) -> str:

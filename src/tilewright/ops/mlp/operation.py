@@ -9,6 +9,7 @@ from torch import Tensor
 from tilewright.core import dispatch
 from tilewright.core.checks import allows_tf32, check_length
 from tilewright.core.operation import Operation, Saved
+from tilewright.ops.gemm import lora
 from tilewright.ops.gemm.problem import empty_like_weight, empty_preact, without_elements
 from tilewright.ops.mlp import reference
 from tilewright.ops.mlp.problem import Backward, GateAndUp, GateBackward, Gradients, Options, Tensors
@@ -75,7 +76,8 @@ def _backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
 
 def _backward_fake(b: Backward, options: Options) -> Gradients[Tensor | None]:
     t = b.inputs
-    return Gradients(t.x.new_empty(t.x.shape), *map(empty_like_weight, (t.gate, t.up, t.down)))
+    gate, up, down = map(empty_like_weight, (t.gate, t.up, t.down))
+    return Gradients(t.x.new_empty(t.x.shape), gate, up, down, lora.empty_gradients(t))
 
 
 def _flop(t: Tensors, products: int) -> int:
@@ -91,13 +93,16 @@ def _gated_backward(b: GateBackward, options: Options) -> tuple[Tensor, Tensor]:
 
 
 def _save(t: Tensors, options: Options, results: Any) -> Saved[Tensors]:
-    return t._replace(x=t.x.new_empty(0), values=None, scales=None) if options.fp8 else t, results[1:]
+    """In FP8 only adapters need the elements of `x`."""
+    if options.fp8:
+        t = t._replace(x=t.x if t.extras else t.x.new_empty(0), values=None, scales=None)
+    return t, results[1:]
 
 
 def _gradients(
     t: Tensors, options: Options, kept: Sequence[Tensor], grads: Sequence[Tensor], needs: Gradients[bool]
 ) -> Gradients[Tensor | None]:
-    if options.fp8:
+    if options.fp8 and not t.extras:
         t = t._replace(x=without_elements(t.x, grads[0].shape))
     return gated_mlp_backward(Backward(grads[0], kept[0], t), options._replace(needs_grad=needs))
 
@@ -107,7 +112,7 @@ gated_mlp_backward = Operation(
     "gated_mlp_backward",
     _backward,
     _backward_fake,
-    lambda b, options: _flop(b.inputs, 1 + options.needs_grad.x + sum(options.needs_grad)),
+    lambda b, options: _flop(b.inputs, 1 + options.needs_grad.x + sum(options.needs_grad[:4])),
 )
 gated = Operation("gated", _gated, lambda t, _: t.gate.new_empty(t.gate.shape))
 gated_backward = Operation(

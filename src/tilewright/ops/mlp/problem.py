@@ -17,6 +17,7 @@ class Tensors(NamedTuple):
     scales: Tensor | None = None
     kept_values: Tensor | None = None
     kept_scales: Tensor | None = None
+    extras: tuple[Tensor, ...] | None = None  # The adapters'.
 
 
 class Backward(NamedTuple):
@@ -30,6 +31,7 @@ class Gradients(NamedTuple, Generic[G]):
     gate: G
     up: G
     down: G
+    extras: tuple[G, ...] = ()
 
 
 class GateAndUp(NamedTuple):
@@ -52,3 +54,5 @@ class Options(NamedTuple):
     keep_preact: bool = False
     needs_grad: Gradients[bool] = Gradients(False, False, False, False)
     fp8: bool = False
+    extra_names: str = ""
+    extra_numbers: tuple[float, ...] = ()

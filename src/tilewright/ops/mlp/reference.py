@@ -5,33 +5,43 @@ from torch import Tensor
 
 from tilewright.ops.gemm.problem import empty_like_weight, quantized_input
 from tilewright.ops.gemm.reference import activate, differentiate
+from tilewright.ops.gemm.reference_adapters import Adapters
 from tilewright.ops.gemm.reference_formats import as_rows, format_for, operand
 from tilewright.ops.mlp.problem import Backward, GateAndUp, GateBackward, Gradients, Options, Tensors
 
 
 def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    seen = format_for(options.fp8, t.x)
+    seen, adapters = format_for(options.fp8, t.x), Adapters(t, options)
     preact = seen.input_rowwise(t.x, quantized_input(t)) @ seen.weight([t.gate, t.up]).T
-    out = seen.rowwise(activate(preact, options.activation)) @ seen.weight([t.down]).T
+    for name, half in zip(("gate", "up"), preact.tensor_split(2, 1), strict=True):
+        half += adapters.term(name, as_rows(t.x))
+    activated = seen.rowwise(activate(preact, options.activation))
+    out = activated @ seen.weight([t.down]).T + adapters.term("down", activated)
     return out.view(t.x.shape).to(t.x.dtype), seen.kept(preact, options.activation) if options.keep_preact else None
 
 
 def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
     t, needs, grad = b.inputs, options.needs_grad, as_rows(b.grad)
-    seen = format_for(options.fp8, t.x)
+    seen, adapters = format_for(options.fp8, t.x), Adapters(t, options)
     preact = seen.recalled(b.preact, len(grad), 2 * len(t.up), options.activation)
-    preact_grad = differentiate(seen.rowwise(grad) @ seen.weight([t.down]), preact, options.activation)
-    x_grad = seen.rowwise(preact_grad, halves=2) @ seen.weight([t.gate, t.up])
+    activated = activate(preact, options.activation)
+    through_down = seen.rowwise(grad) @ seen.weight([t.down]) + adapters.backward("down", grad, seen.rowwise(activated))
+    preact_grad = differentiate(through_down, preact, options.activation)
+    x_grad, (gate_grad, up_grad) = (
+        seen.rowwise(preact_grad, 2) @ seen.weight([t.gate, t.up]),
+        preact_grad.tensor_split(2, 1),
+    )
+    x_grad += adapters.backward("gate", gate_grad, as_rows(t.x)) + adapters.backward("up", up_grad, as_rows(t.x))
 
     def weight_grad(weight: Tensor, grad: Tensor, x: Tensor) -> Tensor:
         return empty_like_weight(weight).copy_(seen.columnwise(grad).T @ x)
 
-    gate_grad, up_grad = preact_grad.tensor_split(2, 1)
     return Gradients(
         x_grad.view(t.x.shape).to(t.x.dtype) if needs.x else None,
         weight_grad(t.gate, gate_grad, seen.input_columnwise(t.x, quantized_input(t))) if needs.gate else None,
         weight_grad(t.up, up_grad, seen.input_columnwise(t.x, quantized_input(t))) if needs.up else None,
-        weight_grad(t.down, grad, seen.columnwise(activate(preact, options.activation))) if needs.down else None,
+        weight_grad(t.down, grad, seen.columnwise(activated)) if needs.down else None,
+        adapters.gradients(),
     )
 
 

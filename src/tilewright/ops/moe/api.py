@@ -1,14 +1,16 @@
 """`moe`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from tilewright.core import extras
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS, INDICES, check_shape, check_tensor
 from tilewright.ops.gemm import checks
 from tilewright.ops.gemm.api import grouped_linear
+from tilewright.ops.gemm.lora import LoRA, as_extras, needs_gradient, one_for_each
 from tilewright.ops.gemm.problem import width_after
 from tilewright.ops.moe import operation, unfused
 from tilewright.ops.moe.problem import Combined, Options, Tensors
@@ -28,6 +30,7 @@ def moe(
     down_bias: Tensor | None = None,
     activation: Activation = "swiglu",
     fp8: bool = False,
+    lora: Sequence[LoRA | None] | None = None,
 ) -> Tensor:
     """Each token's weighted sum of `down(activation(up(x)))` over its experts. No token is dropped.
 
@@ -42,10 +45,12 @@ def moe(
         activation: A name, as in `matmul`, which is fused. Or a function of each row, which gets
             `[T * top_k, width]` in no stated order.
         fp8: As in `grouped_linear`.
+        lora: An adapter or `None` for each of `up` and `down`, with an axis for the experts in front.
     """
     dtype, name = check_arguments(x, expert_ids, expert_weights, up, down, up_bias, down_bias, activation)
     if fp8:
         checks.check_fp8(x.device)
+    adapted = {} if lora is None else one_for_each(lora, up=up, down=down)
     x, options = x.to(dtype), Options(forced_backend(), name)
     offsets, tokens, rows = route(expert_ids, up.shape[0])
     if callable(activation) or expert_ids.numel() == 0 or up.numel() == 0:
@@ -56,14 +61,16 @@ def moe(
             up_bias,
             activation=name or None,
             fp8=fp8,
+            lora=lora[0] if lora else None,
         )
         activated = activation(preact) if callable(activation) else preact
         check_shape("the activation's result", activated, "[T * top_k, I]", (preact.shape[0], down.shape[2]))
-        values = grouped_linear(activated.to(dtype), down, offsets, down_bias, fp8=fp8)
+        values = grouped_linear(activated.to(dtype), down, offsets, down_bias, fp8=fp8, lora=lora[1] if lora else None)
         return unfused.combine(Combined(values, expert_weights, rows, offsets), options)
-    keep_preact = checks.needs_gradient(x, expert_weights, up, down, up_bias, down_bias)
+    adapters = as_extras(x, adapted)
+    keep_preact = checks.needs_gradient(x, expert_weights, up, down, up_bias, down_bias) or needs_gradient(adapters)
     tensors = Tensors(x, expert_ids, expert_weights, offsets, tokens, rows, up, down, up_bias, down_bias)
-    return operation.moe(tensors, options._replace(keep_preact=keep_preact, fp8=bool(fp8)))
+    return operation.moe(*extras.attach(tensors, options._replace(keep_preact=keep_preact, fp8=bool(fp8)), adapters))
 
 
 def check_arguments(

@@ -8,6 +8,7 @@ from torch import Tensor
 from tilewright.core import dispatch
 from tilewright.core.checks import allows_tf32, check_length, sum_type
 from tilewright.core.operation import Operation
+from tilewright.ops.gemm import lora
 from tilewright.ops.gemm.problem import empty_like_weight, empty_preact
 from tilewright.ops.moe import reference
 from tilewright.ops.moe.problem import Backward, CombineBackward, Combined, Gate, Gated, Gradients, Options, Tensors
@@ -69,7 +70,8 @@ def _backward_fake(b: Backward, options: Options) -> Gradients[Tensor | None]:
     t = b.inputs
     biases = (x.new_empty(x.shape[:2], dtype=sum_type(t.x.dtype)) for x in (t.up, t.down))
     weights = map(empty_like_weight, (t.up, t.down))
-    return Gradients(t.x.new_empty(t.x.shape), t.weights.new_empty(t.weights.shape), *weights, *biases)
+    of_tokens = t.x.new_empty(t.x.shape), t.weights.new_empty(t.weights.shape)
+    return Gradients._make((*of_tokens, *weights, *biases, lora.empty_gradients(t)))
 
 
 def _flop(t: Tensors, ups: int, downs: int) -> int:

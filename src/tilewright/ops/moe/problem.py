@@ -20,6 +20,7 @@ class Tensors(NamedTuple):
     down: Tensor
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+    extras: tuple[Tensor, ...] | None = None  # The adapters'.
 
 
 class Backward(NamedTuple):
@@ -35,6 +36,7 @@ class Gradients(NamedTuple, Generic[G]):
     down: G
     up_bias: G
     down_bias: G
+    extras: tuple[G, ...] = ()
 
 
 class Options(NamedTuple):
@@ -42,8 +44,10 @@ class Options(NamedTuple):
     activation: str = ""
     tf32: bool = False
     keep_preact: bool = False
-    needs_grad: Gradients[bool] = Gradients._make([False] * 6)
+    needs_grad: Gradients[bool] = Gradients(False, False, False, False, False, False)
     fp8: bool = False
+    extra_names: str = ""
+    extra_numbers: tuple[float, ...] = ()
 
 
 class Choices(NamedTuple):

@@ -8,6 +8,7 @@ from torch import Tensor
 from tilewright.core.checks import reference_type, sum_type
 from tilewright.ops.gemm.problem import empty_like_weight, halves_of
 from tilewright.ops.gemm.reference import activate, differentiate
+from tilewright.ops.gemm.reference_adapters import Adapters
 from tilewright.ops.gemm.reference_formats import format_for, operand
 from tilewright.ops.moe.problem import (
     Backward,
@@ -43,7 +44,7 @@ def _experts(t: Tensors) -> Iterator[tuple[int, Tensor, Tensor, slice]]:
 
 
 def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    seen = format_for(options.fp8, t.x)
+    seen, adapters = format_for(options.fp8, t.x), Adapters(t, options)
     by_slot = t.x.new_zeros(*t.ids.shape, t.x.shape[1], dtype=seen.wide)
     preact = by_slot.new_zeros(t.ids.numel(), t.up.shape[1])
 
@@ -53,14 +54,17 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
 
     for expert, tokens, choices, rows in _experts(t):
         preact[rows] = linear(t.x[tokens], t.up, t.up_bias, expert, halves_of(options.activation))
-        values = linear(activate(preact[rows], options.activation), t.down, t.down_bias, expert, 1)
+        preact[rows] += adapters.term("up", t.x[tokens], expert, rows.start)
+        activated = activate(preact[rows], options.activation)
+        values = linear(activated, t.down, t.down_bias, expert, 1)
+        values += adapters.term("down", seen.rowwise(activated), expert, rows.start)
         by_slot[tokens, choices] = values * t.weights[tokens, choices, None].to(seen.wide)
     return by_slot.sum(1).to(t.x.dtype), seen.kept(preact, options.activation) if options.keep_preact else None
 
 
 def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
     t, halves = b.inputs, halves_of(options.activation)
-    seen = format_for(options.fp8, t.x)
+    seen, adapters = format_for(options.fp8, t.x), Adapters(t, options)
     x_by_slot = t.x.new_zeros(*t.ids.shape, t.x.shape[1], dtype=seen.wide)
     weights, up, down = t.weights.new_zeros(t.weights.shape), empty_like_weight(t.up), empty_like_weight(t.down)
     up_bias, down_bias = (x.new_empty(x.shape[:2], dtype=sum_type(t.x.dtype)) for x in (t.up, t.down))
@@ -69,15 +73,18 @@ def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
         grad, share = b.grad[tokens].to(seen.wide), t.weights[tokens, choices, None].to(seen.wide)
         activated = activate(preact[rows], options.activation)
         through_down = seen.rowwise(grad) @ seen.weight([t.down[expert]])
+        through_down += adapters.backward("down", grad, seen.rowwise(activated * share), expert, rows.start)
         from_bias = 0 if t.down_bias is None else grad @ t.down_bias[expert].to(seen.wide)
         weights[tokens, choices] = ((through_down * activated).sum(1) + from_bias).to(weights.dtype)
         preact_grad = differentiate(through_down * share, preact[rows], options.activation)
         x_by_slot[tokens, choices] = seen.rowwise(preact_grad, halves) @ seen.weight(t.up[expert].tensor_split(halves))
+        x_by_slot[tokens, choices] += adapters.backward("up", preact_grad, t.x[tokens], expert, rows.start)
         up[expert] = seen.columnwise(preact_grad).T @ seen.columnwise(t.x[tokens])
         down[expert] = seen.columnwise(grad).T @ seen.columnwise(activated * share)
         up_bias[expert], down_bias[expert] = preact_grad.sum(0), (grad * share).sum(0)
     grads = x_by_slot.sum(1).to(t.x.dtype), weights, up, down, up_bias, down_bias
-    return Gradients._make(grad if needed else None for grad, needed in zip(grads, options.needs_grad, strict=True))
+    needed = (grad if needs else None for grad, needs in zip(grads, options.needs_grad, strict=False))
+    return Gradients._make((*needed, adapters.gradients()))
 
 
 def _weights(t: Combined | CombineBackward) -> Tensor:

@@ -37,18 +37,23 @@ class Residual:
             if tokens.columnwise is not None and tokens.columnwise.scales is not None:
                 p.keep(self._name("input"), tokens.columnwise.matrix)
                 p.keep(self._name("scales"), tokens.columnwise.scales)
-            return tokens
+            lacks_values = tokens.unquantized is None and p.has_adapters(*self.first)
+            return tokens._replace(unquantized=self._normed()) if lacks_values else tokens
         is_recomputing = any(p.options.needs_grad) and not p.options.keeps
         copy = p.keep(self._name("copy"), self._like_the_stream()) if _is_bare_sum(self.branch) and will_join else None
         normed = p.rowwise(self.x, p.empty(self.x.shape[2]), norm, total=copy)
         return p.tokens(p.keep(self._name("input"), normed) if forms.columnwise or is_recomputing else normed, forms)
+
+    def _normed(self) -> Tensor:
+        norm = self.branch.before
+        return self.x if norm is None else self.p.rowwise(self.x, self.p.empty(self.x.shape[2]), norm)
 
     def _quantized(self, fp8: Fp8, forms: Forms) -> Tokens:
         """The quantizer applies an RMS norm itself, so that no wider copy is written."""
         p, norm = self.p, self.branch.before
         assert norm is not None
         if norm.centred or (by_column := p.given.get(f"{norm.name}.weight")) is None or f"{norm.name}.bias" in p.given:
-            return fp8.tokens(p.rowwise(self.x, p.empty(self.x.shape[2]), norm), forms)
+            return fp8.tokens(self._normed(), forms)
         if norm.offset:
             p.plan.call(_offset, by_column, norm.offset, by_column := p.plan.empty(by_column.shape, torch.float32))
         x = p.plan.as_rows(self.x)
@@ -78,15 +83,14 @@ class Residual:
 
     def _recalled_input(self) -> Tokens:
         """Beside frozen weights a norm's result is not kept. It is worked out again if adapters need it."""
-        p, norm = self.p, self.branch.before
-        if not p.trains(*self.first):
-            if not p.trains_adapters(*self.first):
-                return Tokens()
-            if norm is not None and not p.has_kept(self._name("input")):
-                return p.tokens(p.rowwise(self.x, p.empty(self.x.shape[2]), norm), Forms(rowwise=True))
+        p, trains, trains_adapters = self.p, self.p.trains(*self.first), self.p.trains_adapters(*self.first)
         if p.has_kept(self._name("scales")):
-            return Tokens(columnwise=Operand(p.recalled(self._name("input")), scales=p.recalled(self._name("scales"))))
-        return p.tokens(p.recalled(self._name("input")) if self.branch.before else self.x, Forms(columnwise=True))
+            kept = Operand(p.recalled(self._name("input")), scales=p.recalled(self._name("scales")))
+            return Tokens(None, kept, self._normed() if trains_adapters else None)
+        if not trains and not trains_adapters:
+            return Tokens()
+        x = p.recalled(self._name("input")) if p.has_kept(self._name("input")) else self._normed()
+        return p.tokens(x, Forms(columnwise=trains))
 
     def joined(self, tokens: Tokens, is_needed: bool = True) -> Tensor | None:
         """Runs the last layer, and gives the stream after the branch. A recomputation may not need that."""

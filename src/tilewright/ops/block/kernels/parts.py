@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.block.problem import Inputs, Norm, Options, grad_of
-from tilewright.ops.common.dropout import dropout_of
 from tilewright.ops.gemm.adapters import Adapter, Adapters
 from tilewright.ops.gemm.epilogues.chain import Chain
 from tilewright.ops.gemm.formats import Forms, Tokens
+from tilewright.ops.gemm.lora import LoRA
 from tilewright.ops.gemm.planning.main_loop import MainLoop, Multiplier
 from tilewright.ops.gemm.planning.thin import Thin
 from tilewright.ops.gemm.weight import Weight, empty_gradient, format_for
@@ -27,12 +27,13 @@ Tables = tuple[Tensor, Tensor] | tuple[None, None]
 class Parts:
     """For one plan. Tokens are `[B, S, width]`, or by head `[B, S, H, D]`."""
 
-    def __init__(self, loop: MainLoop, plan: Plan, t: Inputs, options: Options) -> None:
+    def __init__(self, loop: MainLoop, plan: Plan, t: Inputs, options: Options, is_backward: bool) -> None:
         self.plan, self.t, self.options, plan.pools = plan, t, options, True
         self.given = dict(zip(options.names, t.extras, strict=True))
         self.kept: dict[str, Tensor] = {}  # What a later pass needs of this one.
         self.found: dict[str, Tensor] = {}  # The gradients so far.
         self._needed = {name for name, needed in zip(options.names, options.needs_grad, strict=False) if needed}
+        self.is_backward = is_backward
         self._cast: dict[str, Tensor] = {}
         self._narrowed: dict[Tensor, Tensor] = {}  # Copies of a wider stream's gradients, for the products.
         self.adds = any(grad_of(name) in self.given for name in self._needed)
@@ -91,36 +92,36 @@ class Parts:
         def adapter(layer: str) -> Adapter | None:
             if (x := known.get(layer)) is None:
                 return None
-            dropout = dropout_of(x.dropout, self.t.seed, BRANCHES + design.layers.index(layer))
-            return Adapter(
-                self.given[f"{layer}.lora_a"], self.given[f"{layer}.lora_b"], x.scale / (1 - x.dropout), dropout
-            )
+            names, stream = [f"{layer}.lora_{part}" for part in "ab"], BRANCHES + design.layers.index(layer)
+            a_grad, b_grad = (self.destination(name) if self.is_backward else None for name in names)
+            given = LoRA(self.given[names[0]], self.given[names[1]], x.scale, x.dropout)
+            return Adapter.of(given, self.t.seed, stream, a_grad, b_grad)
 
         with self.thin.together():
             for layers in inputs:
                 if known.keys() & layers and layers[0] not in self._adapters:
-                    weights = [self.given[f"{layer}.weight"] for layer in layers]
                     is_gate = len(layers) == 2 and tuple(layers) == design.up
-                    adapters = Adapters(self.thin, list(map(adapter, layers)), weights, is_gate)
+                    adapters = Adapters(self.thin, self.format, list(map(adapter, layers)), is_gate)
                     self._adapters |= {layer: (adapters, index) for index, layer in enumerate(layers)}
 
     def project(self, layers: Sequence[str], x: Tokens) -> None:
         """Before the forward GEMMs of the layers that read `x`."""
         if layers[0] in self._adapters:
-            self.keep(_low_rank_of(layers), self._adapters[layers[0]][0].project(_matrix(x)))
+            self.keep(_low_rank_of(layers), self._adapters[layers[0]][0].project(x))
 
     def project_backward(self, layers: Sequence[str], grads: Sequence[Tokens]) -> None:
         """Before their dgrad."""
         if layers[0] in self._adapters:
             adapters = self._adapters[layers[0]][0]
             adapters.low = self.recalled(_low_rank_of(layers))
-            adapters.backward(list(map(_matrix, grads)), [self.destination(f"{layer}.lora_b") for layer in layers])
+            adapters.backward(grads)
 
     def adapter_grads(self, layers: Sequence[str], x: Tokens) -> None:
-        if self.trains_adapters(*layers):
-            self._adapters[layers[0]][0].a_gradients(
-                _matrix(x), [self.destination(f"{layer}.lora_a") for layer in layers]
-            )
+        if layers[0] in self._adapters:
+            self._adapters[layers[0]][0].finish(x)
+
+    def has_adapters(self, *layers: str) -> bool:
+        return layers[0] in self._adapters
 
     def trains_adapters(self, *layers: str) -> bool:
         return self.needs(*(f"{layer}.lora_a" for layer in layers))
@@ -142,7 +143,8 @@ class Parts:
         return x.dtype != self.options.dtype and not self.options.fp8
 
     def forms_of_gradient(self, *layers: str) -> Forms:
-        return Forms(True, self.trains(*layers), self.needs(*(f"{layer}.bias" for layer in layers)))
+        has_readers = self.has_adapters(*layers) or self.needs(*(f"{layer}.bias" for layer in layers))
+        return Forms(True, self.trains(*layers), has_readers)
 
     def wgrad(self, layer: str, grad: Tokens, x: Tokens) -> None:
         if (out := self.destination(f"{layer}.weight")) is not None:
@@ -202,8 +204,3 @@ class Parts:
 
 def _low_rank_of(layers: Sequence[str]) -> str:
     return f"the low-rank input of {layers[0]}"
-
-
-def _matrix(x: Tokens) -> Tensor:
-    assert x.rowwise is not None
-    return x.rowwise.matrix[0, 0]

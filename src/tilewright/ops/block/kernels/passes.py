@@ -38,7 +38,7 @@ class Passes:
 
     def backward(self, plan: Plan, b: Backward, options: Options) -> tuple[Tensor | None, ...]:
         """The gradient of `x`, and that of each of the layer's tensors, unless it was added to its `.grad`."""
-        block = _Block(self, plan, b.inputs, options)
+        block = _Block(self, plan, b.inputs, options, is_backward=True)
         if not options.keeps:
             block.forward(is_needed=False)
         x_grad = block.backward(b)
@@ -56,8 +56,9 @@ class Passes:
 
 
 class _Block:
-    def __init__(self, passes: Passes, plan: Plan, t: Inputs, options: Options) -> None:
-        self.backend, self.design, self.p = passes.backend, options.design, Parts(passes.loop, plan, t, options)
+    def __init__(self, passes: Passes, plan: Plan, t: Inputs, options: Options, is_backward: bool = False) -> None:
+        self.backend, self.design = passes.backend, options.design
+        self.p = Parts(passes.loop, plan, t, options, is_backward)
         self.projections = Projections(self.p)
         self.attention = Residual(self.p, self.design.attention, self.design.projections, t.x)
         self.inputs = [self.design.projections, [self.design.attention.last]]  # The layers that read each input.
@@ -108,7 +109,7 @@ class _Block:
         p.cast(*design.up, down := design.mlp.last)
         mlp = Residual(p, design.mlp, design.up, p.recalled("middle"))
         result_grad, residual_grad = mlp.joined_backward(grad)
-        forms = p.forms_of_gradient(*design.up), Forms(columnwise=p.trains(down))
+        forms = p.forms_of_gradient(*design.up), Forms(p.trains_adapters(down), p.trains(down))
         grads, activated, _ = p.weight(down).dgrad_through(result_grad, self._up().kept(p.recalled("preact")), *forms)
         p.adapter_grads([down], activated)
         return mlp.entered_backward(grads, residual_grad, (down, result_grad, activated))
@@ -118,7 +119,7 @@ class _Block:
         p.cast(*design.projections, last := design.attention.last)
         result_grad, residual_grad = self.attention.joined_backward(grad)
         needs_input = p.trains(last) or p.trains_adapters(last)
-        x = p.tokens(self.projections.gated(attended), Forms(columnwise=True)) if needs_input else Tokens()
+        x = p.tokens(self.projections.gated(attended), Forms(columnwise=p.trains(last))) if needs_input else Tokens()
         with p.multiply.together():
             p.weight(last).dgrad([result_grad], self.projections.merged(grad := p.empty(*attended.shape[2:])))
             p.wgrad(last, result_grad, x)

@@ -1,7 +1,6 @@
 """Formats: how a layer's weight and its tokens become the operands of its three GEMMs. Each is one file.
 
-A format for weights that are only stored otherwise, such as in 4 bits, derives from the one that it multiplies in, and
-overrides `forward_operands` and `dgrad_operand`.
+Frozen weights that are only stored otherwise, such as in 4 bits, are decoded first: see `storage`.
 """
 
 from abc import ABC, abstractmethod
@@ -14,7 +13,8 @@ from torch import Tensor
 
 from tilewright.ops.gemm.epilogues import Epilogue
 from tilewright.ops.gemm.epilogues.chain import Chain
-from tilewright.ops.gemm.matrices import Operand
+from tilewright.ops.gemm.matrices import Operand, Segment
+from tilewright.ops.gemm.planning.thin import Thin
 from tilewright.ops.gemm.problem import Quantized
 from tilewright.ops.gemm.schedulers.dense import Dense
 from tilewright.runtime.plan import Plan
@@ -33,7 +33,8 @@ class Tokens(NamedTuple):
 
     rowwise: Operand | None = None  # The forward GEMM and dgrad sum along its rows,
     columnwise: Operand | None = None  # and wgrad along its columns.
-    unquantized: Tensor | None = None  # A bias's gradient is summed from this.
+    unquantized: Tensor | None = None  # A bias's gradient is summed from this, and adapters read it.
+    gather: Tensor | None = None  # These rows of `unquantized` are meant.
 
 
 class Preact(NamedTuple):
@@ -80,6 +81,14 @@ class Format(ABC):
     @abstractmethod
     def layer_input(self, x: Tensor, quantized: Quantized) -> Tokens:
         """A format that quantizes has had that done beforehand, since several layers may share it."""
+
+    @abstractmethod
+    def for_adapters(self, x: Tokens) -> Operand:
+        """Its most accurate form by row."""
+
+    @abstractmethod
+    def low_rank_segment(self, thin: Thin, a: Tensor, b: Sequence[Tensor]) -> Segment:
+        """For `a @ b.T`, with a `b` for each half of a gate, as accurately as in the tokens' own type."""
 
     @abstractmethod
     def empty_result(self, width: int) -> Operand:

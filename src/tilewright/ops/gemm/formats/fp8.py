@@ -13,9 +13,11 @@ from tilewright.ops.gemm.epilogues import Epilogue
 from tilewright.ops.gemm.epilogues.chain import Chain
 from tilewright.ops.gemm.epilogues.quantized import QuantizingChain
 from tilewright.ops.gemm.formats import Backwards, Dgrad, Format, Forms, Preact, Tokens
+from tilewright.ops.gemm.formats.plain import cast
 from tilewright.ops.gemm.kernels import quantize
 from tilewright.ops.gemm.kernels.quantize import Quantizer
-from tilewright.ops.gemm.matrices import Operand
+from tilewright.ops.gemm.matrices import Operand, Segment
+from tilewright.ops.gemm.planning.thin import Thin
 from tilewright.ops.gemm.problem import BLOCK, Quantized, Scaled, blocks_of, preact_bytes, preact_halves
 from tilewright.ops.gemm.schedulers.dense import Dense
 from tilewright.ops.gemm.schedulers.ragged_k import PaddedK
@@ -31,14 +33,26 @@ class Fp8(Format):
 
     def tokens(self, x: Tensor, forms: Forms, gather: Tensor | None = None) -> Tokens:
         x = self.plan.as_rows(x)
-        return _tokens(self._quantizer([x], forms.rowwise, forms.columnwise, gather), x)
+        return _tokens(self._quantizer([x], forms.rowwise, forms.columnwise, gather), x)._replace(gather=gather)
 
     def scaled_tokens(self, x: Tensor, forms: Forms, by_row: Tensor, by_column: Tensor) -> Tokens:
         """Of a matrix times a factor for each row and one for each column, which is how a norm applies."""
         return _tokens(self._quantizer([x], forms.rowwise, forms.columnwise, factors=(by_row, by_column)))
 
     def layer_input(self, x: Tensor, quantized: Quantized) -> Tokens:
-        return _tokens(quantized)
+        return _tokens(quantized, x)
+
+    def for_adapters(self, x: Tokens) -> Operand:
+        """An activation's result exists only in FP8."""
+        if x.unquantized is not None:
+            return Operand(as_4d(cast(self.plan, self.plan.as_rows(x.unquantized), self.dtype)), x.gather)
+        assert x.rowwise is not None
+        return x.rowwise
+
+    def low_rank_segment(self, thin: Thin, a: Tensor, b: Sequence[Tensor]) -> Segment:
+        with thin.together():
+            halves = tuple(operand_of(thin.split(half, is_b=True), BLOCK).mT for half in b)
+            return Segment(operand_of(thin.split(a, is_b=False)), halves)
 
     def empty_result(self, width: int) -> Operand:
         out = quantize.empty(self.plan, (), self.rows, blocks_of(width))
@@ -80,7 +94,7 @@ class Fp8(Format):
         self, grad: Tensor, preact: Preact, forms: Forms, result_forms: Forms, row_weights: Tensor | None
     ) -> Backwards:
         parts, result, row_dots = self._quantizer.through_activation(
-            grad, preact.values, preact.activation, preact.parts, forms, result_forms.columnwise, row_weights
+            grad, preact.values, preact.activation, preact.parts, forms, result_forms[:2], row_weights
         )
         return Backwards([_tokens(*part) for part in parts], _tokens(result), row_dots)
 

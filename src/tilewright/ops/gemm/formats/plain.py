@@ -11,7 +11,8 @@ from tilewright.ops.gemm.epilogues.steps import activation_backward, empty_row_s
 from tilewright.ops.gemm.formats import Backwards, Dgrad, Format, Forms, Preact, Tokens
 from tilewright.ops.gemm.kernels import rowwise
 from tilewright.ops.gemm.kernels.activations import Activation
-from tilewright.ops.gemm.matrices import Operand
+from tilewright.ops.gemm.matrices import Operand, Segment
+from tilewright.ops.gemm.planning.thin import Thin
 from tilewright.ops.gemm.problem import Quantized, column_major, halves_of
 from tilewright.ops.gemm.schedulers.dense import Dense
 from tilewright.ops.gemm.schedulers.ragged_k import RaggedK
@@ -32,10 +33,17 @@ class Plain(Format):
     def tokens(self, x: Tensor, forms: Forms, gather: Tensor | None = None) -> Tokens:
         x = self.plan.as_rows(x)
         operand = Operand(as_4d(cast(self.plan, x, self.dtype)), gather)
-        return Tokens(operand, operand, x)
+        return Tokens(operand, operand, x, gather)
 
     def layer_input(self, x: Tensor, quantized: Quantized) -> Tokens:
         return self.tokens(x, Forms(True, True))
+
+    def for_adapters(self, x: Tokens) -> Operand:
+        assert x.rowwise is not None
+        return x.rowwise
+
+    def low_rank_segment(self, thin: Thin, a: Tensor, b: Sequence[Tensor]) -> Segment:
+        return Segment.of(a, *(half.mT for half in b))
 
     def empty_result(self, width: int) -> Operand:
         return Operand(as_4d(self.plan.empty([self.rows, width], self.dtype)))

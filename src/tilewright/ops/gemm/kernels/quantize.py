@@ -82,7 +82,7 @@ class Quantizer:
         name: str,
         parts: int,
         forms: tuple[bool, bool, bool],
-        result_columnwise: bool,
+        result_forms: tuple[bool, bool],
         row_weights: Tensor | None,
     ) -> tuple[list[tuple[Quantized, Tensor | None]], Quantized, Tensor | None]:
         """What the step `activation_backward` computes, from `grad` in place of its sums.
@@ -98,7 +98,7 @@ class Quantizer:
         each = activation.halves // parts
         grads, outputs = zip(*(self._allocate(grad, each, rowwise, columnwise) for _ in range(parts)), strict=True)
         wide = [self.plan.empty((self.rows, each * grad.shape[1]), grad.dtype) for _ in range(parts * unquantized)]
-        activated, (out,) = self._allocate(grad, 1, False, result_columnwise)
+        activated, (out,) = self._allocate(grad, 1, *result_forms)
         dots = None if row_weights is None else self.plan.empty((grid.across, self.rows), torch.float32)
         kept = preact_halves(preact, self.rows, activation.halves * grad.shape[1], name)
         halves = tuple(Written(strided(half.values[None]), table(half.scales[None])) for half in kept)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tilewright.ops.gemm.adapters import GivenAdapters
 from tilewright.ops.gemm.formats import Forms
 from tilewright.ops.gemm.planning.main_loop import MainLoop, Multiplier
 from tilewright.ops.gemm.problem import FP8
@@ -30,20 +31,27 @@ class Layer:
         return self.loop.why_not(FP8 if isinstance(options, Options) and options.fp8 else tensors[0].dtype)
 
     def forward(self, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-        up, down = self._weights(plan, t, options)
+        up, down, _ = self._weights(plan, t, options)
         preact = up.empty_preact() if options.keep_preact else None
-        activated = up.forward_to_next(up.format.tokens(t.x, Forms(rowwise=True), t.tokens), preact)
-        values = down.forward(activated, _empty_rows(plan, t))
+        activated = up.forward_to_next(up.project(up.format.tokens(t.x, Forms(rowwise=True), t.tokens)), preact)
+        values = down.forward(down.project(activated), _empty_rows(plan, t))
         return combining.combine(plan, values, combining.slots_of(t.rows, t.weights, t.offsets)), preact
 
     def backward(self, plan: Plan, b: Backward, options: Options) -> Gradients[Tensor | None]:
         t, needs = b.inputs, options.needs_grad
-        up, down = self._weights(plan, t, options)
+        up, down, adapters = self._weights(plan, t, options)
         slots = combining.slots_of(t.rows, t.weights, t.offsets)
         row_weights = combining.weights_by_row(plan, slots, t.x.dtype)
         grad = down.format.tokens(b.grad, Forms(True, needs.down), t.tokens)
-        forms = Forms(needs.x, needs.up, needs.up_bias), Forms(columnwise=needs.down)
+        forms = (
+            Forms(needs.x, needs.up, needs.up_bias or bool(up.adapters)),
+            Forms(down.adapters_read_input, needs.down),
+        )
+        down.project_backward([grad])
         (preact_grad,), weighted, row_dots = down.dgrad_through(grad, up.kept(b.preact), *forms, row_weights)
+        down.adapter_grads(weighted)
+        up.project_backward([preact_grad])
+        up.adapter_grads(up.format.tokens(t.x, Forms(), t.tokens))
 
         def x_grad() -> Tensor:
             return combining.combine(plan, up.dgrad([preact_grad], _empty_rows(plan, t)), slots._replace(weights=None))
@@ -52,6 +60,7 @@ class Layer:
             return combining.weight_gradient(plan, slots, b.grad, values=t.down_bias, ids=t.ids, row_dots=row_dots)
 
         return Gradients(  # In this order, each gradient can reuse memory that the ones before it have freed.
+            extras=adapters.gradients(),
             weights=weights_grad() if needs.weights else None,
             x=x_grad() if needs.x else None,
             down=down.wgrad(grad, weighted) if needs.down else None,
@@ -60,11 +69,12 @@ class Layer:
             down_bias=down.bias_grad(grad, t.tokens, row_weights) if needs.down_bias else None,
         )
 
-    def _weights(self, plan: Plan, t: Tensors, options: Options) -> tuple[Weight, Weight]:
+    def _weights(self, plan: Plan, t: Tensors, options: Options) -> tuple[Weight, Weight, GivenAdapters]:
         multiply = Multiplier(self.loop, plan, options.tf32)
         number_format = format_for(options.fp8)(plan, t.x.dtype, t.tokens.shape[0], t.offsets)
-        up = Weight(multiply, number_format, [t.up], t.up_bias, options.activation)
-        return up, Weight(multiply, number_format, [t.down], t.down_bias)
+        of_up, of_down = (adapters := GivenAdapters(number_format, t, options)).beside(["up"], ["down"])
+        up = Weight(multiply, number_format, [t.up], t.up_bias, options.activation, of_up)
+        return up, Weight(multiply, number_format, [t.down], t.down_bias, adapters=of_down), adapters
 
     def combine(self, plan: Plan, t: Combined, options: Options) -> Tensor:
         return combining.combine(plan, t.values, combining.slots_of(t.rows, t.weights, t.offsets))
