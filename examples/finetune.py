@@ -29,8 +29,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--length", type=at_least(2), metavar="N", help="tokens in a row (default: 2048; 256 on a CPU)")
     parser.add_argument("--batch", type=at_least(1), default=1, metavar="N", help="rows in a step on each device")
     parser.add_argument("--lora", type=at_least(1), metavar="RANK", help="train and save only adapters of this rank")
+    parser.add_argument("--4bit", dest="four_bit", action="store_true", help="with --lora: freeze the weights in NF4")
     parser.add_argument("--learning-rate", type=float, default=5e-5, metavar="RATE")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.four_bit and not arguments.lora:
+        parser.error("--4bit needs --lora RANK, because weights in 4 bits cannot be trained themselves")
+    return arguments
 
 
 def pack(documents: list[list[int]], length: int) -> list[dict[str, list[int]]]:
@@ -57,7 +61,7 @@ def main() -> None:
     if arguments.output:
         check_output(arguments.output)
     torch.manual_seed(arguments.seed)
-    model, tokenizer = load(arguments.model, arguments.lora)
+    model, tokenizer = load(arguments.model, arguments.lora, arguments.four_bit)
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**28
     length = arguments.length or min(2048 if on_gpu else 256, longest)
     if length > longest:

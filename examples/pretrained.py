@@ -1,6 +1,8 @@
 """Loads a Transformers model for the examples that train one, and prepares the folder to save it in."""
 
 import argparse
+import importlib.util
+import os
 import tempfile
 from pathlib import Path
 
@@ -39,19 +41,32 @@ def check_finite(model: torch.nn.Module) -> None:
         raise SystemExit("error: the run has diverged, so nothing is saved: try a lower --learning-rate")
 
 
-def load(name: str, rank: int | None = None) -> tuple[torch.nn.Module, transformers.PreTrainedTokenizerBase]:
+def load(
+    name: str, rank: int | None = None, four_bit: bool = False
+) -> tuple[torch.nn.Module, transformers.PreTrainedTokenizerBase]:
     """What is trained is float32, so that small updates are not rounded away. Autocast gives the kernels bfloat16.
 
-    With a `rank`, that is only LoRA on each linear layer.
+    With a `rank`, that is only LoRA on each linear layer, whose weight may then be `four_bit`.
     """
     if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise SystemExit(f"error: cannot use {name}: there is no such folder")
     try:
         dtype = torch.bfloat16 if rank and torch.cuda.is_available() else torch.float32
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, **in_4_bits(dtype) if four_bit else {}
+        )
         return enabled(with_lora(model, rank) if rank else model), transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: cannot use {name}: {str(error).splitlines()[0]}") from None
+
+
+def in_4_bits(dtype: torch.dtype) -> dict[str, object]:
+    """QLoRA's settings. Each process loads the model onto its own device."""
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise SystemExit("error: --4bit needs bitsandbytes: pip install bitsandbytes")
+    options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+    device = int(os.environ.get("LOCAL_RANK", 0)) if torch.cuda.is_available() else "cpu"
+    return {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **options), "device_map": device}
 
 
 def with_lora(model: transformers.PreTrainedModel, rank: int) -> torch.nn.Module:

@@ -23,9 +23,10 @@ def test_it_learns_and_saves_a_model_that_loads_without_tilewright(finetune, cap
     assert transformers.AutoTokenizer.from_pretrained("tuned").eos_token == "$"
 
 
-def test_with_lora_it_saves_an_adapter_that_plain_peft_loads(finetune, capsys):
-    peft = pytest.importorskip("peft")
-    finetune("--steps 12 --length 16 --batch 2 --learning-rate 1e-2 --lora 4 --output adapter")
+@pytest.mark.parametrize("more", ["", "--4bit"])
+def test_with_lora_it_saves_an_adapter_that_plain_peft_loads(finetune, capsys, more):
+    peft, _ = pytest.importorskip("peft"), more and pytest.importorskip("bitsandbytes")
+    finetune(f"--steps 12 --length 16 --batch 2 --learning-rate 1e-2 --lora 4 --output adapter {more}")
     first, last = map(float, re.search(r"Loss (\S+) -> (\S+)", capsys.readouterr().out).groups())
     tuned = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained("model"), "adapter")
     assert last < first and all(x.any() for name, x in tuned.named_parameters() if "lora_B" in name)

@@ -17,8 +17,8 @@ def config(**options):
     return peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj", "down_proj"], "init_lora_weights": False} | options)
 
 
-def pair(enabled_first=False, **options):
-    base = tiny.build("qwen3", num_hidden_layers=1, use_cache=False).train()
+def pair(enabled_first=False, family="qwen3", **options):
+    base = tiny.build(family, num_hidden_layers=1, use_cache=False).train()
     models = []
     for model in (tw.hf.enable(copy.deepcopy(base)) if enabled_first else copy.deepcopy(base), base):
         torch.manual_seed(0)
@@ -113,7 +113,36 @@ def test_checkpointing_accumulation_and_generation():
     assert relative_error(*(torch.stack(x.eval().generate(tiny.tokens(), **options).logits) for x in models)) < 1e-5
 
 
-def test_on_the_reference_backend_pefts_own_code_runs():
+def test_on_the_reference_backend():
     ours, stock = pair()
     with tw.backend("reference"):
         assert_as_stock(ours, stock)
+
+
+def test_fp8_covers_the_weights_beside_adapters():
+    ours, stock = pair(target_modules="all-linear")
+    tw.hf.enable(ours, fp8=True)
+    assert blocks_in(ours) == 1 and 1e-3 < relative_error(*(x(tiny.tokens()).logits for x in (ours, stock))) < 0.15
+
+
+@pytest.mark.parametrize(("family", "enabled_first"), [("qwen3_moe", False), ("qwen3_moe", True), ("gpt_oss", False)])
+def test_adapters_on_experts_make_no_merged_weight(family, enabled_first, monkeypatch):
+    options = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"], "target_modules": ["q_proj"]}
+    ours, stock = pair(enabled_first, family, **options)
+    inputs, real = tiny.batch("llama", "none")
+    expected = tiny.run(stock, inputs, real)
+    with stock.disable_adapter():
+        frozen = stock(tiny.tokens()).logits
+    ours(tiny.tokens())
+    monkeypatch.delattr(torch.nn.utils.parametrize, "register_parametrization")
+    tiny.assert_same(tiny.run(ours, inputs, real), expected)
+    assert {row.runs_on for row in tw.hf.explain(ours) if row.part == "experts' adapter"} == {"tilewright"}
+    with ours.disable_adapter():
+        assert relative_error(ours(tiny.tokens()).logits, frozen) < 1e-5
+
+
+def test_a_hook_on_adapted_experts_still_runs():
+    models = pair(family="qwen3_moe", target_parameters=["experts.down_proj"])
+    for model in models:
+        model.base_model.model.model.layers[0].mlp.experts.base_layer.register_forward_hook(lambda _, x, y: 2 * y)
+    assert_as_stock(*models)

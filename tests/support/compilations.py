@@ -16,6 +16,7 @@ from tests.support.absent_gpu import absent_gpu, report
 from tilewright.ops.block.api import block
 from tilewright.ops.block.problem import Adapter, Attending, Layer
 from tilewright.ops.gemm import candidates
+from tilewright.ops.gemm.problem import Storage
 from tilewright.runtime import target
 
 
@@ -68,8 +69,8 @@ def encoder_block(backend):
     both_passes(layer(empty(8, 512, 768)))
 
 
-def adapted_block(backend, dropout):
-    """Llama-3.2-1B's with LoRA, in two ranks."""
+def adapted_block(backend, dropout=0.0, fp8=False, stored=False):
+    """Llama-3.2-1B's with LoRA, in two ranks, and perhaps with each kind of stored weight."""
     layer = (
         tw.nn.TransformerBlock(2048, 32, 8192, key_heads=8)
         .bfloat16()
@@ -81,8 +82,24 @@ def adapted_block(backend, dropout):
         rows, columns = tensors[f"{name}.weight"].shape
         tensors |= {f"{name}.lora_a": torch.empty(rank, columns), f"{name}.lora_b": torch.empty(rows, rank)}
     design = layer.design._replace(adapters=tuple(Adapter(name, 0.5, dropout) for name in layer.design.layers))
+    if stored:
+        tensors |= {"qkv.weight": torch.empty(3072, 2048, dtype=torch.uint8), "qkv.scales": torch.empty(24, 16)}
+        tensors |= {f"project.{name}": torch.empty(2**16, dtype=torch.uint8) for name in ("weight", "scales")}
+        tensors |= {
+            f"project.{name}": torch.empty(256) for name in ("table", "scale_table", "scale_scales", "scale_offset")
+        }
+        four_bit = Storage("four_bit", (2048, 2048), (64, 256), torch.bfloat16)
+        design = design._replace(
+            stored=(("qkv", Storage("scaled_fp8", (3072, 2048), (128, 128))), ("project", four_bit))
+        )
     trained = tuple(y.requires_grad_("lora" in name) for name, y in tensors.items())
-    both_passes(block(x, Layer(design, tuple(tensors), trained, x.dtype), None, Attending()))
+    both_passes(block(x, Layer(design, tuple(tensors), trained, x.dtype, fp8), None, Attending()))
+
+
+def adapted_experts(backend, dropout=0.0, fp8=False):
+    weights = empty(8, 1536, 1024).detach(), empty(8, 1024, 768).detach()
+    lora = [tw.LoRA(empty(8, 16, x.shape[2]), empty(8, x.shape[1], 16), 0.5, dropout) for x in weights]
+    both_passes(tw.moe(empty(8192, 1024), torch.randint(8, (8192, 4)), empty(8192, 4), *weights, fp8=fp8, lora=lora))
 
 
 def every_tile_shape(backend, dtype):
@@ -153,7 +170,8 @@ WORK = {
     "rows": rows,
     "block": whole_block,
     "encoder-block": encoder_block,
-    "lora-block": partial(adapted_block, dropout=0.0),
+    "lora-block": partial(adapted_block, stored=True),
+    "lora-moe": adapted_experts,
     "lora-dropout-block": partial(adapted_block, dropout=0.1),
     "loss": lambda _: loss(tw.linear_cross_entropy),
     "log-probs": lambda _: loss(tw.linear_log_probs),
@@ -174,6 +192,8 @@ ONLY = {
     "hopper": {
         "indexed-latent": lambda _: indexed(64, 576, 512, 1),
         "fp8": fp8,
+        "fp8-lora-block": partial(adapted_block, fp8=True),
+        "fp8-lora-moe": partial(adapted_experts, dropout=0.1, fp8=True),
         "fp8-block": partial(whole_block, fp8=True),
         "attention-80": lambda _: attention(80, causal=True),
         "attention-192": lambda _: attention(192, 128, causal=True),
@@ -203,6 +223,7 @@ ONLY = {
     },
     "portable": {
         "fp8": fp8,
+        "fp8-lora-moe": partial(adapted_experts, fp8=True),
         "tile-shapes-float32": partial(every_tile_shape, dtype=torch.float32),
         "tile-shapes-float64": partial(every_tile_shape, dtype=torch.float64),
         "sparse-16": lambda _: sparse(16),

@@ -2,60 +2,58 @@
 
 import functools
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf.origin import Code, code_of, comes_from
 from tilewright.hf.parts import linear, probe
-from tilewright.hf.switch import has_hooks
+from tilewright.hf.switch import has_hooks, is_ours
+from tilewright.ops.gemm.lora import LARGEST_RANK, LoRA
 
-LARGEST_RANK = 256
-
-
-class LowRank(NamedTuple):
-    a: Tensor
-    b: Tensor
-    scale: float
-    dropout: float
+LAYERS = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit"))
 
 
 def is_lora(module: Module) -> bool:
-    return type(module) is getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", None)
+    return any([type(module) is getattr(sys.modules.get(file), name, None) for file, name in LAYERS])  # noqa: C419
 
 
-def read(module: Any) -> LowRank | str | None:
+def read(module: Any) -> LoRA | str | None:
     """What a LoRA layer adds to its base layer's result at present, or why that is not just a low-rank product."""
     if torch.compiler.is_compiling():
         return "has an adapter, and is being compiled"
     if has_hooks(module):
         return "has hooks"
-    if not _is_plain_lora(code_of(type(module), "forward")) or any(map(callable, _own_methods(module))):
+    return active(module) if _is_plain_lora(code_of(type(module), "forward")) else "runs code that is not PEFT's own"
+
+
+def active(module: Any) -> LoRA | str | None:
+    """The adapter that any of PEFT's LoRA layers applies at present, or why there is not just one."""
+    if any(map(callable, _own_methods(module))):
         return "runs code that is not PEFT's own"
     if module.disable_adapters and module.merged:
         return "has yet to unmerge its disabled adapter"
-    active = (
+    names = (
         [] if module.disable_adapters or module.merged else [x for x in module.active_adapters if x in module.lora_A]
     )
-    if len(active) != 1:
-        return "has several active adapters" if active else None
-    (name,) = active
+    if len(names) != 1:
+        return "has several active adapters" if names else None
+    (name,) = names
     a, b, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
     if name in module.lora_variant or type(dropout) not in (torch.nn.Identity, torch.nn.Dropout):
         return "has a variant of LoRA, such as DoRA"
     if any(map(linear.why_not_bare, (a, b))) or has_hooks(dropout) or a.bias is not None or b.bias is not None:
         return "has an adapter with hooks or a bias"
     rate, scale = getattr(dropout, "p", 0.0) if dropout.training else 0.0, module.scaling[name]
-    if not 0 < a.out_features <= LARGEST_RANK or rate >= 1 or not isinstance(scale, (int, float)):
+    if not 0 < module.r[name] <= LARGEST_RANK or rate >= 1 or not isinstance(scale, (int, float)):
         return f"has an adapter whose rank is above {LARGEST_RANK}, or whose dropout or scale is unusual"
-    return LowRank(a.weight, b.weight, float(scale), float(rate))
+    return LoRA(a.weight, b.weight, float(scale), float(rate))
 
 
 def _own_methods(module: Module) -> list[Any]:
-    """Attributes that hide one of its class's methods."""
-    return [x for name, x in vars(module).items() if callable(getattr(type(module), name, None))]
+    """Attributes that hide one of its class's methods, other than those that switching it has put there."""
+    return [x for name, x in vars(module).items() if callable(getattr(type(module), name, None)) and not is_ours(x)]
 
 
 @functools.lru_cache(maxsize=16)
@@ -72,4 +70,4 @@ def _is_plain_lora(code: Code) -> bool:
         a, b = (x["default"].weight for x in (layer.lora_A, layer.lora_B))
         x = probe.random(2, 4, 8)
         ours = probe.outcome(lambda y: layer.base_layer(y) + 7 / 3 * y @ a.T @ b.T, x)
-        return probe.agree(probe.outcome(layer, x), ours)
+        return probe.agree(probe.outcome(functools.partial(code.owner.forward, layer), x), ours)

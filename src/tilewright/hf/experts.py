@@ -1,7 +1,7 @@
 """The function for Transformers' `ExpertsInterface`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from tilewright.hf.fp8 import FLAG
 from tilewright.hf.origin import code_of, comes_from
 from tilewright.hf.parts import is_ordinary
 from tilewright.hf.switch import has_users_hooks, why_out_of_reach
+from tilewright.ops.gemm.lora import LoRA
 from tilewright.ops.moe.api import moe
 from tilewright.ops.moe.gate import clamped_gate
 from tilewright.ops.moe.problem import Gate, Gated
@@ -33,7 +34,14 @@ FUSED: dict[type, tuple[str, str | None]] = {
 }
 
 
-def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def run_experts(
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    lora: Sequence[LoRA | None] | None = None,
+) -> Tensor:
     """`[T, H]` to `[T, H]`. Under expert parallelism an id of `num_experts` means "not here", and adds nothing."""
     first = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, first), module.down_proj
@@ -43,7 +51,7 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
             warn_once("tw.hf.enable's fp8=True has no effect on experts whose weights are quantized")
         return inspect.unwrap(type(module).forward)(module, hidden_states, top_k_index, top_k_weights)
     up, down = (up.mT, down.mT) if module.is_transposed else (up, down)
-    options: dict[str, Any] = {"activation": _activation(module), "fp8": getattr(module, FLAG, False)}
+    options: dict[str, Any] = {"activation": _activation(module), "fp8": getattr(module, FLAG, False), "lora": lora}
     if module.has_bias:
         options |= {"up_bias": getattr(module, f"{first}_bias"), "down_bias": module.down_proj_bias}
     if not getattr(module, "has_post_expert_norm", False):

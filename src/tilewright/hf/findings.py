@@ -59,4 +59,4 @@ def runs_only_libraries_code(model: Module, *hooks_of_packages: str) -> bool:
 def _is_known(kind: type[Module]) -> bool:
     if kind.__call__ is not Module.__call__ and not comes_from(kind.__call__, "transformers", "torch"):
         return False
-    return code_of(kind, "forward").foreign is None or comes_from(kind.forward, "peft.tuners.lora")
+    return code_of(kind, "forward").foreign is None or comes_from(kind.forward, "peft.tuners.lora", "bitsandbytes")

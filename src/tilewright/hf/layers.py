@@ -6,12 +6,12 @@ from typing import Any
 
 from torch.nn import Module
 
-from tilewright.hf import fp8
+from tilewright.hf import fp8, quantized
 from tilewright.hf.blocks import checkpointing
-from tilewright.hf.parts import Kind, block, body, linear, loss, mixer, mlp, norm, probe, rotary
+from tilewright.hf.parts import Kind, adapted_experts, block, body, linear, loss, mixer, mlp, norm, probe, rotary
 from tilewright.hf.switch import BASIS, Basis, Part, part_of, switch, switch_back, why_out_of_reach
 
-KINDS: tuple[Kind, ...] = (rotary, linear, norm, mlp)
+KINDS: tuple[Kind, ...] = (rotary, linear, norm, mlp, adapted_experts)
 Losses = dict[Module, loss.Loss | str]
 
 
@@ -45,7 +45,8 @@ def check_fp8_layers(model: Module, layers: bool, experts: bool) -> None:
         return
     if not layers:
         raise ValueError("fp8=True needs layers=True, or experts to switch")
-    if all(isinstance(x, str) for x in recognise(list(filter(linear.is_candidate, covered))).values()):
+    found = recognise(list(filter(linear.is_candidate, covered)))
+    if all(isinstance(part, str) and not quantized.is_quantized(x) for x, part in found.items()):
         raise ValueError(f"{type(model).__name__} cannot take fp8=True: its layers hold no plain torch.nn.Linear")
 
 
@@ -103,11 +104,13 @@ def enable_bodies(models: list[Any], attention: bool, said: set[str]) -> None:
                 switch(module, part, said)
 
 
-def enable_fp8(model: Module, experts: bool, said: set[str]) -> None:
+def enable_fp8(model: Module, layers: bool, experts: bool, said: set[str]) -> None:
     covered = list(fp8.covered(model))
     for module in covered:
         if isinstance(part_of(module), linear.Linear):
             switch(module, linear.Linear(fp8=True), said)
+        elif layers and quantized.is_quantized(module) and not why_out_of_reach(module):
+            switch(module, quantized.InFp8(), said)
         elif experts and hasattr(module, "_apply_gate"):
             vars(module)[fp8.FLAG] = True
     if left := [x for x in covered if linear.is_candidate(x) and part_of(x) is None]:

@@ -134,7 +134,7 @@ def enable(
     switching.enable_bodies(parts, attention, said)
     switching.enable_layers(modules if layers else [], said)
     if fp8:
-        switching.enable_fp8(model, experts, said)
+        switching.enable_fp8(model, layers, experts, said)
     switching.enable_blocks(modules if layers and attention else [], said)
     from tilewright.hf import rehearsal  # This imports Transformers.
 

@@ -100,7 +100,7 @@ class Code:
                     continue
                 self.bindings.append((holder, name, value))
                 if isinstance(value, types.ModuleType):
-                    holders += [value] * (value not in holders)
+                    holders += [value] * (value not in (*holders, inspect))  # The compiler cannot compare inspect's.
                 elif _is_code(value):
                     self._follow(value)
 

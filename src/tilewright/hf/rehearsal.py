@@ -19,9 +19,10 @@ from tilewright.core.rehearsal import both_passes, is_worthwhile, rehearsing
 from tilewright.hf import experts, padding
 from tilewright.hf.blocks.weights import Setting
 from tilewright.hf.masks import Keys
-from tilewright.hf.parts import block, linear, loss, mlp, norm, rotary, shape_of
+from tilewright.hf.parts import adapted_experts, block, linear, loss, mlp, norm, rotary, shape_of
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import part_of
+from tilewright.hf.unchanged import inside
 from tilewright.ops.attention import api as attention
 from tilewright.ops.block.api import block as whole_block
 from tilewright.ops.block.problem import Attending, Rotation
@@ -87,7 +88,7 @@ def _apart() -> Iterator[None]:
 def _as_block(layer: Any, autocast: torch.dtype | None) -> block.Found | None:
     if not isinstance(part := part_of(layer), block.Block):
         return None
-    weight = next(layer.parameters())
+    weight = block.like_the_stream(layer)
     found = part.found(layer, Setting(weight.dtype, autocast, weight.device, forced_backend(), _like))
     return None if isinstance(found, str) else found
 
@@ -102,6 +103,7 @@ def _one_of_each(model: Module, config: Any, autocast: torch.dtype | None) -> li
             paths = *as_block.wiring.skipped, *design.layers, *(x.name for x in design.norms)
             fused |= {layer.get_submodule(path) for path in paths}
             fused |= {x for path in design.layers for x in layer.get_submodule(path).modules()}
+    fused |= {x for module in filter(adapted_experts.is_candidate, model.modules()) for x in inside(module)}
     found: dict[Any, Module] = {}
     for module in model.modules():
         attends = asks_for_attention(type(module)) and getattr(module, "config", None) is config
@@ -155,6 +157,10 @@ class _Step:
             self._rotation(module, part)
         elif hasattr(module, "_apply_gate"):
             self._experts(module)
+        elif isinstance(part, adapted_experts.AdaptedExperts) and not isinstance(
+            found := adapted_experts.read(module), str
+        ):
+            self._experts(found[0], [x and x._replace(a=_like(x.a), b=_like(x.b)) for x in found[1]])
         if _loss_of(module):
             self._loss(module)
         if asks_for_attention(type(module)):
@@ -193,10 +199,10 @@ class _Step:
         if (found := _as_block(layer, self.autocast)) is None:
             return
         wiring, weights, rotation = found.wiring, found.layer, None
-        projection = weights.tensors[weights.names.index(f"{wiring.design.q.layer}.weight")]
-        x = self._tokens(projection.shape[1], dtype=projection.dtype if wiring.design.attention.joins else None)
+        width, stream = layer.get_submodule(wiring.design.q.layer).in_features, block.like_the_stream(layer).dtype
+        x = self._tokens(width, dtype=stream if wiring.design.attention.joins else None)
         if wiring.rotation:
-            pairs, table = self._table(found.attention, wiring.rotation, wiring.design.head_size)
+            pairs, table = self._table(found.attention, wiring.rotation, wiring.design.head_size, stream)
             rotation = Rotation(table, table, pairs)
         attending = Attending(self.keys.causal, self.keys.window, scale=wiring.scale, softcap=wiring.softcap)
         attending = attending._replace(dropout=wiring.dropout)
@@ -221,14 +227,14 @@ class _Step:
     def _packed_window(self) -> attention.Window:
         return self.keys.window and self.keys.window[0], 0
 
-    def _table(self, module: Any, form: rotary.Form, head_size: int) -> tuple[int, Tensor]:
+    def _table(self, module: Any, form: rotary.Form, head_size: int, dtype: torch.dtype) -> tuple[int, Tensor]:
         """The number of pairs, and a table of cosines for them."""
         parameters = getattr(module.config, "rope_parameters", None) or {}
         pairs = int(head_size * parameters.get("partial_rotary_factor", 1)) // 2
-        table = self._tokens(pairs if form.table == "pairs" else 2 * pairs, dtype=next(module.parameters()).dtype)
+        table = self._tokens(pairs if form.table == "pairs" else 2 * pairs, dtype=dtype)
         return pairs, table.detach()[..., :pairs] if form.table == "first half" else table.detach()
 
-    def _experts(self, module: Any) -> None:
+    def _experts(self, module: Any, lora: Any = None) -> None:
         twin, top_k = bare_copy(module), getattr(module.config, "num_experts_per_tok", 2)
         twin._parameters.update({name: _like(x) for name, x in module.named_parameters(recurse=False)})
         x, ids, weights = (
@@ -238,11 +244,11 @@ class _Step:
         )
         if experts.is_fused(module):
             inputs = [y.flatten(0, 1) for y in (x, ids, weights)]
-            both_passes(experts.run_experts(twin, *inputs), (inputs, list(twin.parameters())))
+            both_passes(experts.run_experts(twin, *inputs, lora=lora), (inputs, list(twin.parameters()), lora))
 
     def _rotation(self, module: Any, part: rotary.Rotary) -> None:
         form, x = part.forms[0][1], self._tokens(2, module.head_dim).transpose(1, 2)
-        pairs, table = self._table(module, form, module.head_dim)
+        pairs, table = self._table(module, form, module.head_dim, next(self.model.parameters()).dtype)
         _both_passes(rotate, x, table[:, None], table[:, None], pairs, form.interleaved)
 
     def _attention(self, module: Any) -> None:

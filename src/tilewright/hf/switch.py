@@ -244,7 +244,7 @@ def _mind_copies(module: Module) -> None:
     vars(module).update({REPLICATE: Handle(module).replica, "__getstate__": Handle(module).state})
 
 
-def _is_bound(function: Any) -> bool:
+def is_ours(function: Any) -> bool:
     return isinstance(getattr(function, "__self__", None), Handle)
 
 
@@ -311,7 +311,7 @@ def has_hooks(module: Module) -> bool:
 def is_wrapped(module: Module) -> bool:
     """Whether it has a `forward` of its own that is not ours."""
     own = module.__dict__.get("forward")
-    return not (own is None or _is_bound(own))
+    return not (own is None or is_ours(own))
 
 
 def has_users_hooks(module: Module) -> bool:

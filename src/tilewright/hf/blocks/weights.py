@@ -1,13 +1,13 @@
 """Finds a design's tensors in a layer, or the reason why they may not be read in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
 
 from tilewright.core.checks import is_dtensor
-from tilewright.hf import adapters, names
+from tilewright.hf import adapters, names, quantized
 from tilewright.hf.blocks.wiring import Wiring
 from tilewright.hf.parts import is_ordinary, linear, norm, shape_of
 from tilewright.hf.switch import current_part, has_hooks, has_hooks_beside, inner, is_wrapped, part_of, why_declined
@@ -34,7 +34,7 @@ def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
     if autocast == stream and any([x and x.centred for b in design.branches for x in (b.after, b.of_sum)]):  # noqa: C419
         return "autocast would widen its result"
     found: dict[str, Any] = {}
-    layers, low_rank = {path: inner(layer, path) for path in design.layers}, []
+    layers, low_rank, stored = {path: inner(layer, path) for path in design.layers}, [], {}
     for path, child in layers.items():
         if adapters.is_lora(child):
             if isinstance(adapter := adapters.read(child), str):
@@ -43,10 +43,17 @@ def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
             if adapter is not None:
                 low_rank.append(Adapter(path, adapter.scale, adapter.dropout))
                 found |= {f"{path}.lora_a": adapter.a, f"{path}.lora_b": adapter.b}
-        if reason := linear.why_not_bare(child):
+        if quantized.is_quantized(child):
+            if isinstance(weight := quantized.read(child), str):
+                return f"its {path} {weight}"
+            stored[path] = weight
+        elif reason := linear.why_not_bare(child):
             return f"its {path} {reason}"
-        found |= {f"{path}.weight": child.weight, f"{path}.bias": child.bias}
-    design = _as_trained(layer, wiring)._replace(adapters=tuple(low_rank))
+        else:
+            found[f"{path}.weight"] = child.weight
+        found[f"{path}.bias"] = child.bias
+    storages = tuple((path, x.storage) for path, x in stored.items())
+    design = _as_trained(layer, wiring)._replace(adapters=tuple(low_rank), stored=storages)
     for path in [x.name for x in design.norms]:
         if not isinstance(current_part(child := inner(layer, path)), norm.Norm) or has_hooks(child):
             return f"its {path} has hooks, or is not a plain norm"
@@ -57,14 +64,16 @@ def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
     fp8 = {getattr(part_of(child), "fp8", False) for child in layers.values()}
     if len(fp8) > 1:
         return "only some of its layers are in FP8"
-    if True in fp8 and low_rank:
-        return "it has adapters beside FP8"
     if reason := _why_not_tensors(design, found, setting):
         return reason
-    if fp8 == {False} and (reason := linear.why_slower(found[f"{design.attention.last}.weight"], autocast)):
+    if any([x.tensors["weight"].device != setting.device for x in stored.values()]):  # noqa: C419
+        return "its quantized weights are on another device"
+    shape, dtype = _shape_of_last(design, found), autocast or stream
+    if fp8 == {False} and (reason := linear.why_shape_is_slower(shape, dtype, setting.device)):
         return reason
+    found |= {f"{path}.{name}": x for path, weight in stored.items() for name, x in weight.tensors.items()}
     tensors = [x if setting.seen_as is None else setting.seen_as(x) for x in found.values()]
-    return Layer(design, tuple(found), tuple(tensors), autocast or stream, True in fp8)
+    return Layer(design, tuple(found), tuple(tensors), dtype, True in fp8)
 
 
 def _why_not_skipped(layer: Module, wiring: Wiring) -> str | None:
@@ -87,8 +96,13 @@ def _why_not_tensors(design: Design, found: dict[str, Any], setting: Setting) ->
         types = (setting.stream, torch.float32) if ".lora_" in name else (setting.stream,)
         if not is_ordinary(x) or x.dtype not in types or x.device != setting.device:
             return f"its {name} is quantized, or differs from its input in type or device"
-    hidden = shape_of(found[f"{design.attention.last}.weight"])[0]
-    return checks.why_not(design, hidden, {name: shape_of(x) for name, x in found.items()})
+    return checks.why_not(design, _shape_of_last(design, found)[0], {name: shape_of(x) for name, x in found.items()})
+
+
+def _shape_of_last(design: Design, found: dict[str, Any]) -> Sequence[int]:
+    """Of the weight that ends attention."""
+    storage = dict(design.stored).get(design.attention.last)
+    return shape_of(found[f"{design.attention.last}.weight"]) if storage is None else storage.shape
 
 
 def _as_trained(layer: Module, wiring: Wiring) -> Design:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from tilewright.hf.blocks.weights import Setting, as_trained, gathered
 from tilewright.hf.blocks.wiring import Extent, Wiring
 from tilewright.hf.findings import remembered
 from tilewright.hf.origin import why_not_stock
-from tilewright.hf.parts import cache_in, is_ordinary
+from tilewright.hf.parts import adapted_experts, cache_in, is_ordinary
 from tilewright.hf.parts.deferred import Proxy, proxy_of
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import basis_of, inner, note, part_of, stock, why_declined
@@ -138,6 +139,8 @@ class Block:
         """A probe cannot run while the model is being compiled."""
         if not hasattr(self, "wirings"):  # It comes from a pickle of format 1, and was compiled before its first call.
             return "it has not been probed"
+        if not torch.compiler.is_compiling() and self.largest.extent != Extent.WHOLE:
+            adapted_experts.adopt(layer)
         reason = ""
         for extent in Extent:
             if extent not in self.wirings and not torch.compiler.is_compiling():
@@ -177,12 +180,12 @@ class Block:
         if attending is None and keywords.get("attention_mask") is None:
             return "it was given no mask"
         has_past = attending is None and torch.is_grad_enabled()
-        if found.layer.design.adapters and (has_past or not is_fused(x, found.layer)):
-            return "it has adapters, and this call is traced or has a past"
+        if found.layer.design.stored and (has_past or not is_fused(x, found.layer)):
+            return "its weights are quantized, and this call is traced or has a past"
         return Ready(found, x, keywords, rotation, attending)
 
     def why_not(self, layer: Any, /) -> str | None:
-        weight = next(layer.parameters())
+        weight = like_the_stream(layer)
         if not is_ordinary(weight) or not weight.numel():  # A sharded layer is whole only in its step.
             return None
         autocast = torch.bfloat16 if weight.dtype == torch.float32 else None
@@ -241,6 +244,12 @@ def _is_made_of_parameters(found: Found | str) -> bool:
 def _parameters_of(module: Module) -> list[str]:
     parameters = inspect.signature(type(module).forward).parameters.values()
     return [x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD][1:]
+
+
+def like_the_stream(layer: Module) -> Tensor:
+    """A parameter of the type that the layer's input will have. A quantized layer's own have others."""
+    norms = [x for norm in part_of(layer).largest.design.norms for x in inner(layer, norm.name).parameters()]
+    return next(itertools.chain(norms, layer.parameters()))
 
 
 def layers_of(body: Module) -> list[Any]:

@@ -1,6 +1,7 @@
 """Linear layers, and where tilewright's products are faster than PyTorch's."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,11 +114,17 @@ def why_unpaid(module: Module, x: Tensor, weight: Tensor) -> str | None:
 
 
 def why_slower(weight: Tensor, dtype: torch.dtype | None) -> str | None:
+    return why_shape_is_slower(
+        weight.shape if weight.ndim == 2 else shape_of(weight), dtype or weight.dtype, weight.device
+    )
+
+
+def why_shape_is_slower(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> str | None:
     if backends.forced_backend():
         return None
-    if not _is_hopper(weight.device) or (dtype or weight.dtype) not in HALVES:
+    if not _is_hopper(device) or dtype not in HALVES:
         return "our products are the faster ones only on Hopper GPUs, in half precision"
-    rows, columns = weight.shape if weight.ndim == 2 else shape_of(weight)
+    rows, columns = shape
     if min(rows, columns) < NARROWEST or rows % 8 or columns % 8:
         return f"cuBLAS is faster on widths below {NARROWEST}, or that 8 does not divide"
     return None

@@ -21,6 +21,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # It takes Q, K and V, and 
 
 def block(x: Tensor, layer: Layer, rotation: Rotation | None, attend: Attend) -> Tensor:
     design, parts = layer.design, _Parts(layer, rotation)
+    assert not design.stored, "only a fused block decodes weights"
     entered = parts.normed(x, design.attention.before)
     projected = {name: parts.linear(entered, name) for name in design.projections}
     q, k = [parts.heads(projected, heads, rotated=True) for heads in (design.q, design.k)]

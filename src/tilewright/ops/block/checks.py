@@ -30,6 +30,7 @@ def _shapes_of(design: Design, hidden: int, up: int, ranks: dict[str, int]) -> d
 
 def why_not(design: Design, hidden: int, shapes: dict[str, torch.Size]) -> str | None:
     """Why tensors of these shapes do not fit the design."""
+    shapes = shapes | {f"{layer}.weight": torch.Size(storage.shape) for layer, storage in design.stored}
     up = shapes[f"{design.up[0]}.weight"][0] if design.up else 0
     ranks = {x.layer: shapes[f"{x.layer}.lora_a"][0] for x in design.adapters}
     for name, shape in _shapes_of(design, hidden, up, ranks).items():
@@ -48,7 +49,8 @@ def inputs(t: Inputs, options: Options) -> None:
     if reason := why_not(options.design, t.x.shape[2], {name: x.shape for name, x in given.items()}):
         raise Misfit(reason)
     ranks = {x.layer: 0 for x in options.design.adapters}
-    for name in _shapes_of(options.design, 0, 0, ranks).keys() & given.keys():
+    stored = {f"{layer}.weight" for layer, _ in options.design.stored}
+    for name in _shapes_of(options.design, 0, 0, ranks).keys() & given.keys() - stored:
         if given[name].dtype not in FLOATS:
             raise Misfit(f"its {name} is {given[name].dtype}")
 

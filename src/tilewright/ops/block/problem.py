@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.attention.problem import Options as AttentionOptions
+from tilewright.ops.gemm.problem import Storage
 
 
 class Norm(NamedTuple):
@@ -65,6 +66,9 @@ class Design(NamedTuple):
     sinks: str = ""  # The name of the tensor of attention's sinks, if it has any.
     interleaved: bool = False  # Whether the rotation pairs neighbouring channels.
     adapters: tuple[Adapter, ...] = ()
+    # The layers whose weights are quantized, which only a block that `is_fused` can have. Their tensors go by
+    # `<layer>.weight`, `<layer>.scales` and so on, and nothing here checks those.
+    stored: tuple[tuple[str, Storage], ...] = ()
 
     @property
     def heads(self) -> dict[str, Heads]:

@@ -86,9 +86,8 @@ class Gemm:
     def _weight(self, plan: Plan, t: Linear, options: LinearOptions) -> tuple[Weight, GivenAdapters]:
         number_format = format_for(options.fp8)(plan, t.x.dtype, math.prod(t.x.shape[:-1]), t.offsets)
         multiply, adapters = Multiplier(self.loop, plan, options.tf32), GivenAdapters(number_format, t, options)
-        return Weight(
-            multiply, number_format, [t.weight], t.bias, options.activation, *adapters.beside(["weight"])
-        ), adapters
+        (own,) = adapters.beside(["weight"])
+        return Weight(multiply, number_format, [t.weight], t.bias, options.activation, own), adapters
 
     def quantize(self, plan: Plan, t: Unquantized, options: QuantizerOptions) -> tuple[Tensor | None, ...]:
         factors = None if t.row_factors is None or t.column_factors is None else (t.row_factors, t.column_factors)

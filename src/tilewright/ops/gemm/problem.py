@@ -85,6 +85,15 @@ class QuantizerOptions(NamedTuple):
         return self.needs_grad[-1]
 
 
+class Storage(NamedTuple):
+    """How a frozen weight is stored."""
+
+    kind: str  # The name of a file in `storage`.
+    shape: tuple[int, int]
+    block: tuple[int, int]  # The sizes of the blocks that share a scale, as that file takes them.
+    dtype: torch.dtype = torch.float32  # Its library decodes it to this type.
+
+
 class Linear(NamedTuple):
     """With `offsets`, there is a weight and a bias for each group of rows."""
 

@@ -1,6 +1,7 @@
 """`gated` and `gated_mlp`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -68,7 +69,7 @@ def gated_mlp(
     keep_preact = checks.needs_gradient(x, gate, up, down) or needs_gradient(adapters)
     options = Options(forced_backend(), name, keep_preact=keep_preact, fp8=bool(fp8))
     x = x if x.dtype == dtype else x.to(dtype)
-    forms = quantized(x, checks.needs_gradient(gate, up)) if fp8 else ()
+    forms: tuple[Any, ...] = quantized(x, checks.needs_gradient(gate, up)) if fp8 else ()
     return operation.gated_mlp(*extras.attach(Tensors(x, gate, up, down, *forms), options, adapters))
 
 

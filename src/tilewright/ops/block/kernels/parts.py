@@ -13,6 +13,7 @@ from tilewright.ops.gemm.formats import Forms, Tokens
 from tilewright.ops.gemm.lora import LoRA
 from tilewright.ops.gemm.planning.main_loop import MainLoop, Multiplier
 from tilewright.ops.gemm.planning.thin import Thin
+from tilewright.ops.gemm.storage import Decoder
 from tilewright.ops.gemm.weight import Weight, empty_gradient, format_for
 from tilewright.ops.rowwise import problem as row_problem
 from tilewright.ops.rowwise.kernels.launch import BLOCK, Join, Rows
@@ -72,6 +73,7 @@ class Parts:
 
     def cast(self, *layers: str) -> None:
         """Gives these layers' weights the products' type, in one launch. The copies last only as long as the pass."""
+        self._decode(layers)
         with self.rows.together():
             for layer in () if self.options.fp8 else layers:
                 weight = self.given[f"{layer}.weight"]
@@ -84,6 +86,13 @@ class Parts:
                     y.flatten(0, 1).unflatten(0, (y.numel() // width, width)) for y in (weight, self._cast[layer])
                 )
                 self.rowwise(x, out)
+
+    def _decode(self, layers: Sequence[str]) -> None:
+        with (decoder := Decoder(self.plan)).together():
+            for layer, storage in self.options.design.stored:
+                if layer in layers and layer not in self._cast:
+                    own = {name.removeprefix(f"{layer}."): x for name, x in self.given.items()}
+                    self._cast[layer] = decoder(storage, own, self.options.dtype)
 
     def adapt(self, *inputs: Sequence[str]) -> None:
         """Readies the adapters of the layers that read each of these inputs, in one launch."""
@@ -128,6 +137,7 @@ class Parts:
 
     def weight(self, *layers: str, activation: str = "") -> Weight:
         """Of several layers, only dgrad and a gate's halves without a bias may be taken."""
+        self._decode(layers)
         parts = [self._cast.get(layer, self.given[f"{layer}.weight"]) for layer in layers]
         adapters, first = self._adapters.get(layers[0], (None, 0))
         return Weight(

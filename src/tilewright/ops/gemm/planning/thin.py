@@ -55,7 +55,9 @@ class Thin(Launcher):
         columns = min(next_power_of_two(max(int(n), 1)), 256)
         shape = (0, 0) if source is None else (source.shape[-2], Size(source.shape[-1]))
         sizes = shape, Constant(first), _by_expert(out), m, Size(n)
-        problem = Placed(factors.place, Config(4096 // columns, columns), source and _by_expert(source), *sizes)
+        problem = Placed(
+            factors.place, Config(4096 // columns, columns), None if source is None else _by_expert(source), *sizes
+        )
         self.add(problem, _experts(out) * cdiv(m, 4096 // columns) * cdiv(n, columns), num_warps=8)
 
     def split(self, source: Tensor, is_b: bool) -> Scaled:
@@ -86,8 +88,9 @@ class Thin(Launcher):
         columns = max((256 if right is None else 512) // self.dtype.itemsize, 64)
         parts = [self._empty(self._tiles(m, ROWS_IN_PART), n, x.shape[1]) for x in lefts]
         by_token = None if right is None else self._empty(cdiv(n, columns), m, right.shape[-1])
+        of_expert = None if right is None else _by_expert(right)
         terms = [
-            Term(Rank(x.shape[1]), dropout, right and _by_expert(right), by_token, _by_expert(x), own)
+            Term(Rank(x.shape[1]), dropout, of_expert, by_token, _by_expert(x), own)
             for x, dropout, own in zip(lefts, dropouts, parts, strict=True)
         ]
         self._stream(thin.along_columns, y, terms, Config(64, columns, ROWS_IN_PART), ROWS_IN_PART, cdiv(n, columns))
@@ -125,7 +128,7 @@ class Thin(Launcher):
             self._add(run, y, terms[first : first + step], config, height, across)
 
     def _add(self, run: Any, y: Operand, terms: Sequence[Term], config: Config, height: int, across: int) -> None:
-        tiles, scales = self._tiles(y.size(2), height), y.scales and scales_of(y.scales)
+        tiles, scales = self._tiles(y.size(2), height), None if y.scales is None else scales_of(y.scales)
         large = strided(y.matrix[0, 0]), y.gather, scales, self._groups[height], y.size(2), Size(y.size(3))
         self.add(Streamed(run, config, *large, tuple(terms)), tiles * across, num_warps=8)
 
