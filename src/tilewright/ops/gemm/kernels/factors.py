@@ -56,7 +56,7 @@ class Split(NamedTuple):
     source: Strided  # [m, n]
     m: Int
     n: Int
-    values: Pointer  # These two are contiguous, and laid out as `Scaled` says.
+    codes: Pointer  # These two are contiguous, and laid out as `Scaled` says.
     scales: Pointer
 
 
@@ -116,5 +116,5 @@ def split(p: Split, program: tl.tensor, programs: tl.tensor, SIDE: tl.constexpr)
     values *= inverse[:, None]
     is_low = columns // (SIDE.ranks * (2 if SIDE.is_b else 1)) % 2 == 1
     codes = rounded(tl.where(is_low, values - rounded(values).to(tl.float32), values))
-    tl.store(p.values + ((expert * p.m + rows[:, None]) * blocks + block) * BLOCK + columns, codes, rows[:, None] < p.m)
+    tl.store(p.codes + ((expert * p.m + rows[:, None]) * blocks + block) * BLOCK + columns, codes, rows[:, None] < p.m)
     tl.store(p.scales + (expert * blocks + block) * p.m + rows, scale, rows < p.m)
