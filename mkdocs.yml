@@ -21,6 +21,6 @@ plugins:
 nav:
   - index.md
   - Operations: [attention.md, functions.md, generation.md, matmul.md, layers.md, loss.md, moe.md, fp8.md, block-sparse.md, distributed.md]
-  - Integrations: [integrations.md, models.md, recipes.md]
+  - Integrations: [integrations.md, lora.md, models.md, recipes.md]
   - Reference: [api.md, numerics.md, performance.md, benchmarks.md, limits.md, stability.md]
   - architecture.md

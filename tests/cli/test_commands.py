@@ -94,6 +94,8 @@ def test_bench_reports_and_draws_what_was_measured(tmp_path, monkeypatch):
 def test_the_model_rows_train_the_same_model_both_ways(row, monkeypatch):
     pytest.importorskip("peft" if models.JOBS[row].rank else "transformers")
     job = models.JOBS[row]
+    if job.four_bit:
+        pytest.importorskip("bitsandbytes")
     more = {name: min(size, 16) if type(size) is int else size for name, size in job.shape.more.items()}
     small = models.Shape(job.shape.family, 2, 64, 4, 2, 16, 64, more | {"pad_token_id": 0})
     monkeypatch.setattr(models, "layers_that_fit", lambda *_: 2)

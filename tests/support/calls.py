@@ -76,6 +76,10 @@ CALLS = {
         ),
     ),
     "gated": (tw.gated, lambda n, make: (make(2, n, 24), make(2, n, 24))),
+    "lora": (
+        lambda x, weight, a, b: tw.linear(x, weight, activation="silu", lora=tw.LoRA(a, b, 0.5)),
+        lambda n, make: (make(2, n, 16), make(24, 16), make(4, 16), make(24, 4)),
+    ),
     "gated-mlp": (tw.gated_mlp, lambda n, make: (make(2, n, 16), make(24, 16), make(24, 16), make(16, 24))),
     "rms-norm": (tw.rms_norm, lambda n, make: (make(2, n, 24), make(24))),
     "rms-norm-residual": (

@@ -89,4 +89,5 @@ ROWS: dict[str, Callable[[], Contest]] = {
         for e, top, h, i in ((128, 8, 2048, 768), (64, 8, 2048, 1024), (8, 2, 4096, 14336))
     },
     "fp8/step/llama-3-8b": partial(models.training_step, models.LLAMA_STEP, fp8=True),
+    "fp8/step/lora-8b": partial(models.training_step, models.LORA_STEP, fp8=True),
 }

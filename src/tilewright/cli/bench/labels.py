@@ -67,7 +67,7 @@ _WORDS = {
     "sdd": "Sampled product",
     "qwen3-30b-a3b": "Qwen3-30B-A3B",
     "qwen3-0.6b": "Qwen3-0.6B",
-    "qwen3-0.6b-lora": "Qwen3-0.6B with LoRA, packed documents",
+    "lora-8b": "Llama-3-8B, LoRA",
     "llama-3-8b": "Llama-3-8B",
     "llama-3-8b-packed": "Llama-3-8B, packed documents",
 }
@@ -127,6 +127,9 @@ _PATTERNS = {
     "job/float32": "Training step: Qwen3-0.6B, float32 weights",
     "job/lora": "Training step: Llama-3.2-1B, LoRA",
     "job/short-lora": "Training step: Qwen3-4B, LoRA on short rows",
+    "job/lora-8b": "Training step: Llama-3-8B, LoRA",
+    "job/qlora": "Training step: Llama-3-8B, LoRA over NF4",
+    "job/lora-experts": "Training step: Qwen3-30B-A3B, LoRA",
     "job/encoder": "Training step: ModernBERT-base",
     "model/(.*)": "Training step: {0}",
 }

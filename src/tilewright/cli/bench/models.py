@@ -92,6 +92,7 @@ class Job(NamedTuple):
     micro_batches: int = 1
     clips: bool = False
     checkpointing: bool = False
+    four_bit: bool = False  # Whether the layers' weights are frozen in NF4.
 
 
 class Training:
@@ -115,6 +116,8 @@ class Training:
         self.model.config._experts_implementation = "grouped_mm"
         if job.checkpointing:
             self.model.gradient_checkpointing_enable()
+        if job.four_bit:
+            _quantize(self.model)
         if job.rank:
             self.model = _with_lora(self.model, job.rank)
         self.weights = [x for x in self.model.parameters() if x.requires_grad]
@@ -183,12 +186,30 @@ class Training:
         return tuple(found)
 
 
-def _with_lora(model: Any, rank: int) -> Any:
+def _from_extra(package: str, name: str) -> Any:
     try:
-        settings = imported("peft", "LoraConfig")(r=rank, init_lora_weights=False, target_modules="all-linear")
+        return imported(package, name)
     except ImportError:
-        raise ValueError("it needs PEFT") from None
+        raise ValueError(f"it needs {package.partition('.')[0]}") from None
+
+
+def _with_lora(model: Any, rank: int) -> Any:
+    targets: dict[str, Any] = {"target_modules": "all-linear"}
+    if hasattr(model.model.layers[0].mlp, "experts"):
+        targets = {"target_modules": r".*self_attn\.._proj", "target_parameters": ["gate_up_proj", "down_proj"]}
+    settings = _from_extra("peft", "LoraConfig")(r=rank, init_lora_weights=False, **targets)
     return imported("peft", "get_peft_model")(model, settings).get_base_model()
+
+
+def _quantize(model: Any) -> None:
+    """As loading it with QLoRA's settings would."""
+    layer_type, weight_type = (_from_extra("bitsandbytes.nn", name) for name in ("Linear4bit", "Params4bit"))
+    for name, x in list(model.model.layers.named_modules()):
+        if isinstance(x, torch.nn.Linear):
+            layer = layer_type(x.in_features, x.out_features, False, x.weight.dtype, quant_type="nf4", device="meta")
+            layer.weight = weight_type(x.weight.data, quant_type="nf4", module=layer).to(x.weight.device)
+            model.model.layers.set_submodule(name, layer)
+    model.is_loaded_in_4bit = True
 
 
 def peak(prepare: Callable[[], Step]) -> int:
@@ -232,18 +253,21 @@ def training_step(job: Job, fp8: bool = False) -> Contest:
 
 
 LLAMA_STEP = Job(LLAMA_3_8B, 2, (8192,))
+LORA_STEP = Job(LLAMA_3_8B, 2, (4096,), layers=8, rank=16, clips=True, checkpointing=True)
 JOBS = {
     "model/qwen3-30b-a3b": Job(QWEN3_30B, 4, (4096,)),
     "model/llama-3-8b-packed": Job(LLAMA_3_8B, 1, DOCUMENTS),
     "model/llama-3-8b": LLAMA_STEP,
     "model/qwen3-0.6b": Job(QWEN3_SMALL, 8, (2048,)),
-    "model/qwen3-0.6b-lora": Job(QWEN3_SMALL, 8, (700, 700, 648), rank=16),
     "model/gpt-oss-20b": Job(GPT_OSS_20B, 8, (2048,), stock="eager"),
     "job/short": Job(QWEN3_SMALL, 4, (640,), short, 28, clips=True),
     "job/padded": Job(LLAMA_3_1B, 16, (1024,), padded, 16, clips=True),
     "job/float32": Job(QWEN3_SMALL, 2, (2048,), layers=28, dtype=torch.float32, micro_batches=4, clips=True),
     "job/lora": Job(LLAMA_3_1B, 4, (2048,), layers=16, rank=16, clips=True),
     "job/short-lora": Job(QWEN3_4B, 2, (640,), short, 36, rank=16, clips=True, checkpointing=True),
+    "job/lora-8b": LORA_STEP,
+    "job/qlora": LORA_STEP._replace(documents=(2048,), four_bit=True),
+    "job/lora-experts": LORA_STEP._replace(shape=QWEN3_30B, layers=4),
     "job/encoder": Job(MODERN_BERT, 16, (1024,), layers=22, clips=True),
 }
 ROWS: dict[str, Callable[[], Contest]] = {name: partial(training_step, job) for name, job in JOBS.items()}

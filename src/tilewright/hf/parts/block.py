@@ -19,7 +19,7 @@ from tilewright.hf.blocks.weights import Setting, as_trained, gathered
 from tilewright.hf.blocks.wiring import Extent, Wiring
 from tilewright.hf.findings import remembered
 from tilewright.hf.origin import why_not_stock
-from tilewright.hf.parts import adapted_experts, cache_in, is_ordinary
+from tilewright.hf.parts import adapted_experts, cache_in, is_ordinary, norm
 from tilewright.hf.parts.deferred import Proxy, proxy_of
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import basis_of, inner, note, part_of, stock, why_declined
@@ -248,7 +248,7 @@ def _parameters_of(module: Module) -> list[str]:
 
 def like_the_stream(layer: Module) -> Tensor:
     """A parameter of the type that the layer's input will have. A quantized layer's own have others."""
-    norms = [x for norm in part_of(layer).largest.design.norms for x in inner(layer, norm.name).parameters()]
+    norms = (x for child in layer.modules() if isinstance(part_of(child), norm.Norm) for x in child.parameters())
     return next(itertools.chain(norms, layer.parameters()))
 
 
