@@ -219,3 +219,14 @@ def test_a_bad_adapter_is_refused(change, error, words):
         tw.linear(x, w, lora=change(adapter(w, 4)))
     with pytest.raises(TypeError, match="for each of gate, up, down"):
         tw.gated_mlp(x, w, w, w.T, lora=adapter(w, 4))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_no_input_is_kept_for_a_frozen_weight(backend, name):
+    ours, _, arguments, keywords = call(name, (1, 1, 1), frozen=False)
+    keywords["lora"], kept = None, []
+    expected = results(ours, arguments, keywords)[:2]
+    frozen = arguments[0], *(x.detach() for x in arguments[1:])
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.data_ptr()) or x, lambda x: x):
+        assert identical(results(ours, frozen, keywords)[:2], expected)
+    assert kept and arguments[0].data_ptr() not in kept

@@ -23,8 +23,9 @@ from tilewright.ops.gemm.problem import (
     blocks_of,
     empty_like_weight,
     empty_preact,
+    kept_input,
+    recalled_input,
     width_after,
-    without_elements,
 )
 
 
@@ -90,16 +91,13 @@ def _flop(t: Linear, options: object) -> int:
 
 
 def _save(t: Linear, options: LinearOptions, results: Any) -> Saved[Linear]:
-    """In FP8 the columnwise form takes the place of `x`, unless an adapter reads it. Empty `values` mark FP8."""
+    """In FP8 the columnwise form serves wgrad, and empty `values` mark the format."""
     preact = results[1] if options.keep_preact else None
     if step_gradients.need_values(options):
         return t, (preact,)
-    adapters = lora.apart(t, options)[0][0].extras if options.extra_names else None
-    if t.values is None:
-        return Linear(t.weight, t.x, None, t.offsets, extras=adapters), (preact,)
-    empty = t.x.new_empty(0)
-    x = t.x if adapters else empty
-    return Linear(t.weight, x, None, t.offsets, empty, None, t.kept_values, t.kept_scales, adapters), (preact,)
+    t = lora.apart(t, options)[0][0] if options.extra_names else t
+    x, values = kept_input(t, t.weight, fp8=t.values is not None), None if t.values is None else t.x.new_empty(0)
+    return Linear(t.weight, x, None, t.offsets, values, None, t.kept_values, t.kept_scales, t.extras), (preact,)
 
 
 def _gradients(
@@ -110,8 +108,8 @@ def _gradients(
         t, options = lora.apart(t, options)[0]
         needs = needs._replace(extras=needs.extras[: len(t.extras or ())])
     found: LinearGradients[Tensor | None] = LinearGradients(None, None, None, (None,) * len(needs.extras))
-    if t.values is not None and not t.extras:
-        t = t._replace(x=without_elements(t.x, (*grad.shape[:-1], t.weight.shape[-1])))
+    if not t.x.numel():
+        t = t._replace(x=recalled_input(t.x, (*grad.shape[:-1], t.weight.shape[-1])))
     if needs.x or needs.weight or needs.bias or any(needs.extras):
         settings = options._replace(dtype=t.x.dtype if t.values is None else FP8, keep_preact=False, needs_grad=needs)
         found = linear_backward(LinearBackward(grad, kept[0], t), settings)

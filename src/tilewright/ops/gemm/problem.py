@@ -174,9 +174,16 @@ def quantized_input(t: Any) -> Quantized:
     return Quantized(rowwise, None if t.kept_scales is None else Scaled(t.kept_values, t.kept_scales))
 
 
-def without_elements(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """Stands for an FP8 layer's `x` in the backward pass, which needs only its shape and type."""
-    return like.new_empty(()).expand(shape)
+def kept_input(t: Any, *weights: Tensor, fp8: bool = False) -> Tensor:
+    """A layer's `x` if its backward pass reads the elements, which only adapters and a plain wgrad do."""
+    is_read = t.extras or (not fp8 and any([weight.requires_grad for weight in weights]))  # noqa: C419
+    x: Tensor = t.x if is_read else t.x.new_empty(0)
+    return x
+
+
+def recalled_input(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """If `kept_input` kept no elements, this has only the shape and the type."""
+    return x if x.numel() else x.new_empty(()).expand(shape)
 
 
 def preact_bytes(rows: int, width: int, activation: str) -> int:

@@ -10,7 +10,7 @@ from tilewright.core import dispatch
 from tilewright.core.checks import allows_tf32, check_length
 from tilewright.core.operation import Operation, Saved
 from tilewright.ops.gemm import lora
-from tilewright.ops.gemm.problem import empty_like_weight, empty_preact, without_elements
+from tilewright.ops.gemm.problem import empty_like_weight, empty_preact, kept_input, recalled_input
 from tilewright.ops.mlp import reference
 from tilewright.ops.mlp.problem import Backward, GateAndUp, GateBackward, Gradients, Options, Tensors
 from tilewright.runtime.plan import Plan
@@ -93,17 +93,13 @@ def _gated_backward(b: GateBackward, options: Options) -> tuple[Tensor, Tensor]:
 
 
 def _save(t: Tensors, options: Options, results: Any) -> Saved[Tensors]:
-    """In FP8 only adapters need the elements of `x`."""
-    if options.fp8:
-        t = t._replace(x=t.x if t.extras else t.x.new_empty(0), values=None, scales=None)
-    return t, results[1:]
+    return t._replace(x=kept_input(t, t.gate, t.up, fp8=options.fp8), values=None, scales=None), results[1:]
 
 
 def _gradients(
     t: Tensors, options: Options, kept: Sequence[Tensor], grads: Sequence[Tensor], needs: Gradients[bool]
 ) -> Gradients[Tensor | None]:
-    if options.fp8 and not t.extras:
-        t = t._replace(x=without_elements(t.x, grads[0].shape))
+    t = t._replace(x=recalled_input(t.x, grads[0].shape))
     return gated_mlp_backward(Backward(grads[0], kept[0], t), options._replace(needs_grad=needs))
 
 

@@ -9,7 +9,7 @@ from tilewright.core import dispatch
 from tilewright.core.checks import allows_tf32, check_length, sum_type
 from tilewright.core.operation import Operation
 from tilewright.ops.gemm import lora
-from tilewright.ops.gemm.problem import empty_like_weight, empty_preact
+from tilewright.ops.gemm.problem import empty_like_weight, empty_preact, kept_input, recalled_input
 from tilewright.ops.moe import reference
 from tilewright.ops.moe.problem import Backward, CombineBackward, Combined, Gate, Gated, Gradients, Options, Tensors
 from tilewright.runtime.plan import Plan
@@ -82,6 +82,7 @@ def _flop(t: Tensors, ups: int, downs: int) -> int:
 def _gradients(
     t: Tensors, options: Options, kept: Sequence[Tensor], grads: Sequence[Tensor], needs: Gradients[bool]
 ) -> Gradients[Tensor | None]:
+    t = t._replace(x=recalled_input(t.x, grads[0].shape))
     return moe_backward(Backward(grads[0], kept[0], t), options._replace(needs_grad=needs))
 
 
@@ -92,4 +93,4 @@ moe_backward = Operation(
     _backward_fake,
     lambda b, options: _flop(b.inputs, options.needs_grad.x + options.needs_grad.up, 1 + options.needs_grad.down),
 )
-moe.differentiate(Gradients, _gradients, lambda t, _, results: (t, results[1:]))
+moe.differentiate(Gradients, _gradients, lambda t, _, results: (t._replace(x=kept_input(t, t.up)), results[1:]))
