@@ -147,8 +147,8 @@ def test_lora(targets, before):
     enable = functools.partial(tw.hf.enable, logits=False)
     ours = enable(adapted(build("llama"))) if before else adapted(enable(build("llama")))
     assert_same(step(ours), step(adapted(build("llama"))))
-    assert "gated" in operations(ours) and ("summed_loss" in operations(ours)) == (targets == "all-linear")
-    assert "only its gate is fused" in reasons(ours)["MLP"]
+    assert "gated_mlp" in operations(ours) and ("summed_loss" in operations(ours)) == (targets == "all-linear")
+    assert "MLP" not in reasons(ours)
 
 
 def test_quantized_weights_run_as_before():

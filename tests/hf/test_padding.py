@@ -9,7 +9,8 @@ import torch
 import tilewright as tw
 from tests.hf import tiny
 from tests.support import DEVICE
-from tilewright.hf.parts import loss
+from tilewright.hf import padding
+from tilewright.hf.parts import head
 
 ROWS = {  # A dot is padding, "p" a token without a label, "a" one with a label, and "!" padding with a label.
     "right": ("ppaaaaaaaaaa", "pppaaaa....."),
@@ -26,7 +27,7 @@ UNSKIPPED = {
 
 @pytest.fixture(autouse=True)
 def exact_counts(monkeypatch):
-    monkeypatch.setattr(loss.padding, "GRAIN", 1)
+    monkeypatch.setattr(padding, "GRAIN", 1)
 
 
 def batch(rows):
@@ -45,8 +46,8 @@ def pair(family="qwen3", **changes):
 def step(model, inputs):
     """Also gives the numbers of tokens that the embedding and the fused loss got."""
     with (
-        mock.patch.object(loss, "linear_cross_entropy", wraps=loss.linear_cross_entropy) as fused,
-        mock.patch.object(loss.padding, "Labelled", wraps=loss.padding.Labelled) as read,
+        mock.patch.object(head, "linear_cross_entropy", wraps=head.linear_cross_entropy) as fused,
+        mock.patch.object(padding, "Labelled", wraps=padding.Labelled) as read,
     ):
         found = tiny.results(model, model(**inputs).loss)
     return found, fused.called and (read.call_args.args[0].numel(), fused.call_args.args[2].numel())
@@ -63,7 +64,7 @@ def test_only_the_tokens_that_the_loss_needs_are_computed(family, name):
 
 @pytest.mark.parametrize(("grain", "counts"), [(5, (20, 15)), (64, (24, 24))])
 def test_rounding_the_counts_up_changes_nothing(grain, counts, monkeypatch):
-    monkeypatch.setattr(loss.padding, "GRAIN", grain)
+    monkeypatch.setattr(padding, "GRAIN", grain)
     (ours, stock), inputs = pair(), batch(ROWS["right"])
     found, computed = step(ours, inputs)
     tiny.assert_same(found, step(stock, inputs)[0])
