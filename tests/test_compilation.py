@@ -97,3 +97,21 @@ def test_a_kernel_is_found_in_the_cache_whatever_ran_before_it():
     orders = ["portable"], ["ampere", "portable"]
     alone, second = (run_python("-c", IN_ORDER, *x, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="") for x in orders)
     assert alone.stdout and alone.stdout == second.stdout, alone.stderr + second.stderr
+
+
+UNBUILT = """
+import torch
+from tests.support.absent_gpu import planning_only
+from tilewright.ops.gemm import candidates
+from tilewright.runtime import target
+a, loop = torch.empty(128, 128, dtype=torch.bfloat16), candidates.main_loop("hopper")
+with planning_only(90) as launches:
+    candidates.bind(loop, candidates.legal(loop, target.target_of(a.device), a.dtype)[0], a, a)()
+assert launches[0].descriptors
+"""
+
+
+def test_a_plan_that_nobody_has_built_compiles_before_it_encodes_a_descriptor():
+    """The tuner makes such plans."""
+    done = run_python("-c", UNBUILT, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stderr[-3000:]

@@ -87,7 +87,7 @@ class Launch:
     def _encoder(self, index: int) -> Callable[..., object]:
         """It remembers its results, since PyTorch's allocator hands out the same addresses in each step."""
         binary = self.binary
-        encoder = functools.cache(lambda: triton_compat.encoder(binary.compiled, index))  # Nothing is compiled yet.
+        encoder = functools.cache(lambda: triton_compat.encoder(binary.build(), index))  # Nothing is compiled yet.
         return functools.lru_cache(1024)(lambda *described: encoder()(*described))
 
     def start(self, programs: int, stream: int, values: tuple[Any, ...]) -> None:
