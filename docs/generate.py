@@ -32,7 +32,6 @@ PAGES = [DOCS.parent / "README.md", *(DOCS / name for name in ("performance.md",
 HEADLINES = {
     "A Llama-3-8B step": "model/llama-3-8b$",
     "A Qwen3-0.6B step": "model/qwen3-0.6b$",
-    "The same with LoRA": "model/qwen3-0.6b-lora",
     "Attention at head size 128, forward": "attention/forward/plain",
     "Attention at head size 128, backward": "attention/backward/plain",
     "A large linear layer's products": "matmul/(forward|dx|dw)/",
