@@ -172,7 +172,6 @@ WORK = {
     "encoder-block": encoder_block,
     "lora-block": partial(adapted_block, stored=True),
     "lora-moe": adapted_experts,
-    "lora-dropout-block": partial(adapted_block, dropout=0.1),
     "loss": lambda _: loss(tw.linear_cross_entropy),
     "log-probs": lambda _: loss(tw.linear_log_probs),
     "attention-64": lambda _: attention(64, causal=True),
@@ -192,6 +191,7 @@ ONLY = {
     "hopper": {
         "indexed-latent": lambda _: indexed(64, 576, 512, 1),
         "fp8": fp8,
+        "lora-dropout-block": partial(adapted_block, dropout=0.1),
         "fp8-lora-block": partial(adapted_block, fp8=True),
         "fp8-lora-moe": partial(adapted_experts, dropout=0.1, fp8=True),
         "fp8-block": partial(whole_block, fp8=True),
