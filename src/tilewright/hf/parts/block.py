@@ -29,6 +29,7 @@ from tilewright.ops.block.checks import Misfit
 from tilewright.ops.block.problem import Attending, Layer, Rotation
 
 NAME = "whole layer"
+EXTENTS = tuple(Extent)  # The compiler of PyTorch 2.11 cannot iterate over an enumeration.
 ONLY_ATTENTION = "only its attention is fused: "
 BY_PARTS = "its parts run one by one: "
 # A block understands these keywords, or they mean nothing to a layer. Any other must be `None` or `False`.
@@ -142,7 +143,7 @@ class Block:
         if not torch.compiler.is_compiling() and self.largest.extent != Extent.WHOLE:
             adapted_experts.adopt(layer)
         reason = ""
-        for extent in Extent:
+        for extent in EXTENTS:
             if extent not in self.wirings and not torch.compiler.is_compiling():
                 self.wirings[extent] = wiring.find(layer, self.largest.attention, extent)
             if isinstance(known := self.wirings.get(extent, ""), str):
@@ -289,7 +290,7 @@ def recognise(layer: Any) -> Block | str:
     if reason := why_not_stock(layer):
         return reason
     wirings: dict[Extent, Wiring | str] = {}
-    for extent in Extent:
+    for extent in EXTENTS:
         found = wirings[extent] = wiring.find(layer, _attention_in(layer)[0], extent)
         if isinstance(found, str):
             continue
