@@ -76,8 +76,8 @@ def absent_gpu(arch):
     reached = []
 
     def note(self, *_):
-        if self.binary.compiled not in reached:
-            reached.append(self.binary.compiled)
+        if (compiled := self.binary.build()) not in reached:
+            reached.append(compiled)
 
     with pretending(arch, note, lambda *_: None), keeping_logs(), without_workers():
         yield reached
