@@ -153,6 +153,22 @@ def loss(function, **options):
     both_passes(sum(found[:3]) if isinstance(found, tuple) else found)
 
 
+def recurrence(key=128, value=128, heads=(2, 4), kda=False, delta=True, packed=False, dtype=torch.bfloat16):
+    q, v = empty(1, 2048, heads[0], key, dtype=dtype), empty(1, 2048, heads[1], value, dtype=dtype)
+    log_decay = empty(1, 2048, heads[1], *[key] * kda, dtype=torch.float32)
+    more = {"cu_seqlens": torch.tensor([0, 100, 2048])} if packed else {}
+    if delta:
+        return both_passes(tw.delta_rule(q, q, v, log_decay, empty(1, 2048, heads[1]), normalize=True, **more))
+    both_passes(tw.linear_attention(q, q, v, log_decay, **more))
+
+
+def around_a_recurrence(_):
+    both_passes(tw.rms_norm(empty(65536, 128), empty(128), gate=empty(65536, 128)))
+    both_passes(tw.causal_conv(empty(2, 2048, 6144), empty(6144, 4), activation="silu"))
+    more = {"cu_seqlens": torch.tensor([0, 100, 2048]), "initial_state": empty(2, 7, 512), "return_state": True}
+    both_passes(sum(x.sum() for x in tw.causal_conv(empty(1, 2048, 512), empty(512, 8), empty(512), **more)))
+
+
 def sparse(block):
     layout = tw.sparse.patterns.bigbird(32 * block, block, random=0)
     q = empty(1, 1, 32 * block, 128)
@@ -226,6 +242,12 @@ ONLY = {
         "fp8-lora-moe": partial(adapted_experts, fp8=True),
         "tile-shapes-float32": partial(every_tile_shape, dtype=torch.float32),
         "tile-shapes-float64": partial(every_tile_shape, dtype=torch.float64),
+        "recurrence": lambda _: recurrence(packed=True),
+        "recurrence-kda": lambda _: recurrence(kda=True),
+        "recurrence-mamba": lambda _: recurrence(128, 64, (1, 128), delta=False),
+        "recurrence-widest": lambda _: recurrence(256, 256),
+        "recurrence-float32": lambda _: recurrence(dtype=torch.float32),
+        "around-a-recurrence": around_a_recurrence,
         "sparse-16": lambda _: sparse(16),
         "attention-512": lambda _: attention(512),
         "attention-float32": lambda _: attention(dtype=torch.float32, causal=True),

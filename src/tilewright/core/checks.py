@@ -89,6 +89,17 @@ def check_q_offset(q_offset: Any, batch: int, beside: Tensor) -> tuple[int | Non
     return q_offset, None
 
 
+def check_packing(cu_seqlens: Tensor | None, x: Tensor) -> None:
+    """Of offsets into the tokens of a `[1, T, ...]` tensor. `check_offsets` looks at their values."""
+    if cu_seqlens is None:
+        return
+    check_tensor("cu_seqlens", cu_seqlens, INDICES, x)
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
+        raise ValueError(f"cu_seqlens must have shape [N + 1], got {list(cu_seqlens.shape)}")
+    if x.shape[0] != 1:
+        raise ValueError(f"with cu_seqlens the batch must be one row of packed sequences, got {x.shape[0]} rows")
+
+
 def check_length(name: str, length: int) -> None:
     if length > LONGEST:
         raise ValueError(f"{name} is {length}, and the limit is 2^29")

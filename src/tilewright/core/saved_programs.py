@@ -20,6 +20,7 @@ ARGUMENTS = {
         "q k v page_table key_lengths cu_q sinks slopes key_start key_end scale left right q_offset block softcap "
         "dropout tile accumulator saved_dtype out_dtype backend"
     ),
+    "causal_conv": "x weight bias initial_state offsets silu return_state backend",
     "clamped_gate": "preact alpha limit backend",
     "combine": "values weights rows offsets backend",
     "distributed_attention": (
@@ -53,7 +54,10 @@ ARGUMENTS = {
         "x ids weights offsets tokens rows up down up_bias down_bias activation keep_preact backend | fp8 "
         "extra_names extra_numbers extras"
     ),
-    "rms_norm": "x weight residual cos sin out_dtype normalise eps offset pairs interleaved backend",
+    "recurrence": "q k v log_decay beta initial_state offsets scale normalize return_state backend",
+    "rms_norm": (
+        "x weight residual cos sin out_dtype normalise eps offset pairs interleaved backend | gate gate_activation"
+    ),
     "rope": "x weight residual cos sin out_dtype normalise eps offset pairs interleaved backend",
     "route": "ids experts | backend",
     "sparse_product": "a b keep block nnz name transpose backend | tables cuts",

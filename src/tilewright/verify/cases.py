@@ -1,7 +1,6 @@
 """Every family's cases, by name."""
 
-from tilewright.verify import attention, fp8, functions, gemm, layer, loss, paged, sparse
+from tilewright.verify import attention, fp8, functions, gemm, layer, loss, paged, recurrent, sparse
 
-CASES = {
-    case.name: case for family in (attention, functions, paged, gemm, layer, fp8, loss, sparse) for case in family.CASES
-}
+FAMILIES = (attention, functions, paged, recurrent, gemm, layer, fp8, loss, sparse)
+CASES = {case.name: case for family in FAMILIES for case in family.CASES}

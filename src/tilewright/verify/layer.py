@@ -74,6 +74,17 @@ def norm_of_sum(name: str, *shape: int, residual: torch.dtype | None = None, **r
     return Case(f"rms_norm/{name}", ours, plain, inputs, **rest)
 
 
+def gated_norm(name: str, *shape: int, activation: str = "silu", weight: bool = True, **rest: Any) -> Case:
+    def plain(x: Tensor, gate: Tensor, gate_activation: str, weight: Tensor | None = None) -> Tensor:
+        return plain_norm(x, weight) * PLAIN_ACTIVATIONS[gate_activation](gate)
+
+    def inputs(make: Maker) -> Inputs:
+        x, gate = make(*shape[:-1], 2 * shape[-1]).chunk(2, -1)
+        return {"x": x, "gate": gate} | ({"weight": make(shape[-1])} if weight else {})
+
+    return Case(f"rms_norm/{name}", tw.rms_norm, plain, inputs, {"gate_activation": activation}, **rest)
+
+
 def layer_norm(name: str, *shape: int, given: str = "weight bias", mean: float = 0.0, **rest: Any) -> Case:
     def ours(**inputs: Any) -> Tensor | dict[str, Tensor]:
         found = tw.layer_norm(**inputs)
@@ -149,6 +160,8 @@ CASES = [
     norm("widest", 300, 32768, large=True),
     norm_of_sum("residual", 2, 35, 136, essential=True),
     norm_of_sum("float32-residual", 70, 64, residual=torch.float32),
+    gated_norm("gate", 2, 20, 3, 128, essential=True),
+    gated_norm("sigmoid-gate", 50, 72, activation="sigmoid", weight=False, dtype=torch.float32),
     layer_norm("plain", 3, 50, 200, mean=3.0, essential=True),
     layer_norm("offset", 150, 72, given="weight", options={"offset": 1.0, "eps": 0.1}, dtype=torch.float16),
     layer_norm("only-a-bias", 2, 2, 3, 5, 33, given="bias"),

@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS, check_shape, check_tensor, real
 from tilewright.ops.rowwise import operation
-from tilewright.ops.rowwise.problem import Options, Tensors
+from tilewright.ops.rowwise.problem import GATE_ACTIVATIONS, Options, Tensors
 
 
 @overload
@@ -23,6 +23,8 @@ def rms_norm(
     offset: float = 0.0,
     residual: None = None,
     out_dtype: torch.dtype | None = None,
+    gate: Tensor | None = None,
+    gate_activation: str = "silu",
 ) -> Tensor: ...
 @overload
 def rms_norm(
@@ -33,6 +35,8 @@ def rms_norm(
     offset: float = 0.0,
     residual: Tensor,
     out_dtype: torch.dtype | None = None,
+    gate: Tensor | None = None,
+    gate_activation: str = "silu",
 ) -> tuple[Tensor, Tensor]: ...
 def rms_norm(
     x: Tensor,
@@ -42,6 +46,8 @@ def rms_norm(
     offset: float = 0.0,
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    gate: Tensor | None = None,
+    gate_activation: str = "silu",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`x / sqrt(mean(x**2) + eps) * (offset + weight)` along the last axis, in float32 and rounded once.
 
@@ -54,8 +60,14 @@ def rms_norm(
         offset: Added to the weight. Gemma's is 1.
         residual: Shaped like `x`. With it, `x + residual` is normalised, and the result is `(normed, x + residual)`.
         out_dtype: The result's type, by default `x`'s.
+        gate: Shaped like `x`, of any float type. The result is multiplied by its activation, after the weight.
+        gate_activation: `"silu"` or `"sigmoid"`.
     """
-    return _norm(x, weight, None, eps, offset, residual, out_dtype, centred=False)
+    if gate_activation not in GATE_ACTIVATIONS:
+        raise ValueError(f'gate_activation must be "silu" or "sigmoid", got {gate_activation!r}')
+    if gate is None and gate_activation != "silu":
+        raise ValueError(f"gate_activation is {gate_activation!r}, but there is no gate")
+    return _norm(Tensors(x, weight, residual, gate=gate), eps, offset, out_dtype, False, gate_activation)
 
 
 @overload
@@ -103,35 +115,35 @@ def layer_norm(
         residual: Shaped like `x`. With it, `x + residual` is normalised, and the result is `(normed, x + residual)`.
         out_dtype: The result's type, by default `x`'s.
     """
-    return _norm(x, weight, bias, eps, offset, residual, out_dtype, centred=True)
+    return _norm(Tensors(x, weight, residual, bias=bias), eps, offset, out_dtype, centred=True)
 
 
 def _norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    offset: float,
-    residual: Tensor | None,
-    out_dtype: torch.dtype | None,
-    centred: bool,
+    t: Tensors, eps: float, offset: float, out_dtype: torch.dtype | None, centred: bool, gate_activation: str = ""
 ) -> Tensor | tuple[Tensor, Tensor]:
-    check_tensor("x", x, FLOATS)
+    check_tensor("x", x := t.x, FLOATS)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., N], got []")
-    _check_weight("weight", weight, x)
-    _check_weight("bias", bias, x)
-    if residual is not None:
-        check_tensor("residual", residual, FLOATS, x)
-        check_shape("residual", residual, "x.shape", tuple(x.shape))
-        residual = _with_four_axes_at_most(residual)
+    _check_weight("weight", t.weight, x)
+    _check_weight("bias", t.bias, x)
+    residual, gate = _beside("residual", t.residual, x), _beside("gate", t.gate, x)
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"out_dtype must be a float type of 16 to 64 bits, got {out_dtype}")
-    numbers = _numbers(eps, offset, weight is not None, x)
-    options = Options(forced_backend(), out_dtype or x.dtype, True, *numbers, centred=centred)
-    t = Tensors(_with_four_axes_at_most(x), weight, residual, bias=bias)
+    numbers, activation = _numbers(eps, offset, t.weight is not None, x), "" if gate is None else gate_activation
+    options = Options(
+        forced_backend(), out_dtype or x.dtype, True, *numbers, centred=centred, gate_activation=activation
+    )
+    t = Tensors(_with_four_axes_at_most(x), t.weight, residual, bias=t.bias, gate=gate)
     out, total = (operation.layer_norm if centred else operation.rms_norm)(t, options)
     return _shaped_like(x, out) if residual is None else (_shaped_like(x, out), _shaped_like(x, total))
+
+
+def _beside(name: str, other: Tensor | None, x: Tensor) -> Tensor | None:
+    if other is None:
+        return None
+    check_tensor(name, other, FLOATS, x)
+    check_shape(name, other, "x.shape", tuple(x.shape))
+    return _with_four_axes_at_most(other)
 
 
 def rope(

@@ -10,11 +10,10 @@ from tilewright.core import dispatch
 from tilewright.core.checks import check_length
 from tilewright.core.operation import Operation, Saved
 from tilewright.ops.rowwise import reference
-from tilewright.ops.rowwise.problem import Backward, Gradients, Options, Tensors, empty_like, sum_dtype
+from tilewright.ops.rowwise.problem import Backward, Found, Gradients, Options, Tensors, empty_like, sum_dtype
 from tilewright.runtime.plan import Plan
 
 Results = tuple[Tensor, Tensor | None]
-Found = tuple[Tensor, Tensor | None, Tensor | None]  # The gradients of the input, the weight and the bias.
 
 
 class Backend(dispatch.Backend[Tensors, Options], Protocol):
@@ -55,7 +54,7 @@ def _backward_fake(b: Backward, options: Options) -> Found:
         x.new_empty(x.shape) if needed and x is not None else None
         for x, needed in ((t.weight, options.weight_grad), (t.bias, options.bias_grad))
     )
-    return empty_like(t.x, t.x.dtype), weight, bias
+    return empty_like(t.x, t.x.dtype), weight, bias, None if t.gate is None else empty_like(t.x, t.gate.dtype)
 
 
 def _save(t: Tensors, options: Options, results: Any) -> Saved[Tensors]:
@@ -73,14 +72,14 @@ def _register(name: str) -> Operation[Tensors, Options]:
         t: Tensors, options: Options, kept: object, grads: Sequence[Any], needs: Gradients[bool]
     ) -> Gradients[Tensor | None]:
         grad, sum_grad = grads
-        weight_grad = bias_grad = None
+        weight_grad = bias_grad = gate_grad = None
         if sum_grad is not None and sum_grad.shape != (t.x if options.normalise else grad).shape:  # there was no sum
             sum_grad = None
         if grad is not None:
             t = t._replace(x=t.x if options.normalise else grad, residual=sum_grad)
             options = options._replace(weight_grad=needs.weight, bias_grad=needs.bias)
-            sum_grad, weight_grad, bias_grad = backward(Backward(grad, t), options)
-        found = sum_grad, weight_grad, sum_grad, bias_grad
+            sum_grad, weight_grad, bias_grad, gate_grad = backward(Backward(grad, t), options)
+        found = sum_grad, weight_grad, sum_grad, bias_grad, gate_grad
         return Gradients(*[x if needed else None for x, needed in zip(found, needs, strict=True)])
 
     forward.differentiate(Gradients, gradients, _save, outputs=2)

@@ -1,4 +1,7 @@
-"""What the API hands to a backend. A row is added to its residual, normalised and rotated; each step is optional."""
+"""What the API hands to a backend.
+
+A row is added to its residual, normalised, gated and rotated; each step is optional.
+"""
 
 from typing import Generic, NamedTuple
 
@@ -8,6 +11,7 @@ from torch import Tensor
 from tilewright.core.extras import G
 
 WIDEST = 32768  # The kernels take no wider row, since it stays in one program's registers.
+GATE_ACTIVATIONS = ("silu", "sigmoid")
 
 
 class Tensors(NamedTuple):
@@ -17,6 +21,7 @@ class Tensors(NamedTuple):
     cos: Tensor | None = None  # broadcasts to a 4-D x, with a column for each pair or for each rotated channel
     sin: Tensor | None = None
     bias: Tensor | None = None  # [N]
+    gate: Tensor | None = None  # like x
 
 
 class Backward(NamedTuple):
@@ -24,11 +29,16 @@ class Backward(NamedTuple):
     inputs: Tensors  # Its `x` is the norm's input, or `grad` if there is no norm. Its `residual` is the sum's gradient.
 
 
+# The gradients of the norm's input, the weight, the bias and the gate.
+Found = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+
 class Gradients(NamedTuple, Generic[G]):
     x: G
     weight: G
     residual: G
     bias: G
+    gate: G
 
 
 class Options(NamedTuple):
@@ -42,6 +52,7 @@ class Options(NamedTuple):
     weight_grad: bool = False  # Whether the weight needs a gradient.
     bias_grad: bool = False
     centred: bool = False  # Whether the norm removes the mean first.
+    gate_activation: str = ""
 
 
 def is_transposed(x: Tensor) -> bool:

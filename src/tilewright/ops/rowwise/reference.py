@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tilewright.core.checks import reference_type
-from tilewright.ops.rowwise.problem import Backward, Options, Tensors, empty_like, sum_dtype
+from tilewright.ops.rowwise.problem import Backward, Found, Options, Tensors, empty_like, sum_dtype
 
 
 def _wide(x: Tensor, t: Tensors, options: Options) -> Tensor:
@@ -41,6 +41,12 @@ def _rotated(x: Tensor, t: Tensors, options: Options, backwards: bool = False) -
     return out
 
 
+def _gate(gate: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """Its activation, and that one's derivative."""
+    sigmoid, slope = gate.sigmoid(), gate.sigmoid() * (-gate).sigmoid()
+    return (gate * sigmoid, sigmoid + gate * slope) if options.gate_activation == "silu" else (sigmoid, slope)
+
+
 def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     x, total = _wide(t.x, t, options), None
     if t.residual is not None:
@@ -51,19 +57,26 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
         x = _weighted(x * _inverse_rms(x, options), t, options)
     if t.bias is not None:
         x = x + t.bias
+    if t.gate is not None:
+        x = x * _gate(t.gate.to(x.dtype), options)[0]
     return empty_like(t.x, options.out_dtype).copy_(_rotated(x, t, options)), total
 
 
-def backward(b: Backward, options: Options) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def backward(b: Backward, options: Options) -> Found:
     t = b.inputs
-    grad, weight_grad = _rotated(_wide(b.grad, t, options), t, options, backwards=True), None
+    grad, weight_grad, gate_grad = _rotated(_wide(b.grad, t, options), t, options, backwards=True), None, None
     bias_grad = _column_sums(grad, t.bias) if t.bias is not None and options.bias_grad else None
     if options.normalise:
         x = _centred(_wide(t.x, t, options), options)
         inverse = _inverse_rms(x, options)
         unit = x * inverse
+        if t.gate is not None:
+            activated, slope = _gate(t.gate.to(x.dtype), options)
+            gate_grad = empty_like(t.x, t.gate.dtype).copy_(grad * _weighted(unit, t, options) * slope)
+            grad = grad * activated
         if t.weight is not None and options.weight_grad:
             weight_grad = _column_sums(grad * unit, t.weight)
         grad = _weighted(grad, t, options)
         grad = (_centred(grad, options) - unit * (grad * unit).mean(-1, keepdim=True)) * inverse
-    return empty_like(t.x, t.x.dtype).copy_(grad if t.residual is None else grad + t.residual), weight_grad, bias_grad
+    x_grad = empty_like(t.x, t.x.dtype).copy_(grad if t.residual is None else grad + t.residual)
+    return x_grad, weight_grad, bias_grad, gate_grad

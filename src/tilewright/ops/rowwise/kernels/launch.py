@@ -12,7 +12,7 @@ from tilewright.ops.common.together import Launcher
 from tilewright.ops.rowwise.kernels import passes
 from tilewright.ops.rowwise.kernels.passes import Columns, Problem, Sum
 from tilewright.ops.rowwise.kernels.rows import Config
-from tilewright.ops.rowwise.problem import WIDEST, Backward, Options, Tensors, is_transposed, sum_dtype
+from tilewright.ops.rowwise.problem import WIDEST, Backward, Found, Options, Tensors, is_transposed, sum_dtype
 from tilewright.runtime.arguments import Strided, as_4d, scalar, strided
 from tilewright.runtime.integers import cdiv, next_power_of_two
 from tilewright.runtime.lengths import smaller
@@ -20,8 +20,8 @@ from tilewright.runtime.plan import Plan
 
 BLOCK = 2048  # A program holds this many elements at once, unless a row has more.
 PER_THREAD = 16
-# The backward pass runs this many threads on each SM. Those of a norm with a bias need more registers.
-THREADS_PER_SM, THREADS_WITH_A_BIAS = 512, 384
+# The backward pass runs this many threads on each SM. Those of a norm with a bias or a gate need more registers.
+THREADS_PER_SM, THREADS_WITH_MORE = 512, 384
 STAGES = 3
 
 
@@ -72,6 +72,7 @@ class Rows(Launcher):
         weight_grad: Tensor | None,
         bias_grad: Tensor | None,
         copy: Tensor | None = None,
+        gate_grad: Tensor | None = None,
     ) -> None:
         """`copy` gets what `out` does, in a type of its own."""
         t = b.inputs
@@ -80,7 +81,7 @@ class Rows(Launcher):
                 self.plan.call(Tensor.zero_, grad)
             return
         problem, warps = self._problem(passes.backward, t, options, out)
-        threads = THREADS_PER_SM if t.bias is None else THREADS_WITH_A_BIAS
+        threads = THREADS_PER_SM if t.bias is None and t.gate is None else THREADS_WITH_MORE
         programs = smaller(problem.blocks, self.plan.target.sms * max(threads // (32 * warps), 1))
 
         def shares_of(grad: Tensor | None) -> Strided | None:
@@ -91,7 +92,8 @@ class Rows(Launcher):
             return strided(shares)
 
         shares = {"weight_shares": shares_of(weight_grad), "bias_shares": shares_of(bias_grad)}
-        self._add(problem._replace(grad=_ordered(b.grad, t), total=_ordered(copy, t), **shares), programs, warps)  # type: ignore[arg-type]
+        problem = problem._replace(grad=_ordered(b.grad, t), total=_ordered(copy, t), gate_grad=_ordered(gate_grad, t))
+        self._add(problem._replace(**shares), programs, warps)  # type: ignore[arg-type]
 
     def add_up(self) -> None:
         block = 1024 if self.plan.target.interpreted else 16
@@ -127,6 +129,7 @@ class Rows(Launcher):
             centred=options.centred,
             joins_last=joins_last,
             in_place=out is t.x,
+            gate_activation=options.gate_activation,
             stages=STAGES if STAGES * rows * held * 4 * sum_dtype(t).itemsize <= self.plan.target.shared_memory else 1,
         )
         weight, bias = (None if x is None else strided(as_4d(x)) for x in (t.weight, t.bias))
@@ -143,6 +146,7 @@ class Rows(Launcher):
             scalar(options.eps, _sum_type(t)),
             scalar(options.offset, _sum_type(t)),
             _ordered(out, t),
+            gate=_ordered(t.gate, t),
         )
         return problem, min(rows * held // (32 * PER_THREAD), 32)
 
@@ -160,15 +164,16 @@ def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | 
     return Rows(plan).forward(t, options, out, total), total
 
 
-def backward(plan: Plan, b: Backward, options: Options) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def backward(plan: Plan, b: Backward, options: Options) -> Found:
     t, rows = b.inputs, Rows(plan)
     weight_grad, bias_grad = (
         plan.empty(x.shape, x.dtype) if needed and x is not None else None
         for x, needed in ((t.weight, options.weight_grad), (t.bias, options.bias_grad))
     )
-    rows.backward(b, options, out := _like(plan, t.x, t.x.dtype), weight_grad, bias_grad)
+    gate_grad = None if t.gate is None else _like(plan, t.x, t.gate.dtype)
+    rows.backward(b, options, out := _like(plan, t.x, t.x.dtype), weight_grad, bias_grad, gate_grad=gate_grad)
     rows.add_up()
-    return out, weight_grad, bias_grad
+    return out, weight_grad, bias_grad, gate_grad
 
 
 def _sum_type(t: Tensors) -> torch.dtype:

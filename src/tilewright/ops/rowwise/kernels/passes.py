@@ -31,6 +31,7 @@ class Problem(NamedTuple):
     offset: Float
     out: Strided | None
     total: Strided | None = None  # The forward pass writes its norm's input here, and the backward pass `out` again.
+    gate: Strided | None = None
     # These are for the forward pass,
     dropout: Dropout | None = None
     factor: Float | None = None
@@ -38,6 +39,7 @@ class Problem(NamedTuple):
     grad: Strided | None = None
     weight_shares: Strided | None = None
     bias_shares: Strided | None = None
+    gate_grad: Strided | None = None
 
 
 class Sum(NamedTuple):
@@ -94,6 +96,18 @@ def joined(
 
 
 @triton.jit
+def load_gate(p: Problem, index: tl.tuple, inside: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
+    """Its activation, and that one's derivative. A gated row is not rotated."""
+    gate = rows.load(p.gate, index, inside, CONFIG)[0].to(p.eps.dtype)
+    sigmoid = tl.sigmoid(gate)
+    slope = sigmoid * (1 - sigmoid if p.gate.pointer.dtype.element_ty.primitive_bitwidth == 16 else tl.sigmoid(-gate))
+    if CONFIG.gate_activation == "silu":
+        return (gate * sigmoid,), (sigmoid + gate * slope,)
+    else:
+        return (sigmoid,), (slope,)
+
+
+@triton.jit
 def forward(p: Problem, block: tl.tensor, programs: tl.tensor, CONFIG: tl.constexpr) -> None:
     index, inside = rows.locate(block, p.shape, CONFIG)
     row = rows.load(p.x, index, inside, CONFIG)
@@ -109,6 +123,8 @@ def forward(p: Problem, block: tl.tensor, programs: tl.tensor, CONFIG: tl.conste
         row = rows.times(row, load_weight(p, CONFIG))
     if given(p.bias):
         row = rows.plus(row, load_vector(p.bias, CONFIG))
+    if given(p.gate):
+        row = rows.times(row, load_gate(p, index, inside, CONFIG)[0])
     if CONFIG.joins_last:
         row = joined(p, row, block, index, inside, CONFIG)
     row = rows.rotate(row, p.tables, block, p.shape, False, CONFIG)
@@ -151,6 +167,11 @@ def backward(p: Problem, program: tl.tensor, programs: tl.tensor, CONFIG: tl.con
                 x = rows.centred(x, CONFIG)
             inverse = tl.where(inside, inverse_rms(x, p.eps, CONFIG), 0.0)
             unit = rows.scaled(x, inverse)
+            if given(p.gate):
+                activated, slope = load_gate(p, index, inside, CONFIG)
+                normed = rows.times(unit, weight) if given(p.weight) else unit
+                rows.store(p.gate_grad, index, inside, rows.times(rows.times(row, normed), slope), CONFIG)
+                row = rows.times(row, activated)
             if given(p.weight_shares):
                 weight_share = rows.multiply_add(row, unit, weight_share)
             if given(p.weight):

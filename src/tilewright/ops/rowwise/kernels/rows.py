@@ -27,6 +27,7 @@ class Config:
     centred: bool = False  # Whether the norm removes the mean first.
     joins_last: bool = False  # Whether the residual is added after the norm.
     in_place: bool = False  # Whether the result overwrites the input.
+    gate_activation: str = ""
     stages: int = 1  # The backward pass's loop is pipelined over this many stages.
 
 
