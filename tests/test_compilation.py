@@ -19,7 +19,7 @@ OVER_BUDGET = {  # as docs/performance.md says. They must get no worse
 }
 # Only these spill at all on hopper.
 MAY_SPILL = {
-    "gemm_kernel": "steps|.*moe|loss|loss-options|log-probs|fp8|.*block",
+    "gemm_kernel": "steps|.*moe|loss|loss-options|log-probs.*|fp8|.*block",
     "through_activation_kernel": "fp8.*",
     "forward_kernel": "attention-(options|ranges|bias|self-bias|paged|192|256)",
     "queries_kernel": "attention-(192|256)",

@@ -11,7 +11,7 @@ from tilewright.ops.conv.api import causal_conv
 from tilewright.ops.gemm.api import grouped_linear, grouped_weight_grad, linear, matmul
 from tilewright.ops.gemm.lora import LoRA
 from tilewright.ops.indexed.api import attention_indexed
-from tilewright.ops.loss.api import LogProbs, cross_entropy, linear_cross_entropy, linear_log_probs
+from tilewright.ops.loss.api import LogProbs, cross_entropy, linear_cross_entropy, linear_distillation, linear_log_probs
 from tilewright.ops.mlp.api import gated, gated_mlp
 from tilewright.ops.moe.api import moe
 from tilewright.ops.recurrent.api import delta_rule, linear_attention
@@ -45,6 +45,7 @@ __all__ = [
     "linear",
     "linear_attention",
     "linear_cross_entropy",
+    "linear_distillation",
     "linear_log_probs",
     "matmul",
     "moe",

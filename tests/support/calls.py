@@ -45,6 +45,18 @@ CALLS = {
             torch.rand(2, n, n, device=DEVICE).topk(5).indices,
         ),
     ),
+    "delta-rule": (
+        lambda q, k, v, gates: tw.delta_rule(q, k, v, -gates[0].sigmoid(), gates[1].sigmoid(), normalize=True),
+        lambda n, make: (make(2, n, 1, 16), make(2, n, 1, 16), make(2, n, 2, 8), make(2, 2, n, 2)),
+    ),
+    "conv": (
+        lambda x, weight, bias, offsets: tw.causal_conv(x, weight, bias, activation="silu", cu_seqlens=offsets),
+        lambda n, make: (make(1, n, 8), make(8, 2), make(8), offsets_of(5, 0, n - 7)),
+    ),
+    "gated-norm": (
+        lambda x, weight, gate: tw.rms_norm(x, weight, gate=gate),
+        lambda n, make: (make(2, n, 24), make(24), make(2, n, 24)),
+    ),
     "matmul": (tw.matmul, lambda n, make: (make(3, n, 16), make(1, 16, 24))),
     "linear": (partial(tw.linear, activation="swiglu"), lambda n, make: (make(2, n, 16), make(48, 16), make(48))),
     "grouped": (
@@ -103,6 +115,10 @@ CALLS = {
         lambda x, weight, target: torch.stack(tw.linear_log_probs(x, weight, target, scale=0.25)[:3]),
         lambda n, make: (make(n, 16), make(24, 16), torch.randint(24, (n,), device=DEVICE)),
     ),
+    "distillation": (
+        lambda x, weight, *teacher: tw.linear_distillation(x, weight, *teacher, beta=0.5)[None],
+        lambda n, make: (make(n // 4, 16), make(24, 16), make(n // 4, 8).detach(), make(24, 8).detach()),
+    ),
     "sdd": (lambda a, b: tw.sparse.sdd(a, b, LAYOUT), lambda n, make: (make(2, 1, 128, n), make(2, 1, n, 128))),
     "softmax-dsd": (
         lambda values, b, bias: tw.sparse.dsd(
@@ -120,8 +136,16 @@ QUANTIZED = {
     for name in ("linear", "grouped", "moe", "gated-mlp")
 }
 CALLS |= QUANTIZED
-LOSSES = ("cross-entropy", "linear-cross-entropy", "log-probs")  # their results are float32
-WITHOUT_PRODUCTS = ("gated", "rms-norm", "rms-norm-residual", "layer-norm", "rope")  # autocast leaves them alone
+LOSSES = ("cross-entropy", "linear-cross-entropy", "log-probs", "distillation")  # their results are float32
+WITHOUT_PRODUCTS = (
+    "gated",
+    "rms-norm",
+    "rms-norm-residual",
+    "layer-norm",
+    "rope",
+    "conv",
+    "gated-norm",
+)  # autocast leaves them alone
 every_operation = pytest.mark.parametrize("name", CALLS)
 
 

@@ -153,6 +153,12 @@ def loss(function, **options):
     both_passes(sum(found[:3]) if isinstance(found, tuple) else found)
 
 
+def distillation(_):
+    both_passes(
+        tw.linear_distillation(empty(1024, 1024), empty(50257, 1024), empty(1024, 2048), empty(50257, 2048), beta=0.5)
+    )
+
+
 def recurrence(key=128, value=128, heads=(2, 4), kda=False, delta=True, packed=False, dtype=torch.bfloat16):
     q, v = empty(1, 2048, heads[0], key, dtype=dtype), empty(1, 2048, heads[1], value, dtype=dtype)
     log_decay = empty(1, 2048, heads[1], *[key] * kda, dtype=torch.float32)
@@ -224,6 +230,8 @@ ONLY = {
         "attention-mask-bits": lambda _: attention(mask_mod=lambda b, h, i, j: BOUNDS[i] == BOUNDS[j]),
         "attention-self-bias": lambda _: attention(self_bias=1.0, causal=True),
         "loss-options": lambda _: loss(tw.linear_cross_entropy, bias=empty(50257), softcap=30.0, scale=0.5),
+        "log-probs-scales": lambda _: loss(tw.linear_log_probs, scale=empty(8192)),
+        "distillation": distillation,
         "sparse-64": lambda _: sparse(64),
         "attention-packed": lambda _: packed(),
     },

@@ -23,6 +23,10 @@ ARGUMENTS = {
     "causal_conv": "x weight bias initial_state offsets silu return_state backend",
     "clamped_gate": "preact alpha limit backend",
     "combine": "values weights rows offsets backend",
+    "distillation": (
+        "x target weight bias teacher_x teacher_weight teacher_bias beta scale softcap teacher_scale teacher_softcap "
+        "summed backend needs_grad"
+    ),
     "distributed_attention": (
         "q k v sinks out_dtype scale left right softcap tile accumulator saved_dtype deterministic backend "
         "strategy group_name"
@@ -67,6 +71,11 @@ ARGUMENTS = {
     ),
     "sparse_tables": "keep block nnz",
     "spread": "x tokens rows offsets backend",
-    "summed_loss": "x target weight bias ignore_index scale softcap label_smoothing backend z_loss needs_grad",
-    "token_statistics": "x target weight bias ignore_index scale softcap label_smoothing backend with_entropy",
+    "summed_loss": (
+        "x target weight bias ignore_index scale softcap label_smoothing backend z_loss needs_grad | token_weights"
+    ),
+    "token_statistics": (
+        "x target weight bias ignore_index scale softcap label_smoothing backend with_entropy "
+        "| scales smoothing_weights"
+    ),
 }

@@ -8,10 +8,24 @@ from torch.nn import Module
 
 from tilewright.hf import fp8, quantized
 from tilewright.hf.blocks import checkpointing
-from tilewright.hf.parts import Kind, adapted_experts, block, body, linear, loss, mixer, mlp, norm, probe, rotary
+from tilewright.hf.parts import (
+    Kind,
+    adapted_experts,
+    block,
+    body,
+    gated_norm,
+    linear,
+    loss,
+    mixer,
+    mlp,
+    norm,
+    probe,
+    recurrent,
+    rotary,
+)
 from tilewright.hf.switch import BASIS, Basis, Part, part_of, switch, switch_back, why_out_of_reach
 
-KINDS: tuple[Kind, ...] = (rotary, linear, norm, mlp, adapted_experts)
+KINDS: tuple[Kind, ...] = (rotary, recurrent, linear, gated_norm, norm, mlp, adapted_experts)
 Losses = dict[Module, loss.Loss | str]
 
 
@@ -66,7 +80,10 @@ def check_mixers(models: list[Any]) -> None:
 
 def enable_layers(modules: list[Module], said: set[str]) -> None:
     for module, part in recognise(modules).items():
-        if not isinstance(part, str) and part_of(module) is None:
+        is_free = part_of(module) is None or (
+            isinstance(part, recurrent.Recurrent) and type(part_of(module)) is mixer.Mixer
+        )
+        if not isinstance(part, str) and is_free:
             switch(module, part, said)
 
 

@@ -15,7 +15,7 @@ from tilewright.hf.switch import BASIS, basis_of, part_of, why_out_of_reach
 NOT_ENABLED, NO_KERNEL = "it was not enabled", "tilewright has no kernel for it"
 NOT_CALLED = "no training step has called it: the trainer has a loss of its own"
 
-IN_PART = (mlp.ONLY_THE_GATE, block.ONLY_ATTENTION, block.BY_PARTS)
+IN_PART = (mlp.ONLY_THE_GATE, block.ONLY_ATTENTION, block.BY_PARTS, mixer.IN_PART)
 
 Finding = tuple[Module, str, str | None]  # a module, its kind of part, and why tilewright does not run it
 
@@ -98,7 +98,7 @@ def _parts(modules: list[Module]) -> Iterator[Finding]:
             yield module, kind.NAME, None
         elif module in unswitched:
             yield module, kind.NAME, found if isinstance(found := unswitched[module], str) else NOT_ENABLED
-        elif not isinstance(part_of(module), mixer.Carrier):
+        elif isinstance(part_of(module), mixer.Mixer) or not isinstance(part_of(module), mixer.Carrier):
             yield module, kind.NAME, _why_not(module)
 
 
@@ -118,7 +118,7 @@ def _others(modules: list[Module], parts: list[Module], known: set[Module]) -> I
     """Whatever else learns or attends."""
     mixers = [x for model in parts for x in mixer.find(model)]
     inside = {x for module in mixers for x in module.modules()}
-    yield from ((module, mixer.NAME, NO_KERNEL) for module in mixers)
+    yield from ((module, mixer.NAME, NO_KERNEL) for module in mixers if module not in known)
     for module in (x for x in modules if x not in known and x not in inside):
         name = type(module).__name__
         if isinstance(module, torch.nn.Embedding):

@@ -15,9 +15,10 @@ from tilewright.verify.rule import Outcome
 
 Inputs = dict[str, Any]
 TYPE_OPTIONS = ("precision", "out_dtype")
-CONSTANTS = ("alibi_slopes", "cos", "sin", "queries", "k_pages", "v_pages", "fixed_sinks")
+CONSTANTS: tuple[str, ...] = ("alibi_slopes", "cos", "sin", "queries", "k_pages", "v_pages", "fixed_sinks")
+CONSTANTS += ("class_weight", "scale", "teacher_x", "teacher_weight")
 # What is rounded to the narrowest type on the way to an LSE or a loss.
-OPERANDS = ("q", "k", "v", "x", "weight", "queries", "k_pages", "v_pages")
+OPERANDS = ("q", "k", "v", "x", "weight", "queries", "k_pages", "v_pages", "teacher_x", "teacher_weight")
 
 
 class Maker:

@@ -39,6 +39,7 @@ def both_passes(function, x, weight, target):
 @pytest.fixture
 def small_chunks(kernels, monkeypatch):
     monkeypatch.setattr("tilewright.ops.loss.kernels.layer.CHUNK_TOKENS", 128)
+    monkeypatch.setattr("tilewright.ops.loss.kernels.layer.WIDE_CHUNK_TOKENS", 128)
     dispatch.forget_plans()
     yield kernels
     dispatch.forget_plans()
@@ -48,6 +49,17 @@ def small_chunks(kernels, monkeypatch):
 def test_several_chunks(name, small_chunks):
     case = dataclasses.replace(CASES[name], inputs=cases.head((300, 24), 70, bias=1.0, master=True))
     assert failures(case, small_chunks, DEVICE) == []
+
+
+@pytest.mark.slow
+def test_several_chunks_with_a_number_for_each_token(small_chunks):
+    head = cases.head((140, 24), 70)
+    each = [cases.distillation("", (140, 24), 70, options={"reduction": "none"})]
+    each += [
+        cases.log_probs("", cases.adding(head, "scale", 140)),
+        cases.linear("", cases.adding(head, "class_weight", 70)),
+    ]
+    assert [failures(case, small_chunks, DEVICE) for case in each] == [[]] * 3
 
 
 @linear_forms
@@ -74,6 +86,37 @@ def test_an_ignored_row_of_logits_may_hold_nan(backend):
 def test_if_all_are_ignored_the_loss_is_a_differentiable_zero(form, backend):
     x, weight, target = inputs()
     assert not any(y.any() for y in both_passes(FORMS[form], x, weight, target.fill_(-100)))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_hidden_token_adds_nothing_to_distillation_and_the_teacher_gets_no_gradient(reduction, backend):
+    (x, weight, _), (teacher_x, teacher_weight, _) = inputs(6), inputs(6)
+
+    def distil(x, weight, mask):
+        return tw.linear_distillation(x, weight, teacher_x, teacher_weight, mask=mask, beta=0.5, reduction=reduction)
+
+    mask = torch.arange(6, device=DEVICE) != 3
+    expected = both_passes(distil, x, weight, mask)
+    x.detach()[3] = teacher_x.detach()[3] = torch.nan
+    assert identical(both_passes(distil, x, weight, mask), expected)
+    assert not any(y.any() for y in both_passes(distil, x, weight, mask & False))
+    assert torch.autograd.grad(distil(x, weight, mask).sum(), teacher_weight, allow_unused=True) == (None,)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_class_weights_are_pytorchs(reduction, smoothing, float32_backend):
+    logits, target, weights = (
+        randn(9, 70, dtype=torch.float32, grad=True),
+        targets(70, 9),
+        torch.rand(70, device=DEVICE),
+    )
+    target[2], options = -100, {"reduction": reduction, "label_smoothing": smoothing}
+    ours = tw.cross_entropy(logits, target, class_weight=weights, **options)
+    both = [
+        (x, *torch.autograd.grad(x.sum(), logits)) for x in (ours, F.cross_entropy(logits, target, weights, **options))
+    ]
+    torch.testing.assert_close(*both)
 
 
 def test_each_token_has_a_gradient_of_its_own(float32_backend):

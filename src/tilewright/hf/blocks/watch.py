@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
+from tilewright.hf.functions import rebound
 from tilewright.hf.origin import code_of, why_not_stock
 from tilewright.hf.parts import cache_in, norm, probe, rotary
 from tilewright.hf.switch import part_of
@@ -147,7 +148,7 @@ class Watch(TorchFunctionMode):
         if path == self.attention:
             names: dict[str, Any] = {name: self._rotation(form) for name, form in getattr(part_of(module), "forms", ())}
             names["ALL_ATTENTION_FUNCTIONS"] = types.SimpleNamespace(get_interface=lambda *_: self._attend)
-            forward = rotary.rebound(forward, names)
+            forward = rebound(forward, names)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             with self._noting():

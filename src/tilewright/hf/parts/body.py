@@ -68,6 +68,8 @@ class Body:
             return _as_one_row(module, given | {"use_cache": False}, documents)
         if documents is not None:
             args, kwargs = args[len(self.parameters) :], given | {"use_cache": False, mixer.KEYWORD: documents}
+        elif self.has_mixers and marks.cu_seq_lens_q is not None:  # Each row is one document, as mixers take it to be.
+            kwargs = mixer.without_boundaries(kwargs)
         with marked(module.config.get_text_config(), marks, documents is not None):
             return stock(module, *args, **kwargs)
 
@@ -97,9 +99,8 @@ class Body:
 
 def _as_one_row(module: Any, given: dict[str, Any], documents: mixer.Documents) -> Any:
     (batch, length), spans = documents.shape, documents.spans
-    offsets = torch.tensor([0, *(end for _, end in spans)], dtype=torch.int32, device=documents.device)
     row = tree_map_only(Tensor, lambda x: documents.gathered(x, torch.arange(batch * length)[None]), given)
-    row |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), offsets) | {"attention_mask": None}
+    row |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), documents.offsets) | {"attention_mask": None}
     row |= dict.fromkeys(("max_length_q", "max_length_k"), max(end - start for start, end in spans))
 
     def in_rows(x: Tensor) -> Tensor:

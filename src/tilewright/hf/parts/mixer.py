@@ -1,12 +1,13 @@
 """Keeps packed documents apart in the layers that mix tokens without attention: recurrences and convolutions.
 
-Such a mixer is causal, so it gets each document as a row of its own, padded on the right. Documents of about one length
-share a call, which keeps the padding below half. The documents reach it as a keyword of each call, since checkpointing
-repeats a layer's call with its arguments and nothing else.
+A mixer that runs on our kernels is given their offsets. Any other is causal, so it gets each document as a row of its
+own, padded on the right. Documents of about one length share a call, which keeps the padding below half. The documents
+reach a mixer as a keyword of each call, since checkpointing repeats a layer's call with its arguments and nothing else.
 """
 
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ from tilewright.hf.switch import has_hooks, stock
 from tilewright.runtime.torch_compat import tree_map, tree_map_only
 
 NAME, KEYWORD = "recurrence or convolution", "tilewright_documents"
+IN_PART = "tilewright has no kernel for its "
 # These keywords describe a packed row, and mean nothing once its documents are rows of their own.
 BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 HAS_STATE = re.compile(r"conv_state|conv1d_state|recurrent_state|linear_cache|causal_conv1d|ngram")
@@ -37,6 +39,10 @@ class Documents:
         self.shape, self.device = shape, device
         self.spans = list(zip(starts, [*starts[1:], shape[0] * shape[1]], strict=True))
         self._calls: dict[bool, tuple[list[Tensor], Tensor]] = {}
+
+    @functools.cached_property
+    def offsets(self) -> Tensor:
+        return torch.tensor([0, *(end for _, end in self.spans)], dtype=torch.int32, device=self.device)
 
     def calls(self, at_once: bool) -> tuple[list[Tensor], Tensor]:
         """For each call, the token in each place of its rows. And each token's place, counted through all the calls."""
@@ -112,27 +118,36 @@ class _Told(Proxy):
 @dataclass(frozen=True)
 class Mixer(Carrier):
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (documents := kwargs.pop(KEYWORD, None)) is None:
-            if current.is_packed:
-                raise ValueError(f"{type(module).__name__} is not told of the packed documents: give each its own row")
-            return stock(module, *args, **kwargs)
-        # ZeRO-3 and FSDP gather a child's weights in its hooks, which must then run equally often on every rank.
-        sources, places = documents.calls(any(has_hooks(x) for x in module.modules() if x is not module))
-        given, results = (args, {name: x for name, x in kwargs.items() if name not in BOUNDARIES}), []
-        for source in sources:
-            rows, keywords = tree_map_only(Tensor, lambda x: documents.gathered(x, source), given)  # noqa: B023
-            results.append(stock(module, *rows, **keywords))
-
-        def in_place(*parts: Any) -> Tensor | None:
-            """What has no value for each token, such as a last state, is dropped."""
-            if not all(isinstance(x, Tensor) and x.shape[:2] == y.shape for x, y in zip(parts, sources, strict=True)):
-                return None
-            return torch.cat([x.flatten(0, 1) for x in parts])[places.to(parts[0].device)].unflatten(0, documents.shape)
-
-        return tree_map(in_place, *results)
+        return by_document(type(module).forward, module, args, kwargs)
 
     def why_not(self, module: Any, /) -> str | None:
         return "tilewright has no kernel for it"
+
+
+def without_boundaries(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in keywords.items() if name != KEYWORD and name not in BOUNDARIES}
+
+
+def by_document(forward: Callable[..., Any], module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls a mixer's `forward` with each document as a row."""
+    if (documents := kwargs.get(KEYWORD)) is None:
+        if current.is_packed:
+            raise ValueError(f"{type(module).__name__} is not told of the packed documents: give each its own row")
+        return forward(module, *args, **kwargs)
+    # ZeRO-3 and FSDP gather a child's weights in its hooks, which must then run equally often on every rank.
+    sources, places = documents.calls(any(has_hooks(x) for x in module.modules() if x is not module))
+    given, results = (args, without_boundaries(kwargs)), []
+    for source in sources:
+        rows, keywords = tree_map_only(Tensor, lambda x: documents.gathered(x, source), given)  # noqa: B023
+        results.append(forward(module, *rows, **keywords))
+
+    def in_place(*parts: Any) -> Tensor | None:
+        """What has no value for each token, such as a last state, is dropped."""
+        if not all(isinstance(x, Tensor) and x.shape[:2] == y.shape for x, y in zip(parts, sources, strict=True)):
+            return None
+        return torch.cat([x.flatten(0, 1) for x in parts])[places.to(parts[0].device)].unflatten(0, documents.shape)
+
+    return tree_map(in_place, *results)
 
 
 def _mixes(module: Module) -> bool:

@@ -6,7 +6,6 @@ So an attention layer gets a `forward` that is its own code with other globals.
 import functools
 import inspect
 import itertools
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from tilewright.hf.functions import rebound
 from tilewright.hf.origin import Code, code_of, why_not_stock
 from tilewright.hf.parts import is_ordinary, probe
 from tilewright.hf.switch import note, part_of
@@ -110,18 +110,6 @@ def _shared(kind: type[Module], forms: tuple[tuple[str, Form], ...], *_: object)
 
 
 _for_code = functools.lru_cache(maxsize=256)(Rotary)
-
-
-def rebound(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
-    """A copy that sees other values for these globals. A decorator's wrapper gets a copy of what it wraps."""
-    scope, cells = function.__globals__ | names, function.__closure__
-    del scope["__name__"]  # or PyTorch 2.11's compiler would look the names up in the module of that name
-    if inner := getattr(function, "__wrapped__", None):
-        stock, ours = types.CellType(inner), types.CellType(rebound(inner, names))
-        scope, cells = function.__globals__, tuple(ours if cell == stock else cell for cell in cells or ())
-    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
 
 
 def _parameters(function: Any) -> list[str]:

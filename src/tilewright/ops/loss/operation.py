@@ -1,7 +1,7 @@
 """The registered statistics and summed loss, and their gradients."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from tilewright.core.operation import Operation, Saved
 from tilewright.ops.loss import reference
 from tilewright.ops.loss.problem import (
     Backward,
+    Distilled,
+    Distilling,
+    Divergences,
     Gradients,
     Options,
     Scale,
@@ -19,6 +22,7 @@ from tilewright.ops.loss.problem import (
     Statistics,
     Tensors,
     as_asked,
+    both_models,
     gain,
     token_losses,
     vocabulary,
@@ -26,12 +30,14 @@ from tilewright.ops.loss.problem import (
 from tilewright.runtime.plan import Plan
 
 Maybe = Tensor | None
+T = TypeVar("T", Tensors, Distilled)
 
 
 class Backend(dispatch.Backend[Any, Any], Protocol):
     def statistics(self, plan: Plan, t: Tensors, options: Options, /) -> Statistics: ...
     def backward(self, plan: Plan, b: Backward, options: Options, /) -> Gradients[Maybe]: ...
     def summed(self, plan: Plan, t: Tensors, options: Options, /) -> tuple[Statistics, Gradients[Maybe]]: ...
+    def distilled(self, plan: Plan, t: Distilled, options: Distilling, /) -> Divergences: ...
     def scaled(self, plan: Plan, t: Scaled, options: Scale, /) -> Tensor: ...
 
 
@@ -56,7 +62,7 @@ def _portable() -> Backend:
     return Layer(launch)
 
 
-def _check_lengths(t: Tensors, options: Options) -> None:
+def _check_lengths(t: Tensors | Distilled, options: object) -> None:
     check_length("the number of tokens, or a width", max(*t.x.shape, t.target.shape[0], vocabulary(t)))
 
 
@@ -64,7 +70,13 @@ family = dispatch.Family("loss", hopper=_hopper, ampere=_ampere, portable=_porta
 _statistics_pass = family.entry(reference.statistics, lambda backend: backend.statistics, _check_lengths)
 _backward_pass = family.entry(reference.backward, lambda backend: backend.backward)
 _summed_pass = family.entry(reference.summed, lambda backend: backend.summed, _check_lengths)
+_distilling = family.entry(reference.distilled, lambda backend: backend.distilled, _check_lengths)
 _scaling = family.entry(reference.scaled, lambda backend: backend.scaled)
+
+
+def _dense(t: T) -> T:
+    names = [name for name in ("target", "scales", "token_weights") if getattr(t, name, None) is not None]
+    return t._replace(**{name: getattr(t, name).contiguous() for name in names})
 
 
 def _checked(t: Tensors, options: Options) -> tuple[Tensors, Options]:
@@ -73,7 +85,7 @@ def _checked(t: Tensors, options: Options) -> tuple[Tensors, Options]:
         if len(bad):
             known = f"from 0 to {vocabulary(t) - 1}, or ignore_index ({options.ignore_index})"
             raise ValueError(f"target holds {bad[0].item()}, and each must be {known}")
-    return t._replace(target=t.target.contiguous()), options._replace(tf32=allows_tf32(t.x.dtype))
+    return _dense(t), options._replace(tf32=allows_tf32(t.x.dtype))
 
 
 def _statistics(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Tensor]:
@@ -87,7 +99,7 @@ def _statistics_fake(t: Tensors, options: Options) -> tuple[Maybe, ...]:
 
 
 def _backward(b: Backward, options: Options) -> Gradients[Maybe]:
-    t = b.inputs._replace(target=b.inputs.target.contiguous())
+    t = _dense(b.inputs)
     by_token = (x.contiguous() if isinstance(x, Tensor) else None for x in b[:-1])
     return _backward_pass(Backward._make((*by_token, t)), options._replace(tf32=allows_tf32(t.x.dtype)))
 
@@ -103,7 +115,27 @@ def _gradients_fake(t: Tensors, options: Options, x_dtype: torch.dtype) -> Gradi
 def _summed(t: Tensors, options: Options) -> tuple[Tensor, Maybe, Maybe, Maybe]:
     """The loss, and its gradients without `scale` and times `gain`."""
     found, (x_grad, weight_grad, bias_grad) = _summed_pass(*_checked(t, options))
-    return token_losses(found.log_prob, found.lse, found.mean, options).sum(), x_grad, weight_grad, bias_grad
+    losses = token_losses(found.log_prob, found.lse, found.mean, options)
+    return (losses if t.token_weights is None else losses * t.token_weights).sum(), x_grad, weight_grad, bias_grad
+
+
+def _distilled(t: Distilled, options: Distilling) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe]:
+    losses, entropy, (x_grad, weight_grad, bias_grad) = _distilling(
+        _dense(t), options._replace(tf32=allows_tf32(t.x.dtype))
+    )
+    return losses.sum() if options.summed else losses, entropy, x_grad, weight_grad, bias_grad
+
+
+def _distilled_fake(t: Distilled, options: Distilling) -> tuple[Maybe, ...]:
+    wide = sum_type(t.x.dtype)
+    losses, entropy = (
+        t.x.new_empty(shape, dtype=wide) for shape in (() if options.summed else t.target.shape, t.target.shape)
+    )
+    return losses, entropy, *_gradients_fake(*both_models(t, options)[0], wide)
+
+
+def _distilled_flop(t: Distilled, options: Distilling) -> int:
+    return sum(_backward_flop(*model) for model in both_models(t, options))
 
 
 def _scaled(t: Scaled, options: Scale) -> Tensor:
@@ -134,6 +166,8 @@ summed_loss = Operation(
     ),
     _backward_flop,
 )
+distillation = Operation("distillation", _distilled, _distilled_fake, _distilled_flop)
+distillation_backward = Operation("distillation_backward", _distilled, _distilled_fake, _distilled_flop)
 scaled_gradient = Operation("scaled_gradient", _scaled, lambda t, _: t.like.new_empty(t.values.shape))
 
 
@@ -152,7 +186,11 @@ def _statistics_gradients(
 
 
 def _summed_gradients(
-    t: Tensors, options: Options, kept: Sequence[Any], grads: Sequence[Any], needs: Gradients[bool]
+    t: Tensors | Distilled,
+    options: Options | Distilling,
+    kept: Sequence[Any],
+    grads: Sequence[Any],
+    needs: Gradients[bool],
 ) -> Gradients[Maybe]:
     scale = Scale(options.backend, options.scale / gain(t.x))
     each = zip(kept, (t.x, t.weight, t.bias), needs, strict=True)
@@ -162,5 +200,16 @@ def _summed_gradients(
     )
 
 
+def _distilled_gradients(
+    t: Distilled, options: Distilling, kept: Sequence[Any], grads: Sequence[Any], needs: Gradients[bool]
+) -> Gradients[Maybe]:
+    """Unless the forward pass has found them, it is repeated with a weight for each token."""
+    if not any(options.needs_grad):
+        t = t._replace(token_weights=grads[0].where(t.target == 0, 0))
+        kept, grads = distillation_backward(t, options._replace(needs_grad=needs))[2:], [grads[0].new_ones(())]
+    return _summed_gradients(t, options, kept, grads, needs)
+
+
 token_statistics.differentiate(Gradients, _statistics_gradients, _save_statistics, outputs=5)
 summed_loss.differentiate(Gradients, _summed_gradients, lambda t, _, results: (t, results[1:]))
+distillation.differentiate(Gradients, _distilled_gradients, lambda t, _, results: (t, results[2:]), outputs=2)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from tilewright.core.extras import G
 
+HIDDEN = -1
+
 
 class Tensors(NamedTuple):
     """Whatever has a number for each token is contiguous."""
@@ -15,6 +17,9 @@ class Tensors(NamedTuple):
     target: Tensor  # [T]
     weight: Tensor | None = None  # [V, H]
     bias: Tensor | None = None
+    scales: Tensor | None = None  # [T] in the place of the options' `scale`
+    token_weights: Tensor | None = None  # [T] what a summed loss multiplies each token's by
+    smoothing_weights: Tensor | None = None  # [V] the classes' weights in `Statistics.mean`; their own mean is 1
 
 
 class Backward(NamedTuple):
@@ -58,6 +63,43 @@ class Statistics(NamedTuple):
     normalizer: Tensor  # [2, T] the LSE in two parts that keep more digits: a shift, and the logarithm of a sum
 
 
+class Distilled(NamedTuple):
+    """A student's output layer, and a teacher's."""
+
+    x: Tensor  # [T, H]
+    target: Tensor  # [T] is 0 for a token that counts, and `HIDDEN` for any other.
+    weight: Tensor
+    bias: Tensor | None
+    teacher_x: Tensor
+    teacher_weight: Tensor
+    teacher_bias: Tensor | None
+    token_weights: Tensor | None = None  # [T] the gradient of each token's loss, if they differ
+
+
+class Distilling(NamedTuple):
+    backend: str
+    beta: float
+    scale: float
+    softcap: float
+    teacher_scale: float
+    teacher_softcap: float
+    summed: bool  # Whether the result is the sum of the tokens' losses.
+    tf32: bool = False
+    needs_grad: Gradients[bool] = Gradients(False, False, False)
+
+
+# Each token's loss and the student's entropy, and the gradients without `scale` and times `gain`.
+Divergences = tuple[Tensor, Tensor, Gradients[Tensor | None]]
+
+
+def both_models(t: Distilled, options: Distilling) -> tuple[tuple[Tensors, Options], tuple[Tensors, Options]]:
+    """The student, and the teacher."""
+    shared = Options(options.backend, HIDDEN, tf32=options.tf32)
+    student = shared._replace(scale=options.scale, softcap=options.softcap, needs_grad=options.needs_grad)
+    teacher = shared._replace(scale=options.teacher_scale, softcap=options.teacher_softcap)
+    return (Tensors(*t[:4]), student), (Tensors(t.teacher_x, t.target, t.teacher_weight, t.teacher_bias), teacher)  # type: ignore[arg-type]
+
+
 class Scaled(NamedTuple):
     values: Tensor  # contiguous
     factor: Tensor  # []
@@ -69,7 +111,7 @@ class Scale(NamedTuple):
     scale: float
 
 
-def vocabulary(t: Tensors) -> int:
+def vocabulary(t: Tensors | Distilled) -> int:
     return t.x.shape[2] if t.weight is None else t.weight.shape[0]
 
 

@@ -1,5 +1,6 @@
 """The loss in plain PyTorch, on a few tokens at a time. It computes in a wider type."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +10,9 @@ from tilewright.core.checks import reference_type, sum_type
 from tilewright.ops.gemm.reference_formats import operand
 from tilewright.ops.loss.problem import (
     Backward,
+    Distilled,
+    Distilling,
+    Divergences,
     Gradients,
     Options,
     Scale,
@@ -16,6 +20,7 @@ from tilewright.ops.loss.problem import (
     Statistics,
     Tensors,
     as_asked,
+    both_models,
     gain,
     vocabulary,
 )
@@ -32,16 +37,21 @@ def _chunks(t: Tensors, options: Options) -> Iterator[tuple[Tensor, Tensor, Tens
             yield tokens, logits, logits, 1.0
             continue
         x = operand(t.x[tokens], t.x.dtype)
-        logits = options.scale * (x @ weight.T if t.bias is None else x @ weight.T + t.bias.to(x.dtype))
+        scale = options.scale if t.scales is None else t.scales[tokens, None].to(x.dtype)
+        logits = scale * (x @ weight.T if t.bias is None else x @ weight.T + t.bias.to(x.dtype))
         if options.softcap:
             capped = torch.tanh(logits / options.softcap)
-            yield tokens, x, options.softcap * capped, options.scale * (1 - capped.square())
+            yield tokens, x, options.softcap * capped, scale * (1 - capped.square())
         else:
-            yield tokens, x, logits, options.scale
+            yield tokens, x, logits, scale
 
 
 def _weight(t: Tensors) -> Tensor | None:
     return None if t.weight is None else operand(t.weight, t.x.dtype)
+
+
+def _smoothing(t: Tensors, dtype: torch.dtype) -> Tensor | float:
+    return 1.0 if t.smoothing_weights is None else t.smoothing_weights.to(dtype)
 
 
 def _is_target(logits: Tensor, target: Tensor) -> Tensor:
@@ -58,31 +68,21 @@ def statistics(t: Tensors, options: Options) -> Statistics:
     for tokens, _, logits, _ in _chunks(t, options):
         log_probs, is_target = logits.log_softmax(1), _is_target(logits, t.target[tokens])
         picked = torch.where(is_target.any(1), torch.where(is_target, log_probs, 0).sum(1), torch.nan)
-        found = picked, logits.logsumexp(1), log_probs.mean(1), _entropy(log_probs)
+        found = picked, logits.logsumexp(1), (log_probs * _smoothing(t, logits.dtype)).mean(1), _entropy(log_probs)
         log_prob[tokens], lse[tokens], mean[tokens], entropy[tokens] = (x.to(lse.dtype) for x in found)
         top1[tokens] = logits.argmax(1)
     return as_asked(Statistics(log_prob, lse, mean, entropy, top1, lse.new_zeros(2, len(lse))), options)
 
 
-def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
-    t = b.inputs
-    wide, weight, size = reference_type(t.x.dtype, t.x.device), _weight(t), vocabulary(t)
+def _gradients(
+    t: Tensors, options: Options, chunks: Iterator[tuple[Tensor, Tensor, Tensor]]
+) -> Gradients[Tensor | None]:
+    """From some tokens at a time: their indices, their rows of `x`, and the gradient of their logits."""
+    wide, weight = reference_type(t.x.dtype, t.x.device), _weight(t)
     x_grad = t.x.new_zeros(len(t.target), t.x.shape[-1])
     weight_grad = t.x.new_zeros(0 if weight is None else weight.shape, dtype=wide)
-    bias_grad = t.x.new_zeros(size, dtype=wide)
-    for tokens, x, logits, slopes in _chunks(t, options):
-        log_probs = logits.log_softmax(1)
-        probs, grad = log_probs.exp(), torch.zeros_like(logits)
-        if b.log_prob_grad is not None:
-            grad += b.log_prob_grad[tokens, None] * (_is_target(logits, t.target[tokens]).to(wide) - probs)
-        if b.lse_grad is not None:
-            grad += b.lse_grad[tokens, None] * probs
-        if b.mean_grad is not None:
-            grad += b.mean_grad[tokens, None] * (1 / size - probs)
-        if b.entropy_grad is not None:
-            surprise = torch.where(probs == 0, 0, -log_probs - _entropy(log_probs)[:, None])
-            grad += b.entropy_grad[tokens, None] * probs * surprise
-        grad *= slopes
+    bias_grad = t.x.new_zeros(vocabulary(t), dtype=wide)
+    for tokens, x, grad in chunks:
         x_grad[tokens] = (grad if weight is None else grad @ weight).to(x_grad.dtype)
         if weight is not None:
             weight_grad += grad.T @ x
@@ -91,13 +91,71 @@ def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
     return Gradients._make(grad if needed else None for grad, needed in zip(grads, options.needs_grad, strict=True))
 
 
-def summed(t: Tensors, options: Options) -> tuple[Statistics, Gradients[Tensor | None]]:
-    found, dtype, smoothing = statistics(t, options), sum_type(t.x.dtype), options.label_smoothing
+def _logits_gradient(b: Backward, tokens: Tensor, logits: Tensor) -> Tensor:
+    log_probs = logits.log_softmax(1)
+    probs, grad = log_probs.exp(), torch.zeros_like(logits)
+    if b.log_prob_grad is not None:
+        grad += b.log_prob_grad[tokens, None] * (_is_target(logits, b.inputs.target[tokens]).to(probs.dtype) - probs)
+    if b.lse_grad is not None:
+        grad += b.lse_grad[tokens, None] * probs
+    if b.mean_grad is not None:
+        grad += b.mean_grad[tokens, None] * (_smoothing(b.inputs, probs.dtype) / logits.shape[1] - probs)
+    if b.entropy_grad is not None:
+        surprise = torch.where(probs == 0, 0, -log_probs - _entropy(log_probs)[:, None])
+        grad += b.entropy_grad[tokens, None] * probs * surprise
+    return grad
+
+
+def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
+    chunks = _chunks(b.inputs, options)
+    return _gradients(b.inputs, options, ((i, x, _logits_gradient(b, i, z) * slopes) for i, x, z, slopes in chunks))
+
+
+def _widened(t: Tensors) -> Tensors:
+    """So that the gradient of `x` is not rounded."""
     assert t.weight is not None
-    unit = torch.full_like(found.lse, gain(t.x) / options.scale)
-    widened = Tensors(t.x.to(dtype), t.target, t.weight.to(t.x.dtype), t.bias)
+    return t._replace(x=t.x.to(sum_type(t.x.dtype)), weight=t.weight.to(t.x.dtype))
+
+
+def summed(t: Tensors, options: Options) -> tuple[Statistics, Gradients[Tensor | None]]:
+    found, smoothing = statistics(t, options), options.label_smoothing
+    unit = (torch.ones_like(found.lse) if t.token_weights is None else t.token_weights) * (gain(t.x) / options.scale)
     grads = (smoothing - 1) * unit, 2 * options.z_loss * found.lse * unit, -smoothing * unit
-    return found, backward(Backward(found.normalizer, None, *grads, None, widened), options)
+    return found, backward(Backward(found.normalizer, None, *grads, None, _widened(t)), options)
+
+
+def _divergence(log_probs: Tensor, others: Tensor) -> Tensor:
+    """Each class's term of it."""
+    return torch.where(log_probs == -torch.inf, 0, log_probs.exp() * (log_probs - others))
+
+
+def _compared(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+    """From log-probabilities: each token's loss, and the gradient of the student's logits."""
+    if beta == 0:
+        return _divergence(teacher, student).sum(1), student.exp() - teacher.exp()
+    mixture = teacher if beta == 1 else torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
+    terms = (1 - beta or 1) * _divergence(student, mixture)
+    losses = terms.sum(1) + beta * _divergence(teacher, mixture).sum(1)
+    return losses, terms - student.exp() * terms.sum(1, keepdim=True)
+
+
+def distilled(t: Distilled, options: Distilling) -> Divergences:
+    (student, settings), teacher = both_models(t, options)
+    student, (losses, entropy) = (
+        _widened(student),
+        (t.x.new_zeros(len(t.x), dtype=sum_type(t.x.dtype)) for _ in range(2)),
+    )
+
+    def chunks() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        for (tokens, x, logits, slopes), theirs in zip(_chunks(student, settings), _chunks(*teacher), strict=True):
+            own = logits.log_softmax(1)
+            found, grad = _compared(own, theirs[2].to(own.dtype).log_softmax(1), options.beta)
+            losses[tokens], entropy[tokens] = found.to(losses.dtype), _entropy(own).to(losses.dtype)
+            if any(options.needs_grad):
+                grad = grad * slopes * (gain(t.x) / options.scale)
+                yield tokens, x, grad if t.token_weights is None else grad * t.token_weights[tokens, None]
+
+    return losses, entropy, _gradients(student, settings, chunks())
 
 
 def scaled(t: Scaled, options: Scale) -> Tensor:

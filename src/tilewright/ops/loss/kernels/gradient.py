@@ -8,7 +8,16 @@ import triton.language as tl
 
 from tilewright.ops.gemm.epilogues import Epilogue, EpilogueParams, Memory, Place, absolute, row_vector
 from tilewright.ops.gemm.matrices import Config, Matrices
-from tilewright.ops.loss.kernels.logits import Head, exp, logits, relative, targets, through_softcap
+from tilewright.ops.loss.kernels.logits import (
+    Head,
+    exp,
+    logits,
+    of_classes,
+    own_scales,
+    relative,
+    targets,
+    through_softcap,
+)
 from tilewright.ops.loss.kernels.statistics import NOTHING
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.triton_compat import given
@@ -63,8 +72,12 @@ def differentiate(head: Head, incoming: Incoming, chunks: tl.tuple, within: Plac
         grad = probs * base + tl.where(within.columns == relative(target, within, i)[:, None], at_target, 0.0)
         if given(incoming.entropy_grad):
             grad += probs * tl.maximum(log_probs, NOTHING) * derivative
-        if given(incoming.mean_grad):
+        if given(incoming.mean_grad) and given(head.smoothing_weights):
+            grad += spread / head.size * of_classes(head.smoothing_weights, head, within, i)
+        elif given(incoming.mean_grad):
             grad += spread / head.size
+        if given(head.scales):
+            grad *= own_scales(head, within)
         if given(head.scale):
             grad *= head.scale
         grads += (tl.where(live[:, None], through_softcap(head, grad, values), 0.0),)

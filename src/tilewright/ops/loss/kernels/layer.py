@@ -6,7 +6,7 @@ once, so that epilogue keeps the exponentials, and two more products follow whil
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,17 +19,31 @@ from tilewright.ops.gemm.formats import Forms
 from tilewright.ops.gemm.formats.plain import Plain
 from tilewright.ops.gemm.planning.main_loop import MainLoop, Multiplier
 from tilewright.ops.gemm.weight import Weight
-from tilewright.ops.loss.kernels import given_logits, rows
+from tilewright.ops.loss.kernels import divergence, given_logits, rows
 from tilewright.ops.loss.kernels.gradient import Differentiate, Incoming
 from tilewright.ops.loss.kernels.logits import Head, head_of
 from tilewright.ops.loss.kernels.statistics import Reduce, merge
-from tilewright.ops.loss.problem import Backward, Gradients, Options, Scale, Scaled, Statistics, Tensors, vocabulary
+from tilewright.ops.loss.problem import (
+    Backward,
+    Distilled,
+    Distilling,
+    Divergences,
+    Gradients,
+    Options,
+    Scale,
+    Scaled,
+    Statistics,
+    Tensors,
+    both_models,
+    vocabulary,
+)
 from tilewright.runtime.arguments import anywhere
 from tilewright.runtime.integers import cdiv, round_up
 from tilewright.runtime.plan import Plan
 
 # A chunk has at most this many tokens. Fewer would save memory, and add to the weight's gradient more often.
 CHUNK_TOKENS = 4096
+WIDE_CHUNK_TOKENS = 1024  # Distillation holds two models' logits in float32, and their gradient.
 
 Found = Gradients[Tensor | None]
 
@@ -38,10 +52,11 @@ Found = Gradients[Tensor | None]
 class Layer:
     loop: MainLoop
 
-    def why_not(self, t: Tensors | Scaled, options: object) -> str | None:
+    def why_not(self, t: Tensors | Distilled | Scaled, options: object) -> str | None:
         if isinstance(t, Scaled):
             return None
-        return "the vocabulary is empty" if not vocabulary(t) else self.loop.why_not(t.x.dtype)
+        of_teacher = self.loop.why_not(t.teacher_x.dtype) if isinstance(t, Distilled) else None
+        return "the vocabulary is empty" if not vocabulary(t) else self.loop.why_not(t.x.dtype) or of_teacher
 
     def statistics(self, plan: Plan, t: Tensors, options: Options) -> Statistics:
         products, found = _Products(self.loop, plan, t, options), _allocate(plan, t, options)
@@ -80,8 +95,23 @@ class Layer:
             values = products.allocate_logits(chunk)
             epilogue = products.logits(chunk, values, Reduce(chunk.head, options, keeps_exponentials=True))
             merged = merge(plan, epilogue.state, Statistics(*map(chunk.of, found)), with_uneven=True)  # type: ignore[arg-type]
-            products.add_gradients(chunk, values, rows.settle(plan, values, epilogue.state, merged, options), grads)
+            factors = rows.settle(plan, values, epilogue.state, merged, options)
+            if t.token_weights is not None:
+                plan.call(Tensor.mul_, factors, chunk.of(t.token_weights))
+            products.add_gradients(chunk, values, factors, grads)
         return found, grads
+
+    def distilled(self, plan: Plan, t: Distilled, options: Distilling) -> Divergences:
+        student, teacher = (_Products(self.loop, plan, *model) for model in both_models(t, options))
+        found = [plan.empty(t.target.shape, sum_type(t.x.dtype)) for _ in range(2)]
+        grads = student.allocate_gradients(sum_type(t.x.dtype))
+        for chunk, theirs in zip(student.chunks(WIDE_CHUNK_TOKENS), teacher.chunks(WIDE_CHUNK_TOKENS), strict=True):
+            values = student.allocate_logits(chunk) if any(options.needs_grad) else None
+            sums, out = (student.sums(chunk), teacher.sums(chunk)), (chunk.rows(found[0]), chunk.rows(found[1]))
+            divergence.run(plan, (chunk.head, theirs.head), sums, options.beta, out, values)
+            if values is not None:
+                student.add_gradients(chunk, values, chunk.of(t.token_weights), grads)
+        return found[0], found[1], grads
 
     def scaled(self, plan: Plan, t: Scaled, options: Scale) -> Tensor:
         return rows.scaled(plan, t, options)
@@ -114,14 +144,14 @@ class _Products:
         self.format, multiply = Plain(plan, t.x.dtype, t.target.shape[0]), Multiplier(loop, plan, options.tf32)
         self.weight = None if t.weight is None else Weight(multiply, self.format, [t.weight])
 
-    def chunks(self) -> Iterator[_Chunk]:
+    def chunks(self, most: int | None = None) -> Iterator[_Chunk]:
         """Of nearly equal sizes. Given logits are one."""
         tokens = self.t.target.shape[0]
-        count = int(cdiv(tokens, CHUNK_TOKENS)) if self.weight is not None else int(tokens > 0)
+        count = int(cdiv(tokens, most or CHUNK_TOKENS)) if self.weight is not None else int(tokens > 0)
         size = round_up(cdiv(tokens, count or 1), 128)
         for i in range(count):
             start, length = i * size, size if i < count - 1 else tokens - i * size
-            yield _Chunk(start, length, head_of(self.t, self.options, self.t.target.narrow(0, start, length)))
+            yield _Chunk(start, length, head_of(self.t, self.options, start, length))
 
     def allocate_logits(self, chunk: _Chunk) -> Tensor:
         return self.plan.empty([chunk.count, round_up(vocabulary(self.t), 64)], self.t.x.dtype)
@@ -141,6 +171,13 @@ class _Products:
         params = self.weight.forward_into(self.format.tokens(chunk.rows(self.t.x), Forms(rowwise=True)), out, epilogue)
         assert params is not None
         return params
+
+    def sums(self, chunk: _Chunk) -> Tensor:
+        """The logits before their scale and cap, and not rounded."""
+        assert self.weight is not None
+        out = self.plan.empty([chunk.count, round_up(vocabulary(self.t), 64)], sum_type(self.t.x.dtype))
+        x = self.format.tokens(chunk.rows(self.t.x), Forms(rowwise=True))
+        return replace(self.weight, bias=self.t.bias).forward(x, out.narrow(1, 0, vocabulary(self.t)))
 
     def add_gradients(self, chunk: _Chunk, values: Tensor, factors: Tensor | None, grads: Found) -> None:
         """The logits' gradient is each row of `values` times its factor. A bias is a weight whose input is 1."""

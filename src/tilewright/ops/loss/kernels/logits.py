@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from tilewright.ops.common.elements import LOG2_E, exact_tanh
-from tilewright.ops.gemm.epilogues import Place, absolute, chunk_place
+from tilewright.ops.gemm.epilogues import Place, absolute, chunk_place, row_vector
 from tilewright.ops.loss.problem import Options, Tensors, vocabulary
 from tilewright.runtime.arguments import Strided, optional, scalar
 from tilewright.runtime.triton_compat import given
@@ -24,12 +23,16 @@ class Head(NamedTuple):
     scale: Float
     softcap: Float
     half_precision: bool
+    scales: Pointer | None  # These tokens' own scales, in the place of `scale`.
+    smoothing_weights: Strided | None
 
 
-def head_of(t: Tensors, options: Options, target: Tensor) -> Head:
+def head_of(t: Tensors, options: Options, start: int, count: int) -> Head:
     scale = scalar(options.scale, t.x.dtype) if options.scale != 1 else None
     softcap = scalar(options.softcap, t.x.dtype) if options.softcap else None
-    return Head(target, options.ignore_index, vocabulary(t), optional(t.bias), scale, softcap, t.x.dtype.itemsize == 2)
+    target, scales = (None if x is None else x.narrow(0, start, count) for x in (t.target, t.scales))
+    layer = options.ignore_index, vocabulary(t), optional(t.bias), scale, softcap, t.x.dtype.itemsize == 2
+    return Head(target, *layer, scales, optional(t.smoothing_weights))
 
 
 @triton.jit
@@ -47,16 +50,31 @@ def relative(column: tl.tensor, within: Place, CHUNK: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def logits(head: Head, sums: tl.tensor, within: Place, CHUNK: tl.constexpr) -> tl.tensor:
-    if given(head.bias):
-        known = within.columns < relative(head.size, within, CHUNK)
-        pointers = head.bias.pointer + chunk_place(absolute(within), CHUNK).columns * head.bias.strides[0]
-        sums += tl.load(pointers, known, other=0.0).to(sums.dtype)
-    if given(head.scale):
-        sums *= head.scale
+def of_classes(vector: Strided, head: Head, within: Place, CHUNK: tl.constexpr) -> tl.tensor:
+    known = within.columns < relative(head.size, within, CHUNK)
+    return tl.load(vector.pointer + chunk_place(absolute(within), CHUNK).columns * vector.strides[0], known, other=0.0)
+
+
+@triton.jit
+def own_scales(head: Head, within: Place) -> tl.tensor:
+    rows = row_vector(absolute(within))
+    return tl.load(head.scales + rows, rows < within.tile.row_end, other=0.0)[:, None]
+
+
+@triton.jit
+def capped(head: Head, sums: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    if given(scale):
+        sums *= scale
     if given(head.softcap):
         sums = head.softcap * tanh(sums * (1 / head.softcap), head.half_precision)
     return sums
+
+
+@triton.jit
+def logits(head: Head, sums: tl.tensor, within: Place, CHUNK: tl.constexpr) -> tl.tensor:
+    if given(head.bias):
+        sums += of_classes(head.bias, head, within, CHUNK).to(sums.dtype)
+    return capped(head, sums, own_scales(head, within) if given(head.scales) else head.scale)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ import triton.language as tl
 from tilewright.core.checks import sum_type
 from tilewright.ops.gemm.epilogues import Epilogue, EpilogueParams, Memory, Place, absolute, chunk_place, row_vector
 from tilewright.ops.gemm.matrices import Config, Matrices
-from tilewright.ops.loss.kernels.logits import Head, exp, logits, relative, targets, through_softcap
+from tilewright.ops.loss.kernels.logits import Head, exp, logits, of_classes, relative, targets, through_softcap
 from tilewright.ops.loss.problem import Options, Statistics
 from tilewright.runtime.arguments import Constant, Stride, anywhere
 from tilewright.runtime.integers import cdiv
@@ -111,7 +111,10 @@ def reduce(state: State, chunks: tl.tuple, within: Place, CONFIG: tl.constexpr) 
             earliest = tl.min(tl.where(values[i] == top[:, None], columns, NO_COLUMN), 1)
             best = tl.minimum(best, earliest + chunk_place(first, i).column)
         if given(state.partials.plain):
-            plain += tl.sum(tl.where(columns < relative(state.head.size, within, i), values[i], 0.0), 1)
+            counted = tl.where(columns < relative(state.head.size, within, i), values[i], 0.0)
+            if given(state.head.smoothing_weights):
+                counted *= of_classes(state.head.smoothing_weights, state.head, within, i)
+            plain += tl.sum(counted, 1)
         exponentials += (through_softcap(state.head, powers, values[i]),)
 
     here = first.column // CONFIG.width * state.partials.rows + rows

@@ -17,8 +17,7 @@ from tilewright.runtime.arguments import Constant, Strided, optional, scalar, st
 from tilewright.runtime.integers import cdiv, next_power_of_two
 from tilewright.runtime.plan import Plan
 
-NARROWEST, WIDEST = 16, 64  # The bounds of a chunk, and of a block of channels.
-TILE_BYTES = 2**14  # A chunk's keys, and a block of the state as an operand, are no larger than this.
+NARROWEST = 16  # No side of a product is shorter.
 LONGEST_RUN = 8  # A larger group of value heads is shared among programs.
 FINISHED_ROWS = 16
 
@@ -97,24 +96,14 @@ class _Call:
         log_decay = found.log_decay if c.by_channel else shares_of(found.log_decay, c.heads, c.key_blocks + 1)
         shares = self._found(q, k, log_decay, shares_of(found.beta, c.heads, c.key_blocks))
         self._for_each_chunk(gradients.pairs_kernel, c.heads, prepared, scanned, shares)
-        self._for_each_chunk(
-            gradients.shares_kernel, c.heads // c.run * c.key_blocks, prepared, scanned, shares, warps=8
-        )
+        self._for_each_chunk(gradients.shares_kernel, c.heads // c.run * c.key_blocks, prepared, scanned, shares)
         finished, parts = self._found(found.q, found.k, found.log_decay, found.beta), c.chunk // FINISHED_ROWS
         self._for_each_chunk(
             gradients.finish_kernel, c.heads // c.group * parts, shares, finished, Constant(FINISHED_ROWS)
         )
 
-    def _for_each_chunk(self, kernel: object, programs: int, *arguments: object, warps: int = 4) -> None:
-        self.plan.launch(
-            kernel,
-            self.sequences.chunks * programs,
-            self.inputs,
-            *arguments,
-            self.config,
-            num_warps=warps,
-            num_stages=1,
-        )
+    def _for_each_chunk(self, kernel: object, programs: int, *arguments: object) -> None:
+        self.plan.launch(kernel, self.sequences.chunks * programs, self.inputs, *arguments, self.config, num_stages=1)
 
     def _found(self, q: Tensor | None, k: Tensor | None, log_decay: Tensor | None, beta: Tensor | None) -> Found:
         assert q is not None and k is not None
@@ -125,15 +114,23 @@ class _Call:
         return None if x is None else strided(x) if x.shape[3] % 8 == 0 else table(x)
 
 
+def _tiles(plan: Plan, itemsize: int, key_span: int, by_channel: bool) -> tuple[int, int, int]:
+    """The chunk, and the blocks of the keys' and the values' channels: the largest that nearly fit the registers."""
+    if itemsize > 2:
+        return NARROWEST, 128 // itemsize, NARROWEST
+    if key_span > 128:
+        return 32, 32, NARROWEST
+    return (32, 32, 32) if by_channel else (64, 32, 64 if plan.target.arch == 90 else 32)
+
+
 def _config(plan: Plan, t: Tensors, options: Options) -> Config:
     heads, group, key_size, value_size = map(
         int, (t.v.shape[2], t.v.shape[2] // t.k.shape[2], t.k.shape[3], t.v.shape[3])
     )
     itemsize, by_channel = t.v.dtype.itemsize, t.log_decay is not None and t.log_decay.shape[3] > 1
-    key_span, widest = max(next_power_of_two(key_size), NARROWEST), 2 * WIDEST // itemsize
-    chunk = max(min(TILE_BYTES // (key_span * itemsize), widest), NARROWEST)
-    key_block = min(key_span, max(widest // 2 if by_channel else widest, NARROWEST))
-    value_block = min(max(next_power_of_two(value_size), NARROWEST), chunk)
+    key_span = max(next_power_of_two(key_size), NARROWEST)
+    chunk, key_block, value_block = _tiles(plan, itemsize, key_span, by_channel)
+    key_block, value_block = min(key_block, key_span), min(value_block, max(next_power_of_two(value_size), NARROWEST))
     return Config(
         chunk,
         chunk.bit_length() - 1,
@@ -150,5 +147,5 @@ def _config(plan: Plan, t: Tensors, options: Options) -> Config:
         readers=1 if t.beta is None else 2,
         by_channel=by_channel,
         normalize=options.normalize,
-        precision="ieee" if itemsize == 8 or plan.target.interpreted else "bf16x6",
+        precision="bf16x6" if itemsize == 2 and not plan.target.interpreted else "ieee",
     )

@@ -1,0 +1,46 @@
+"""Runs a library's own code with some of its global functions exchanged for ours. Nobody else sees the exchange."""
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.hf.origin import function_of, wrapped_by
+
+
+def with_globals(function: Any, names: dict[str, Any]) -> types.FunctionType:
+    """A copy that sees other values for these globals."""
+    scope = function.__globals__ | names
+    del scope["__name__"]  # or PyTorch 2.11's compiler would look the names up in the module of that name
+    return _copy(function, scope, function.__closure__)
+
+
+def rebound(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
+    """The same behind decorators, each of whose wrappers gets a copy of what it wraps."""
+    if (inner := getattr(function, "__wrapped__", None)) is None:
+        return with_globals(function, names)
+    stock, ours = types.CellType(inner), types.CellType(rebound(inner, names))
+    return _copy(
+        function, function.__globals__, tuple(ours if cell == stock else cell for cell in function.__closure__ or ())
+    )
+
+
+def _copy(function: Any, scope: dict[str, Any], cells: tuple[types.CellType, ...] | None) -> types.FunctionType:
+    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def undecorated(function: Any) -> Any:
+    """With the `kernels` package installed, Transformers makes modules of some functions."""
+    function = function_of(function)
+    while inspect.isfunction(function) and (inner := wrapped_by(function)):
+        function = inner[0]
+    return function
+
+
+def called_by(function: Any) -> dict[str, Any]:
+    """The global functions that it names, by those names."""
+    function = undecorated(function)
+    named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    return {name: x for name, x in named.items() if inspect.isfunction(undecorated(x))}
