@@ -9,8 +9,8 @@ import torch
 import tilewright as tw
 from tests.hf import tiny
 from tests.support import DEVICE
-from tilewright.hf import padding
-from tilewright.hf.parts import head
+from tilewright.hf import compaction
+from tilewright.hf.parts import body, head
 
 ROWS = {  # A dot is padding, "p" a token without a label, "a" one with a label, and "!" padding with a label.
     "right": ("ppaaaaaaaaaa", "pppaaaa....."),
@@ -27,7 +27,7 @@ UNSKIPPED = {
 
 @pytest.fixture(autouse=True)
 def exact_counts(monkeypatch):
-    monkeypatch.setattr(padding, "GRAIN", 1)
+    monkeypatch.setattr(compaction, "GRAIN", 1)
 
 
 def batch(rows):
@@ -44,13 +44,13 @@ def pair(family="qwen3", **changes):
 
 
 def step(model, inputs):
-    """Also gives the numbers of tokens that the embedding and the fused loss got."""
+    """Also gives the numbers of tokens that the base model and the fused loss got."""
     with (
         mock.patch.object(head, "linear_cross_entropy", wraps=head.linear_cross_entropy) as fused,
-        mock.patch.object(padding, "Labelled", wraps=padding.Labelled) as read,
+        mock.patch.object(body.Body, "_marking", autospec=True, side_effect=body.Body._marking) as base,
     ):
         found = tiny.results(model, model(**inputs).loss)
-    return found, fused.called and (read.call_args.args[0].numel(), fused.call_args.args[2].numel())
+    return found, fused.called and (base.call_args.args[3]["input_ids"].numel(), fused.call_args.args[2].numel())
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss"])
@@ -59,12 +59,15 @@ def test_only_the_tokens_that_the_loss_needs_are_computed(family, name):
     (ours, stock), rows = pair(family), ROWS[name]
     found, counts = step(ours, batch(rows))
     tiny.assert_same(found, step(stock, batch(rows))[0])
-    assert counts == (sum(len(row.lstrip(".").rstrip(".p")) for row in rows), sum(row[1:].count("a") for row in rows))
+    assert counts == (
+        sum(len(row.lstrip(".").rstrip(".p")[:-1]) for row in rows),
+        sum(row.count("a") for row in rows),
+    )
 
 
 @pytest.mark.parametrize(("grain", "counts"), [(5, (20, 15)), (64, (24, 24))])
 def test_rounding_the_counts_up_changes_nothing(grain, counts, monkeypatch):
-    monkeypatch.setattr(padding, "GRAIN", grain)
+    monkeypatch.setattr(compaction, "GRAIN", grain)
     (ours, stock), inputs = pair(), batch(ROWS["right"])
     found, computed = step(ours, inputs)
     tiny.assert_same(found, step(stock, inputs)[0])
@@ -84,7 +87,7 @@ def test_on_the_kernels_with_checkpointing_and_a_count_of_labels(float32_backend
     ours.gradient_checkpointing_enable()
     found, (tokens, _) = step(ours, inputs)
     tiny.assert_same(found, step(stock, inputs)[0])
-    assert tokens == 19
+    assert tokens == 17
 
 
 @pytest.mark.parametrize("asked", ["use_cache", "output_hidden_states", "output_router_logits"])
@@ -125,7 +128,7 @@ def test_adapters_gain_too():
     stock = peft.get_peft_model(pair()[1], config).train()
     found, (tokens, _) = step(tw.hf.enable(copy.deepcopy(stock), logits=False), batch(ROWS["right"]))
     tiny.assert_same(found, step(stock, batch(ROWS["right"]))[0])
-    assert tokens == 19
+    assert tokens == 17
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

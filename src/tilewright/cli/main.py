@@ -7,6 +7,7 @@ import typer
 import tilewright as tw
 from tilewright.cli.bench.command import bench
 from tilewright.cli.check import check
+from tilewright.cli.compare import compare
 from tilewright.cli.tune import tune
 
 app = typer.Typer(
@@ -16,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(check)
+app.command()(compare)
 app.command()(bench)
 app.command()(tune)
 

@@ -9,15 +9,17 @@ from torch.nn import Module
 from transformers import DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from tilewright.hf import untuned
 from tilewright.hf.batching import attend_to_cache
 from tilewright.hf.chosen import attend_to_chosen
 from tilewright.hf.documents import Packed, refuse_documents, settle
-from tilewright.hf.marks import Marks
+from tilewright.hf.marks import Marks, shared_keys
 from tilewright.hf.masks import Keys, Mask
 from tilewright.hf.names import NAME
 from tilewright.hf.parts import cache_in
 from tilewright.ops.attention.api import attention, attention_varlen
 from tilewright.ops.block.problem import Attending
+from tilewright.ops.common.copies import copied_heads
 from tilewright.runtime.arguments import as_4d
 
 REFUSED = {
@@ -77,13 +79,19 @@ def attend(
         refuse_documents(module, mask)
     found = settle(mask, marks, query.device, bias is None and not indexed, getattr(module, "config", None))
     options["dropout"] = dropout
+    if (shared := shared_keys(mask.marks)) is not None:
+        key, value = copied_heads(key, shared.copies), copied_heads(value, shared.copies)
     if indexed and isinstance(found, Keys):
         out = attend_to_chosen(module, query, key, value, Keys(**_on(query.device, found)), bias, keywords, **options)
+        return out.transpose(1, 2).contiguous(), None
+    is_plain = bias is None and own_sinks is None and options["sinks"] is None and not softcap
+    if is_plain and isinstance(found, Keys) and untuned.is_untuned(query.device) and untuned.serves(found):
+        out = untuned.attend(query, key, value, Keys(**_on(query.device, found)), scaling, dropout)
         return out.transpose(1, 2).contiguous(), None
     if isinstance(found, Packed):
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
         out, lse = attention_varlen(
-            q, k, v, found.offsets.to(q.device), window=found.window, return_lse=True, **options
+            q, k, v, *_offsets_on(q.device, found), window=found.window, return_lse=True, **options
         )
         out, lse = out.unflatten(0, (shape[0], shape[2])), lse.unflatten(1, (shape[0], shape[2])).transpose(0, 1)
     else:
@@ -152,11 +160,13 @@ def _attending(
 ) -> Attending:
     positions = keywords.get("position_ids") if module.config._attn_implementation == NAME else None
     found = settle(mask, _marks_of(module, mask, positions, keywords), x.device, True, module.config)
+    copies = None if (shared := shared_keys(mask.marks)) is None else shared.copies.to(x.device)
     if isinstance(found, Packed):
-        return Attending(False, found.window, None, None, found.offsets.to(x.device), scale, softcap, dropout)
+        offsets, key_offsets = _offsets_on(x.device, found)
+        return Attending(False, found.window, None, None, offsets, scale, softcap, dropout, copies, key_offsets)
     key_range, padding = found.key_range, None if found.mask is None else found.mask.to(x.device)
     key_range = key_range and (torch.atleast_2d(key_range[0].to(x.device)), torch.atleast_2d(key_range[1].to(x.device)))
-    return Attending(found.causal, found.window, key_range, padding, None, scale, softcap, dropout)
+    return Attending(found.causal, found.window, key_range, padding, None, scale, softcap, dropout, copies)
 
 
 def around_block(
@@ -198,6 +208,10 @@ def _sinks(module: Module, query: Tensor, *named: Tensor | None) -> tuple[Tensor
         f"{type(module).__name__} passes sinks of shape {' and '.join(str(list(x.shape)) for x in given)}, but "
         f"tilewright's attention takes one for each of its {query.shape[1]} heads, or [B, H, Sq, 1]"
     )
+
+
+def _offsets_on(device: torch.device, packed: Packed) -> tuple[Tensor, Tensor | None]:
+    return packed.offsets.to(device), None if packed.key_offsets is None else packed.key_offsets.to(device)
 
 
 def _on(device: torch.device, keys: Keys) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from transformers import masking_utils
 
 from tilewright.core.checks import check_offsets, check_values
 from tilewright.hf import rehearsal
+from tilewright.hf.compaction import CannotShare
 from tilewright.hf.marks import (
     Marks,
     current,
@@ -16,24 +17,28 @@ from tilewright.hf.marks import (
     is_vouched_for,
     may_read,
     restarts_of,
+    shared_keys,
     warn_of_cuts,
     warned_of,
 )
 from tilewright.hf.masks import Keys, Mask, make_mask
+from tilewright.hf.splitting import refuse_split_sequences
 from tilewright.ops.attention.api import Window
 
 Range = tuple[Tensor, Tensor]
 
 
 class Packed(NamedTuple):
-    """Documents that fill the batch, for `tw.attention_varlen`, which is faster than key ranges."""
+    """Documents for `tw.attention_varlen`, which is faster than key ranges."""
 
     offsets: Tensor
     window: Window
+    key_offsets: Tensor | None = None
 
 
 def make_marked_mask(config: Any = None, device: torch.device | str = "cpu", **arguments: Any) -> Mask | Tensor:
     """The function for Transformers' `AttentionMaskInterface`."""
+    refuse_split_sequences()
     mask = make_mask(config=config, device=device, **arguments)
     marks = current.marks if current.config is config and mask is not arguments.get("attention_mask") else None
     if marks is not None and not mask.keys.is_bidirectional():
@@ -85,6 +90,12 @@ def settle(mask: Mask, marks: Marks, device: torch.device, may_pack: bool, confi
 def _settled(
     mask: Mask, marks: Marks, device: torch.device, config: object
 ) -> tuple[Marks, Keys | None, Packed | None]:
+    if (shared := shared_keys(marks)) is not None and marks.cu_seq_lens_q is not None:
+        if not _is_only_a_band(mask.keys):
+            raise CannotShare("its mask is more than a causal window")
+        window = mask.keys.window and mask.keys.window[0]
+        packed = None if shared.offsets is None else Packed(marks.cu_seq_lens_q, (window, 0), shared.offsets)
+        return marks, Keys(key_range=shared.key_range(window)), packed
     if is_vouched_for(offsets := marks.cu_seq_lens_q) and offsets is not None and _is_only_a_band(mask.keys):
         return marks, None, Packed(offsets, (mask.keys.window and mask.keys.window[0], 0))
     keys = _within_documents(mask, marks, device)

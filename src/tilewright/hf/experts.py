@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 from transformers import activations
+from transformers.integrations import moe as moe_integration
 
 from tilewright.core.backends import forced_backend, warn_once
 from tilewright.core.checks import is_dtensor
+from tilewright.hf import untuned
 from tilewright.hf.fp8 import FLAG
 from tilewright.hf.origin import code_of, comes_from
 from tilewright.hf.parts import is_ordinary
@@ -50,6 +52,8 @@ def run_experts(
         if getattr(module, FLAG, False):
             warn_once("tw.hf.enable's fp8=True has no effect on experts whose weights are quantized")
         return inspect.unwrap(type(module).forward)(module, hidden_states, top_k_index, top_k_weights)
+    if lora is None and _is_left_to_pytorch(module, hidden_states.device):
+        return moe_integration.grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
     up, down = (up.mT, down.mT) if module.is_transposed else (up, down)
     options: dict[str, Any] = {"activation": _activation(module), "fp8": getattr(module, FLAG, False), "lora": lora}
     if module.has_bias:
@@ -63,6 +67,14 @@ def run_experts(
     values = module._apply_post_expert_norm(values, ids[:, 0].clamp(max=up.shape[0] - 1))
     out: Tensor = (values.unflatten(0, here.shape) * (top_k_weights * here)[..., None]).sum(1)
     return out.to(hidden_states.dtype)
+
+
+def _is_left_to_pytorch(module: Any, device: torch.device) -> bool:
+    return untuned.is_untuned(device) and not getattr(module, FLAG, False)
+
+
+def why_untuned(module: Any) -> str | None:
+    return untuned.REASON if _is_left_to_pytorch(module, module.down_proj.device) else None
 
 
 def why_quantized(module: Any) -> str | None:

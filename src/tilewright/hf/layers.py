@@ -95,26 +95,28 @@ def enable_blocks(modules: list[Module], said: set[str]) -> None:
                 switch(module, found, said)
 
 
-def enable_losses(losses: Losses, logits: bool, said: set[str]) -> None:
+def enable_losses(losses: Losses, logits: bool, on_request: bool, said: set[str]) -> None:
+    """With `on_request`, a model that keeps its logits does without them where its trainer needs only the loss."""
     for model, found in losses.items():
         if not isinstance(found, str):
             model.loss_function = found  # type: ignore[assignment]
-        if logits or (isinstance(found, str) and found not in loss.KEEPING):
+        if (logits and not on_request) or (isinstance(found, str) and found not in loss.KEEPING):
             continue
         if reason := why_out_of_reach(model):
-            warnings.warn(f"logits=False has no effect on {type(model).__name__}: {reason}", stacklevel=3)
+            if not logits:
+                warnings.warn(f"logits=False has no effect on {type(model).__name__}: {reason}", stacklevel=4)
             said.add("logits")
         else:
-            switch(model, part := loss.without_logits(model), said)
+            switch(model, part := loss.without_logits(model, in_training=not logits), said)
             if isinstance(declined := part.renewed(model), str):
                 vars(model)[BASIS] = Basis(model, part, said, declined)
 
 
-def enable_bodies(models: list[Any], attention: bool, said: set[str]) -> None:
+def enable_bodies(models: list[Any], attention: bool, shares_prefixes: bool, said: set[str]) -> None:
     """After the losses, whose models' bases say so when a trainer calls them directly."""
-    bases = {x.base_model for x in models if isinstance(part_of(x), loss.WithoutLogits)}
+    bases = {x.base_model for x in models if isinstance(part_of(x), loss.WithoutLogits) and part_of(x).in_training}
     for model in (x for x in models if part_of(x) is None and (attention or x in bases) and not why_out_of_reach(x)):
-        if found := body.recognise(model, model in bases):
+        if found := body.recognise(model, model in bases, shares_prefixes):
             switch(model, found, said)
             mixers = mixer.find(model) if found.has_mixers and not found.refusal else []
             for module, part in [*mixer.carriers(model, mixers), *((x, mixer.Mixer(())) for x in mixers)]:
@@ -133,7 +135,7 @@ def enable_fp8(model: Module, layers: bool, experts: bool, said: set[str]) -> No
     if left := [x for x in covered if linear.is_candidate(x) and part_of(x) is None]:
         reason = next(iter(recognise(left[:1]).values()))
         reason = reason if isinstance(reason, str) else "layers=False"
-        warnings.warn(f"fp8=True has no effect on {len(left)} linear layers: {reason}", stacklevel=3)
+        warnings.warn(f"fp8=True has no effect on {len(left)} linear layers: {reason}", stacklevel=4)
 
 
 def disable(modules: list[Module]) -> None:

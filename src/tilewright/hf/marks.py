@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.hf.compaction import SharedKeys
 from tilewright.runtime.torch_compat import is_capturing, is_traced
 
 VOUCHED = "_tilewright_vouched_for"
@@ -52,10 +53,14 @@ def may_read(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and is_capturing())
 
 
-def vouched_for(x: Tensor) -> Tensor:
-    """Marks a mask of ones, or offsets that cover a row, that we have made. Nothing then waits to read it."""
-    vars(x)[VOUCHED] = True
+def vouched_for(x: Tensor, keys: SharedKeys | None = None) -> Tensor:
+    """Marks a mask of ones, or the offsets of a row's documents, that we have made. Nothing then waits to read it."""
+    vars(x)[VOUCHED] = keys
     return x
+
+
+def shared_keys(marks: Marks | None) -> SharedKeys | None:
+    return vars(marks.cu_seq_lens_q)[VOUCHED] if marks is not None and is_vouched_for(marks.cu_seq_lens_q) else None
 
 
 def is_vouched_for(x: object) -> bool:

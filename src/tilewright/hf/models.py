@@ -7,18 +7,31 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch.nn import Module
 
-from tilewright.hf import batching
+from tilewright.hf import batching, trainers
 from tilewright.hf import layers as switching
 from tilewright.hf.names import FOR_OFFSETS, NAME, WITHOUT_PACKING
 from tilewright.hf.source import a_method_mentions, asks_for_attention, passes_keyword, takes_its_mask_for_a_tensor
+from tilewright.hf.trainers import scoring
 from tilewright.ops.gemm.checks import check_fp8
 
-RECORD = "_before_tilewright"
+RECORD, GIVEN = "_before_tilewright", "_tilewright_given"
 # In these models, padding reaches real tokens through layers that never look at the mask.
 PADDING_LEAKS = ("recurrent_gemma",)
 OLDEST = (5, 17)
 
-Model = TypeVar("Model", bound=Module)
+Model = TypeVar("Model")
+
+
+class Settings(NamedTuple):
+    """`enable`'s arguments, with their defaults for a model."""
+
+    attention: bool = True
+    experts: bool = True
+    layers: bool = True
+    logits: bool = True
+    packing: bool = True
+    fp8: bool = False
+    share_prefixes: bool = False
 
 
 class Before(NamedTuple):
@@ -63,88 +76,140 @@ def register() -> None:
 def enable(
     model: Model,
     *,
-    attention: bool = True,
-    experts: bool = True,
-    layers: bool = True,
-    logits: bool = True,
-    packing: bool = True,
-    fp8: bool = False,
+    attention: bool | None = None,
+    experts: bool | None = None,
+    layers: bool | None = None,
+    logits: bool | None = None,
+    packing: bool | None = None,
+    fp8: bool | None = None,
+    share_prefixes: bool | None = None,
 ) -> Model:
-    """Put a Transformers model on tilewright's kernels, and return it. `explain` shows what was switched.
+    """Put a Transformers model or a trainer on tilewright's kernels, and return it. `explain` shows what was switched.
 
-    Called again, it leaves the model as if only the last call had been made.
+    Called again, it leaves a model as if only the last call had been made. For a trainer it covers the policy, the
+    reference, the teachers and the loss, and an argument that is not given keeps what the policy was enabled with.
 
     Args:
-        model: A Transformers model, or a module that wraps one. Its parameters and state dict do not change. It gets
-            its own copy of its configuration, so no other model is touched.
-        attention: Whether to switch the attention layers.
-        experts: Whether to switch the experts, if it has any.
+        model: A Transformers model, a module that wraps one, or a `Trainer`. Parameters and state dicts do not change.
+            Each model gets its own copy of its configuration, so no other is touched.
+        attention: Whether to switch the attention layers. By default it does.
+        experts: Whether to switch the experts, if it has any. By default it does.
         layers: Whether to switch the norms, rotary embeddings, MLPs, linear layers and loss, where that keeps their
-            meaning and is faster, and to run whole decoder layers as blocks. The others run as before.
+            meaning and is faster, and to run whole decoder layers as blocks. By default it does.
         logits: False fuses the output layer with the loss, which saves the most memory. In training mode with
-            `labels`, the result's `logits` is then `None`.
+            `labels`, the result's `logits` is then `None`. By default a model keeps its logits, and a trainer gets
+            them only where it reads them.
         packing: Whether `position_ids` that start again keep a decoder's documents apart even where Transformers'
-            own backends would not. `cu_seq_lens_q` always does.
+            own backends would not. By default they do, and `cu_seq_lens_q` always does.
         fp8: Whether the projections, MLPs and experts inside the layers multiply in FP8. Embeddings, routers,
-            adapters, the output layer and attention itself keep their types.
+            adapters, the output layer and attention itself keep their types. By default they do not.
+        share_prefixes: Whether a prefix that several rows have in common is computed once. By default it is only for
+            a DPO or GRPO trainer.
 
     Raises:
-        ValueError: The model would not use the kernels, has no layer that `fp8` covers, or with `logits=False`
-            cannot keep its loss. It is then left as it was.
+        ValueError: A model would not use the kernels, has no layer that `fp8` covers, or with `logits=False`
+            cannot keep its loss. Everything is then left as it was.
     """
+    values = attention, experts, layers, logits, packing, fp8, share_prefixes
+    given = {name: bool(x) for name, x in zip(Settings._fields, values, strict=True) if x is not None}
+    if trainers.is_trainer(model):
+        _enable_trainer(model, given)
+    else:
+        _switch(model, given, settings := Settings(**given), _checked(model, settings))
+    return model
+
+
+def _enable_trainer(trainer: Any, given: dict[str, bool]) -> None:
+    models = trainers.models_of(trainer)
+    given = vars(modules_of(models[0])[1][0]).get(GIVEN, {}) | given
+    shares = trainers.is_trls(trainer, *trainers.SHARING) and given.get("attention", True) and given.get("layers", True)
+    settings = Settings(**{"share_prefixes": shares} | given)
+    if trainers.is_trls(trainer):  # It builds no logits anyway.
+        settings = settings._replace(logits=True)
+    fuses_on_request = given.get("logits") is not True and not trainers.is_trls(trainer)
+
+    def enable_new_model(model: Module) -> Module:
+        _switch(model, given, settings, _checked(model, settings), fuses_on_request)
+        return model
+
+    for model, losses in [(x, _checked(x, settings)) for x in models]:
+        _switch(model, given, settings, losses, fuses_on_request)
+    trainers.detach(trainer)
+    trainers.attach(trainer, [modules_of(x)[1][0] for x in models], enable_new_model)
+
+
+def _checked(model: Any, s: Settings) -> switching.Losses:
+    """Raises before anything has changed. Returns what it had to find out about the losses."""
     modules, parts = modules_of(model)
-    others = layers or not logits
-    if not attention and not experts and not others:
+    others = s.layers or not s.logits
+    if not s.attention and not s.experts and not others:
         raise ValueError("attention, experts and layers are all False, so there is nothing to enable")
-    if attention:
+    if s.share_prefixes and not (s.attention and s.layers):
+        raise ValueError("share_prefixes=True needs attention=True and layers=True")
+    if s.attention:
         _check_attention(parts)
         switching.check_mixers(parts)
-    if experts:
-        _check_experts(parts[0], modules, required=not attention and not others)
-    if fp8:
-        switching.check_fp8_layers(model, layers, experts)
-    for device in {x.device for x in model.parameters()} if fp8 else ():
+    if s.experts:
+        _check_experts(parts[0], modules, required=not s.attention and not others)
+    if s.fp8:
+        switching.check_fp8_layers(model, s.layers, s.experts)
+    for device in {x.device for x in model.parameters()} if s.fp8 else ():
         check_fp8(device)
     losses = switching.recognise_losses(modules)
-    if not logits:
+    if not s.logits:
         switching.check_losses(parts[0], losses)
-    if attention and parts[0].config.model_type in PADDING_LEAKS:
+    if s.attention and parts[0].config.model_type in PADDING_LEAKS:
         warnings.warn(
             f"{type(parts[0]).__name__} lets padding on the left reach the real tokens. tilewright's attention gives "
             "such rows 0, as sdpa does, so a batch padded on the left differs from eager's: pad on the right",
-            stacklevel=2,
+            stacklevel=3,
         )
+    return losses if others else {}
+
+
+def _switch(
+    model: Any, given: dict[str, bool], s: Settings, losses: switching.Losses, fuses_on_request: bool = False
+) -> None:
+    modules, parts = modules_of(model)
     disable(model)
     register()
     configured = _configured(modules)
     for module in configured:
-        before = Before(module.config._attn_implementation, module.config._experts_implementation)
-        vars(module)[RECORD] = before
+        vars(module)[RECORD] = Before(module.config._attn_implementation, module.config._experts_implementation)
     for module in configured:
-        if attention:
-            module.config._attn_implementation = NAME if packing else WITHOUT_PACKING
-        if experts:
+        if s.attention:
+            module.config._attn_implementation = NAME if s.packing else WITHOUT_PACKING
+        if s.experts:
             module.config._experts_implementation = NAME
-    for config in _taking_offsets(configured) if attention else ():
+    for config in _taking_offsets(configured) if s.attention else ():
         config._attn_implementation = FOR_OFFSETS
-    for part in parts if attention else ():
+    for part in parts if s.attention else ():
         batching.install(part)
     said: set[str] = set()
-    switching.enable_losses(losses if others else {}, logits, said)
-    switching.enable_bodies(parts, attention, said)
-    switching.enable_layers(modules if layers else [], said)
-    if fp8:
-        switching.enable_fp8(model, layers, experts, said)
-    switching.enable_blocks(modules if layers and attention else [], said)
+    switching.enable_losses(losses, s.logits, fuses_on_request, said)
+    switching.enable_bodies(parts, s.attention, s.share_prefixes, said)
+    switching.enable_layers(modules if s.layers else [], said)
+    if s.fp8:
+        switching.enable_fp8(model, s.layers, s.experts, said)
+    switching.enable_blocks(modules if s.layers and s.attention else [], said)
+    vars(parts[0])[GIVEN] = given
     from tilewright.hf import rehearsal  # This imports Transformers.
 
     rehearsal.expect(parts[0], [module.config for module in configured])
-    return model
 
 
 def disable(model: Model) -> Model:
-    """Give a model back what it had before `enable`, and return it."""
-    switching.disable(modules := modules_of(model)[0])
+    """Give a model, or a trainer and its models, back what they had before `enable`, and return it."""
+    if trainers.is_trainer(model):
+        trainers.detach(model)
+        for held in trainers.models_of(model):
+            disable(held)
+        return model
+    modules, parts = modules_of(model)
+    for part in parts:
+        scoring.detach(part)
+        vars(part).pop(GIVEN, None)
+    switching.disable(modules)
     for module in _with_own_configs(modules):
         batching.remove(module)
         if before := vars(module).pop(RECORD, None):
@@ -152,7 +217,7 @@ def disable(model: Model) -> Model:
     return model
 
 
-def modules_of(model: Module) -> tuple[list[Module], list[Any]]:
+def modules_of(model: object) -> tuple[list[Module], list[Any]]:
     """All of them, and those that are Transformers models."""
     transformers = _import_transformers()
     modules = list(model.modules()) if isinstance(model, Module) else []

@@ -3,3 +3,4 @@
 NAME = "tilewright"
 WITHOUT_PACKING = "tilewright_without_packing"
 FOR_OFFSETS = "tilewright_as_flash"  # vision towers pass their windows as offsets only to a name with "flash" in it
+TRAINER = "_tilewright_trainer"  # On a model that an enabled TRL trainer scores: why its loss is not ours, or "".

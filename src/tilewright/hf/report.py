@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from tilewright.hf import layers, models, names
+from tilewright.hf import layers, models, names, padding, trainers, untuned
 from tilewright.hf.parts import adapted_experts, block, loss, mixer, mlp
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import BASIS, basis_of, part_of, why_out_of_reach
 
 NOT_ENABLED, NO_KERNEL = "it was not enabled", "tilewright has no kernel for it"
 NOT_CALLED = "no training step has called it: the trainer has a loss of its own"
+FUSED, SHARING = "output layer with loss", "shared prefixes"
 
-IN_PART = (mlp.ONLY_THE_GATE, block.ONLY_ATTENTION, block.BY_PARTS, mixer.IN_PART)
+IN_PART = (mlp.ONLY_THE_GATE, block.ONLY_ATTENTION, block.BY_PARTS, mixer.IN_PART, untuned.IN_PART)
 
 Finding = tuple[Module, str, str | None]  # a module, its kind of part, and why tilewright does not run it
 
@@ -36,14 +37,16 @@ class Report(tuple[Row, ...]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def explain(model: Module) -> Report:
+def explain(model: object) -> Report:
     """What runs each kind of part in training: as in the last step, or before any, as in a large half-precision one.
 
     Printed, it is a table: the kind of part, how many there are, what runs them, and why if that is not tilewright.
+    For a trainer it counts all the models that it holds.
     """
-    modules, parts = models.modules_of(model)
-    found = [*_interfaces(modules), *_blocks(modules), *_parts(modules), *_losses(modules)]
-    found += _others(modules, parts, {module for module, _, _ in found})
+    found: list[Finding] = []
+    for modules, parts in map(models.modules_of, trainers.models_of(model) if trainers.is_trainer(model) else [model]):
+        found += [*_interfaces(modules), *_blocks(modules), *_parts(modules), *_losses(modules), *_sharing(parts)]
+        found += _others(modules, parts, {module for module, _, _ in found})
     counts = Counter((part, reason or "") for _, part, reason in found)
     rows = [Row(part, count, _runner(reason), reason) for (part, reason), count in counts.items()]
     return Report(sorted(rows, key=lambda row: [x.part for x in rows].index(row.part)))
@@ -62,9 +65,15 @@ def _interfaces(modules: list[Any]) -> Iterator[Finding]:
 
     for module in modules:
         if asks_for_attention(type(module)):
-            yield module, "attention", backend(module, "_attn_implementation")
+            is_untuned = any(untuned.is_untuned(x.device) for x in module.parameters())
+            in_part = f"{untuned.IN_PART}packed documents, soft caps, sinks and biases" if is_untuned else None
+            yield module, "attention", backend(module, "_attn_implementation") or in_part
         elif models.has_experts_backend(module):
-            yield module, "experts", backend(module, "_experts_implementation") or experts.why_not(module)
+            yield (
+                module,
+                "experts",
+                backend(module, "_experts_implementation") or experts.why_not(module) or experts.why_untuned(module),
+            )
 
 
 def _why_not(module: Module) -> str | None:
@@ -105,13 +114,21 @@ def _parts(modules: list[Module]) -> Iterator[Finding]:
 def _losses(modules: list[Module]) -> Iterator[Finding]:
     has_trained = any(BASIS in vars(module) and vars(module)[BASIS].ran is not None for module in modules)
     for model, found in layers.recognise_losses(modules).items():
+        if (of_trainer := vars(model).get(names.TRAINER)) is not None:
+            yield from ((model, part, of_trainer) for part in (loss.NAME, FUSED))
+            continue
         installed, reason = vars(model).get("_loss_function"), found if isinstance(found, str) else NOT_ENABLED
         if isinstance(installed, loss.Loss):
             reason = installed.why_not() or (NOT_CALLED if has_trained and not installed.ran else "")
         fused = isinstance(part_of(model), loss.WithoutLogits)
         reason = _why_not(model) or "" if fused and found == loss.PYTORCHS else reason
         yield model, loss.NAME, reason
-        yield model, "output layer with loss", (_why_not(model) or reason) if fused else "logits=False fuses them"
+        yield model, FUSED, (_why_not(model) or reason) if fused else "logits=False fuses them"
+
+
+def _sharing(parts: list[Module]) -> Iterator[Finding]:
+    if bodies := [x for x in parts if getattr(part_of(x), "shares_prefixes", False)]:
+        yield bodies[-1], SHARING, padding.why_not_shared(bodies[-1]) or basis_of(bodies[-1]).ran
 
 
 def _others(modules: list[Module], parts: list[Module], known: set[Module]) -> Iterator[Finding]:

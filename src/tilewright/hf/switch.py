@@ -3,13 +3,14 @@
 The module keeps its class, so tools that look for an exact class find it, and a patch of the class counts at once.
 """
 
+import contextlib
 import functools
 import inspect
 import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -136,9 +137,27 @@ def basis_of(module: Module) -> Basis:
 
 class _Call(threading.local):
     within: object = None  # The token of the model whose call this thread is in, if that is `checked_once`.
+    needs_only_loss = False  # Whether an enabled trainer is calling, and will read nothing but the loss.
+    is_scoring = False  # Whether that is a trainer that compares models, which must then round alike.
 
 
 current_call = _Call()
+
+
+@contextlib.contextmanager
+def calling(**flags: bool) -> Iterator[None]:
+    """Sets some of `current_call`'s."""
+    outer = {name: getattr(current_call, name) for name in flags}
+    vars(current_call).update(flags)
+    try:
+        yield
+    finally:
+        vars(current_call).update(outer)
+
+
+def trains(module: Module) -> bool:
+    """Whether to choose its kernels as for a training step."""
+    return module.training or current_call.is_scoring
 
 
 def why_declined(module: Module) -> str | None:
@@ -269,19 +288,28 @@ def _place_of(module: Module) -> Callable[[bool], None] | None:
 
     if name not in own or is_plain(own[name]):
         return on_the_module
-    wrapper = function_of(own[name])
-    while comes_from(wrapper, "accelerate", "torch.amp") and not is_plain(getattr(wrapper, "__wrapped__", wrapper)):
-        wrapper = getattr(wrapper, "__wrapped__", None)
-    if name != "forward" or not inspect.isfunction(wrapper) or not comes_from(wrapper, "torch.amp"):
+    wrapper = autocast_around(own[name], is_plain)
+    if name != "forward" or wrapper is None:
         return None
 
     def in_the_closure(ours: bool) -> None:
-        (cell,) = [x for x in wrapper.__closure__ or () if x.cell_contents is vars(wrapper)["__wrapped__"]]
-        bound = Handle(module).forward if ours else types.MethodType(type(module).forward, module)
-        own["_original_forward"] = bound
-        cell.cell_contents = vars(wrapper)["__wrapped__"] = bound.__func__
+        put_inside(wrapper, module, Handle(module).forward if ours else types.MethodType(type(module).forward, module))
 
     return in_the_closure
+
+
+def autocast_around(forward: Any, is_it: Callable[[Any], bool]) -> Any:
+    """The innermost of the wrappers that Accelerate's `prepare` has put around such a function, or `None`."""
+    wrapper = function_of(forward)
+    while comes_from(wrapper, "accelerate", "torch.amp") and not is_it(getattr(wrapper, "__wrapped__", wrapper)):
+        wrapper = getattr(wrapper, "__wrapped__", None)
+    return wrapper if inspect.isfunction(wrapper) and comes_from(wrapper, "torch.amp") else None
+
+
+def put_inside(wrapper: Any, module: Module, method: Any) -> None:
+    (cell,) = [x for x in wrapper.__closure__ or () if x.cell_contents is vars(wrapper)["__wrapped__"]]
+    vars(module)["_original_forward"] = method
+    cell.cell_contents = vars(wrapper)["__wrapped__"] = method.__func__
 
 
 def why_out_of_reach(module: Module) -> str | None:

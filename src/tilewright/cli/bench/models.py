@@ -119,7 +119,7 @@ class Training:
         if job.four_bit:
             _quantize(self.model)
         if job.rank:
-            self.model = _with_lora(self.model, job.rank)
+            self.model = with_lora(self.model, job.rank)
         self.weights = [x for x in self.model.parameters() if x.requires_grad]
         self.optimizer = torch.optim.AdamW(self.weights, 1e-6, fused=True)
 
@@ -193,7 +193,7 @@ def _from_extra(package: str, name: str) -> Any:
         raise ValueError(f"it needs {package.partition('.')[0]}") from None
 
 
-def _with_lora(model: Any, rank: int) -> Any:
+def with_lora(model: Any, rank: int) -> Any:
     targets: dict[str, Any] = {"target_modules": "all-linear"}
     if hasattr(model.model.layers[0].mlp, "experts"):
         targets = {"target_modules": r".*self_attn\.._proj", "target_parameters": ["gate_up_proj", "down_proj"]}

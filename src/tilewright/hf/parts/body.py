@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.hf import names
+from tilewright.hf import names, padding
 from tilewright.hf.blocks import checkpointing
+from tilewright.hf.compaction import CannotShare
 from tilewright.hf.findings import checked_once
 from tilewright.hf.marks import Marks, is_vouched_for, marked, warn_of_cuts
 from tilewright.hf.parts import block, mixer
 from tilewright.hf.source import asks_for_attention, mentions
-from tilewright.hf.switch import stock, warn, why_out_of_reach
+from tilewright.hf.switch import note, stock, warn, why_out_of_reach
 from tilewright.runtime.torch_compat import tree_map_only
 
 NO_EFFECT = "tw.hf.enable's logits=False has no effect in this call"
@@ -48,6 +49,7 @@ class Body:
     refusal: str | None  # why it cannot keep documents apart
     under_head: bool  # whether it is the base of a model that has `logits=False`
     has_indexer: bool  # Whether it has an indexer that knows of documents only by their offsets into a single row.
+    shares_prefixes: bool = False
 
     relies_on = "nothing"
 
@@ -57,7 +59,19 @@ class Body:
         for layer in block.layers_of(module) if getattr(module, "gradient_checkpointing", False) else ():
             checkpointing.take_over(layer)
         with checked_once(module):
-            return self._marking(module, args, kwargs)
+            if torch.compiler.is_compiling() or len(args) > len(self.parameters):
+                return self._marking(module, args, kwargs)
+            try:
+                return self._compacting(module, args, kwargs, self.shares_prefixes)
+            except CannotShare as reason:
+                note(module, str(reason))
+            return self._compacting(module, args, kwargs, shares=False)
+
+    def _compacting(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shares: bool) -> Any:
+        given = dict(zip(self.parameters, args, strict=False)) | kwargs
+        instead, row = padding.compacted(module, given, shares)
+        results = self._marking(module, args, kwargs) if instead is given else self._marking(module, (), instead)
+        return results if row is None else row.scattered(results)
 
     def _marking(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = dict(zip(self.parameters, args, strict=False)) | kwargs
@@ -76,13 +90,13 @@ class Body:
     def _documents(self, module: Any, marks: Marks, given: dict[str, Any]) -> "mixer.Documents | None":
         name, tokens = type(module).__name__, given.get("input_ids")
         tokens = given.get("inputs_embeds") if tokens is None else tokens
-        has_cache, padding = any([given.get(x) is not None for x in CACHES]), given.get("attention_mask")  # noqa: C419
-        if padding is not None and not (isinstance(padding, Tensor) and padding.ndim == 2):
-            padding, marks = None, marks._replace(position_ids=None) if has_cache else marks
-        if tokens is None or (documents := mixer.documents_of(name, tokens, marks, padding)) is None:
+        has_cache, mask = any([given.get(x) is not None for x in CACHES]), given.get("attention_mask")  # noqa: C419
+        if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
+            mask, marks = None, marks._replace(position_ids=None) if has_cache else marks
+        if tokens is None or (documents := mixer.documents_of(name, tokens, marks, mask)) is None:
             return None
         cause = self.refusal or (has_cache and "it was given a cache, which has one state for each row")
-        if self.has_indexer and padding is not None and (padding.int().diff() > 0).any():
+        if self.has_indexer and mask is not None and (mask.int().diff() > 0).any():
             cause = cause or "its indexer takes no padding before them"
         if cause:
             raise ValueError(f"{name} cannot keep packed documents apart, because {cause}: give each a row of its own")
@@ -131,7 +145,7 @@ def own_modules(module: Module) -> Iterator[Module]:
             yield from own_modules(child)
 
 
-def recognise(model: Module, under_head: bool) -> Body | None:
+def recognise(model: Module, under_head: bool, shares_prefixes: bool = False) -> Body | None:
     """For a Transformers model that has causal attention inside."""
     parameters = inspect.signature(type(model).forward).parameters.values()
     named = tuple(x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD)[1:]
@@ -147,7 +161,7 @@ def recognise(model: Module, under_head: bool) -> Body | None:
     has_indexer = mentions(type(model).forward, "create_compression_mask")
     if found and has_indexer:
         refusal = refusal or "it has both an indexer and recurrent layers"
-    return Body(named, bool(found), refusal, under_head, has_indexer)
+    return Body(named, bool(found), refusal, under_head, has_indexer, shares_prefixes)
 
 
 def _holds_layers(model: Module) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.hf.parts import is_ordinary, norm, probe, recurrent, shape_of
+from tilewright.hf.parts import is_ordinary, norm, probe, shape_of, why_unproven
 from tilewright.hf.switch import note, stock
 from tilewright.ops.rowwise.api import rms_norm
 from tilewright.ops.rowwise.problem import GATE_ACTIVATIONS
@@ -20,14 +20,14 @@ NAME = "gated norm"
 @dataclass(frozen=True)
 class GatedNorm:
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        reason = recurrent.why_unused() or (
+        reason = why_unproven(module.weight.device) or (
             None if not kwargs and _fit(module.weight, *args) else "its tensors are unusual"
         )
         note(module, reason)
         return stock(module, *args, **kwargs) if reason else _compute(module, module.weight, *args)
 
     def why_not(self, module: Any, /) -> str | None:
-        return recurrent.why_unused()
+        return why_unproven(module.weight.device)
 
     def renewed(self, module: Any, /) -> "GatedNorm | str":
         with probe.probing():

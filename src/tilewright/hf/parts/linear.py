@@ -16,7 +16,7 @@ from tilewright.core.dispatch import failed_backends
 from tilewright.hf.fp8 import in_fp8
 from tilewright.hf.origin import why_not_stock
 from tilewright.hf.parts import is_ordinary, only_input, shape_of
-from tilewright.hf.switch import has_hooks, note, part_of, stock, warn, why_declined
+from tilewright.hf.switch import has_hooks, note, part_of, stock, trains, warn, why_declined
 from tilewright.ops.gemm.api import linear
 from tilewright.runtime.torch_compat import constant_when_compiled
 
@@ -106,7 +106,7 @@ def takes(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
 def why_unpaid(module: Module, x: Tensor, weight: Tensor) -> str | None:
     """In evaluation mode ours serves for every size, so that a row's bits do not depend on its batch."""
     dtype = autocast_type(x)
-    if not module.training and weight.shape[1] % 8 == 0 and _is_hopper(weight.device):
+    if not trains(module) and weight.shape[1] % 8 == 0 and _is_hopper(weight.device):
         return None if (dtype or weight.dtype) in HALVES else "it is not in half precision"
     if x.numel() < FEWEST_ROWS * x.shape[-1] and not backends.forced_backend():
         return why_slower(weight, dtype) or "cuBLAS is faster on fewer than 1,024 rows"

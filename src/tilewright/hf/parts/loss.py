@@ -20,6 +20,7 @@ from tilewright.hf.parts.deferred import Deferred, Logits, real
 from tilewright.hf.parts.head import deferring, fused, way_to_head
 from tilewright.hf.source import mentions
 from tilewright.hf.switch import (
+    current_call,
     has_hooks,
     has_users_hooks,
     note,
@@ -113,6 +114,7 @@ class WithoutLogits:
     """The part of a whole model, for `logits=False`."""
 
     labels: int  # The position of `labels` among the arguments of the model's `forward`.
+    in_training: bool = True  # Otherwise it acts only where an enabled trainer asks for nothing but the loss.
 
     relies_on = "code"
 
@@ -120,23 +122,25 @@ class WithoutLogits:
         return self.without(model, self._why_apart(model), *args, **kwargs)
 
     def without(self, model: Any, reason: str | None, /, *args: Any, **kwargs: Any) -> Any:
-        if not model.training:
+        if not (current_call.needs_only_loss or (model.training and self.in_training)):
             return stock(model, *args, **kwargs)
         labels = args[self.labels] if len(args) > self.labels else kwargs.get("labels")
         made: list[Logits] = []
         reason = "the model was called without labels" if labels is None else reason
+        given, read = dict(zip(("input_ids",), args, strict=False)) | kwargs, None
         if not reason and len(args) <= 1:
-            given = dict(zip(("input_ids",), args, strict=False)) | kwargs
-            if (packed := padding.without_padding(model, given) or padding.without_marks(model, given)) is not None:
-                args, kwargs, labels = (), packed, packed["labels"]
-        with body.within_head(), checked_once(model):
+            if getattr(model.loss_function, "shifts", False) and padding.returns_only_its_loss(model, given):
+                read = padding.predicting(labels)
+            if (marked := padding.without_marks(model, given)) is not None:
+                args, kwargs = (), marked
+        with body.within_head(), padding.reading_only(model.base_model, read), checked_once(model):
             is_declined = why_declined(model) is not None
             returned = type(model).forward(model if reason else deferring(model, made, labels), *args, **kwargs)
         if not reason and (not made or any([x.value is not None for x in made])):  # noqa: C419
             reason = linear.why_not_weight(model.get_output_embeddings().weight) or "the model's own code reads them"
         if torch.is_grad_enabled():
             note(model, reason)
-            if reason:
+            if reason and self.in_training:
                 warn(model, "logits", f"{body.NO_EFFECT}, and the logits are computed: {reason}")
         if labels is None:
             return returned
@@ -212,9 +216,9 @@ def recognise(model: Any) -> Loss | str:
     return "its loss_function is not the cross entropy of each token's label, or of the next one's"
 
 
-def without_logits(model: Module) -> WithoutLogits:
+def without_logits(model: Module, in_training: bool) -> WithoutLogits:
     names = list(inspect.signature(type(model).forward).parameters)[1:]
-    return WithoutLogits(names.index("labels") if "labels" in names else 2**31)
+    return WithoutLogits(names.index("labels") if "labels" in names else 2**31, in_training)
 
 
 def remove(model: Any) -> None:

@@ -13,7 +13,7 @@ from tilewright.core.backends import forced_backend
 from tilewright.core.checks import HALVES, autocast_type, is_dtensor
 from tilewright.hf.origin import code_of
 from tilewright.hf.parts import is_ordinary, only_input, probe, shape_of
-from tilewright.hf.switch import note, stock
+from tilewright.hf.switch import note, stock, trains
 from tilewright.ops.rowwise.api import layer_norm, rms_norm
 from tilewright.runtime.torch_compat import bare_copy
 
@@ -51,7 +51,7 @@ class Norm:
                 return "it was not given one tensor of its weight's width"
         if not self.is_one_kernel:
             return None
-        if not forced_backend() and not (module.training and x.is_cuda and x.numel() >= FEWEST_ELEMENTS):
+        if not forced_backend() and not (trains(module) and x.is_cuda and x.numel() >= FEWEST_ELEMENTS):
             return "PyTorch's own kernel is as fast outside a block, except in large training steps"
         if autocast_type(x) is None:
             return None if weight is None or weight.dtype == x.dtype else "its weight differs from its input in type"

@@ -9,23 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.core.backends import forced_backend
 from tilewright.hf import recurrences
 from tilewright.hf.functions import called_by, rebound, undecorated, with_globals
 from tilewright.hf.origin import Code, code_of, why_not_stock
-from tilewright.hf.parts import mixer, probe
+from tilewright.hf.parts import mixer, probe, why_unproven
 from tilewright.hf.recurrences import FORMS, Form
 from tilewright.hf.switch import note, part_of
 
 NAME = mixer.NAME
-UNPROVEN = "its kernels have not run on a GPU yet, so they serve only where a backend is forced"
 HELPERS = ("causal_conv1d_forward", "mamba2_scan_forward")  # These keep a cache, and call the functions in `FORMS`.
 BY_TOKEN = ("apply_mask_to_padding_states", "mamba2_selective_state_update")  # These never mix the tokens of a call.
 MIXING = {"cumsum", "cumprod", "pad", "roll", "unfold"}  # Code that names one of these may mix tokens by itself.
-
-
-def why_unused() -> str | None:
-    return None if forced_backend() else UNPROVEN
 
 
 class Recurrent:
@@ -57,7 +51,8 @@ class Recurrent:
         return self
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if reason := why_unused():
+        x = args[0] if args else kwargs.get("hidden_states")
+        if reason := why_unproven(x.device) if isinstance(x, Tensor) else "it was not given a tensor":
             return self.without(module, reason, *args, **kwargs)
         note(module, None)
         if (documents := kwargs.get(mixer.KEYWORD)) is not None and not self.left:
@@ -73,7 +68,8 @@ class Recurrent:
         return mixer.by_document(type(module).forward, module, args, kwargs)
 
     def why_not(self, module: Any, /) -> str | None:
-        return why_unused() or (f"{mixer.IN_PART}{min(self.left)}" if self.left else None)
+        device = next(module.parameters()).device
+        return why_unproven(device) or (f"{mixer.IN_PART}{min(self.left)}" if self.left else None)
 
     def renewed(self, module: Any, /) -> "Recurrent | str":
         return recognise(module)

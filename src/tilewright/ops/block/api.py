@@ -17,6 +17,7 @@ from tilewright.ops.attention.problem import Options as AttentionOptions
 from tilewright.ops.attention.problem import Tensors
 from tilewright.ops.block import chained, operation
 from tilewright.ops.block.problem import Attended, Attending, Inputs, Layer, Options, Rotation
+from tilewright.ops.common.copies import copied_heads
 from tilewright.ops.rowwise.problem import WIDEST
 from tilewright.runtime.torch_compat import (
     in_context_parallel,
@@ -64,8 +65,9 @@ def block(
     )
     keeps = is_recorded and not recomputes
     options = _options(layer, rotation, of_attention, needs_grad if keeps else (), keeps, store is not None)
-    masks = attending.mask, *(attending.key_range or (None, None)), attending.offsets
-    t = Inputs._make((x, *_tables(rotation), _seed(x, layer, attending.dropout), *masks, layer.tensors))
+    masks = attending.mask, *(attending.key_range or (None, None)), attending.offsets, attending.key_offsets
+    copies = attending.copies or (None, None, None)
+    t = Inputs._make((x, *_tables(rotation), _seed(x, layer, attending.dropout), *masks, *copies, layer.tensors))
     if is_recorded:
         out, *keys = operation.block(t, options) if store else [operation.block(t, options)]
     else:
@@ -150,8 +152,10 @@ def attend(a: Attending, sinks: Tensor | None, q: Tensor, k: Tensor, v: Tensor, 
     if a.offsets is not None and (batch := q.shape[0]) != 1:
         q, k, v = [x.transpose(0, 1).flatten(1, 2)[None] for x in (q, k, v)]
         return _by_row(attend(a, sinks, q, k, v), batch)
+    if a.copies is not None:
+        k, v = copied_heads(k, a.copies), copied_heads(v, a.copies)
     start, end = a.key_range or (None, None)
-    t = Tensors(q, k, v, sinks=sinks, mask=a.mask, key_start=start, key_end=end, cu_q=a.offsets)
+    t = Tensors(q, k, v, sinks=sinks, mask=a.mask, key_start=start, key_end=end, cu_q=a.offsets, cu_k=a.key_offsets)
     out: Tensor = attention_operation.attention(
         *attention.prepared(t, a.causal, a.window, a.scale, a.softcap, a.dropout, None, None)
     )[0]

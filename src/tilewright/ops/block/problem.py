@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.attention.problem import Options as AttentionOptions
+from tilewright.ops.common.copies import Copies
 from tilewright.ops.gemm.problem import Storage
 
 
@@ -119,6 +120,10 @@ class Attending(NamedTuple):
     scale: float | None = None
     softcap: float | None = None
     dropout: float = 0.0
+    # With shared prefixes the batch is one row, and the keys are copies of its tokens'. Their sequences then have
+    # offsets of their own.
+    copies: Copies | None = None
+    key_offsets: Tensor | None = None
 
 
 class Options(NamedTuple):
@@ -146,6 +151,10 @@ class Inputs(NamedTuple):
     key_start: Tensor | None = None
     key_end: Tensor | None = None
     offsets: Tensor | None = None
+    key_offsets: Tensor | None = None
+    sources: Tensor | None = None  # These three are the keys' `Copies`.
+    by_source: Tensor | None = None
+    firsts: Tensor | None = None
     extras: tuple[Tensor, ...] = ()
 
 

@@ -12,6 +12,7 @@ from tilewright.ops.block.kernels.branch import Residual
 from tilewright.ops.block.kernels.heads import Projections
 from tilewright.ops.block.kernels.parts import Parts
 from tilewright.ops.block.problem import Attended, Backward, Inputs, Kept, Options
+from tilewright.ops.common.copies import Copies, added_up, copy_into
 from tilewright.ops.gemm.formats import Forms, Tokens
 from tilewright.ops.gemm.planning.main_loop import MainLoop
 from tilewright.ops.gemm.problem import FP8
@@ -59,6 +60,7 @@ class _Block:
     def __init__(self, passes: Passes, plan: Plan, t: Inputs, options: Options, is_backward: bool = False) -> None:
         self.backend, self.design = passes.backend, options.design
         self.p = Parts(passes.loop, plan, t, options, is_backward)
+        self.copies = None if t.sources is None else Copies._make((t.sources, t.by_source, t.firsts))
         self.projections = Projections(self.p)
         self.attention = Residual(self.p, self.design.attention, self.design.projections, t.x)
         self.inputs = [self.design.projections, [self.design.attention.last]]  # The layers that read each input.
@@ -136,10 +138,25 @@ class _Block:
         found = backend.backward(p.plan, given, options._replace(needs_grad=needs))
         if needs.sinks:
             p.plan.call(Tensor.add_ if p.adds else Tensor.copy_, p.destination(self.design.sinks), found.sinks)
-        for own, from_elsewhere in ((found.k, b.k_grad), (found.v, b.v_grad)):
+        grads = {"q": swapped(found.q), "k": self._added_up(swapped(found.k)), "v": self._added_up(swapped(found.v))}
+        for role, from_elsewhere in (("k", b.k_grad), ("v", b.v_grad)):
             if from_elsewhere is not None:
-                p.plan.call(Tensor.add_, own, from_elsewhere)
-        return {role: swapped(getattr(found, role)) for role in "qkv"}
+                p.plan.call(Tensor.add_, swapped(grads[role]), from_elsewhere)
+        return grads
+
+    def _copied(self, heads: Tensor) -> Tensor:
+        """Keys or values as attention reads them. Copies are not kept, so each pass makes its own."""
+        if self.copies is None:
+            return heads
+        out = self.p.plan.empty((1, self.copies.sources.shape[0], heads.shape[1], heads.shape[3]), heads.dtype)
+        self.p.plan.call(copy_into, swapped(heads)[0], self.copies, out[0])
+        return swapped(out)
+
+    def _added_up(self, grad: Tensor) -> Tensor:
+        if self.copies is None:
+            return grad
+        self.p.plan.call(_add_up_into, grad[0], self.copies, (out := self.p.empty(*grad.shape[2:]))[0])
+        return out
 
     def _up(self) -> Any:
         return self.p.weight(*self.design.up, activation=self.design.activation)
@@ -149,7 +166,8 @@ class _Block:
         given, options = self.p.t, self.p.options.attention
         assert options is not None
         q, k, v = self.for_attention()
-        t = attention.Tensors(q, k, v, sinks=self.p.given.get(self.design.sinks), mask=given.mask, cu_q=given.offsets)
+        t = attention.Tensors(q, self._copied(k), self._copied(v), sinks=self.p.given.get(self.design.sinks))
+        t = t._replace(mask=given.mask, cu_q=given.offsets, cu_k=given.key_offsets)
         t = t._replace(key_start=given.key_start, key_end=given.key_end, seed=given.seed if options.dropout else None)
         for name in BACKENDS[BACKENDS.index(self.backend) :]:
             backend = importlib.import_module(f"tilewright.ops.attention.{name}")
@@ -158,3 +176,7 @@ class _Block:
             if options.backend:
                 raise ValueError(f"the {name} backend cannot serve this call: {reason}")
         return backend, t, options
+
+
+def _add_up_into(grad: Tensor, copies: Copies, out: Tensor) -> None:
+    out.copy_(added_up(grad, copies))

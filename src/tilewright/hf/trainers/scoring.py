@@ -1,0 +1,146 @@
+"""TRL's SFT, DPO and GRPO trainers get each label's log-probability from a `forward` that they put on the model.
+
+We run that same code, with our function for the output layer in the place of theirs. It returns 0 for a token without a
+label, so nothing can read such a token's results.
+"""
+
+import functools
+import inspect
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from tilewright.hf import names, padding, untuned
+from tilewright.hf.functions import with_globals
+from tilewright.hf.origin import comes_from, function_of
+from tilewright.hf.parts import body, is_ordinary, linear, probe
+from tilewright.hf.switch import autocast_around, calling, put_inside
+from tilewright.ops.loss.api import OutputLayer, log_probs_and_mean
+from tilewright.runtime.torch_compat import constant_when_compiled
+
+FUNCTION = "_ChunkedLogProbFunction"
+OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+UNKNOWN = "this release of TRL, or a patch of it, works out the loss in a way that tilewright does not know"
+SHARDED = "the output layer's weight is quantized, or split by ZeRO-3"
+
+
+def log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    final_logit_softcapping: float | None = None,
+    logit_scale: float = 1.0,
+    outputs: tuple[str, ...] = OUTPUTS,
+    support_ids: Tensor | None = None,
+    score_ids: Tensor | None = None,
+    vocab_size: int | None = None,
+) -> tuple[Tensor | None, ...]:
+    """With the arguments and results of TRL's function."""
+    if vocab_size is not None:
+        weight, bias = weight[:vocab_size], None if bias is None else bias[:vocab_size]
+
+    def at(temperature: float, with_mean: bool) -> Any:
+        softcap = final_logit_softcapping and final_logit_softcapping / temperature
+        return log_probs_and_mean(
+            OutputLayer(hidden, weight, bias, logit_scale / temperature, softcap), targets, padding.IGNORED, with_mean
+        )
+
+    found, mean = at(temperature, "mean_logits" in outputs)
+    with torch.no_grad():
+        squares = at(temperature / 2, False)[0].lse - 2 * found.lse if "log_sum_sq_probs" in outputs else None
+        others = found.entropy, squares, None if mean is None else mean + found.lse, found.top1 == targets
+    return found.log_prob, *[x if name in outputs else None for name, x in zip(OUTPUTS[1:], others, strict=True)], None
+
+
+def why_not_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    if untuned.is_untuned(weight.device):
+        return untuned.REASON
+    if not is_ordinary(weight) or hasattr(weight, "ds_id"):
+        return SHARDED
+    return None if linear.takes(hidden, weight, bias) else "the output layer differs from its input in type"
+
+
+def _apply(model: Module, theirs: Any, *args: Any) -> Any:
+    has_own_vocabulary = any(x is not None for x in args[9:11])
+    reason = "it is normalised over the sampler's tokens" if has_own_vocabulary else why_not_head(*args[:3])
+    if not torch.compiler.is_compiling():
+        vars(model)[names.TRAINER] = reason or ""
+    return theirs.apply(*args) if reason else log_probs(*args)
+
+
+@functools.lru_cache(maxsize=16)
+def _agrees(theirs: Any, *code: Any) -> bool:
+    """Whether it is TRL's own, takes what we take it to, and computes the same."""
+    if not all(comes_from(x, "trl") for x in code):
+        return False
+    if list(inspect.signature(theirs.forward).parameters)[1:] != list(inspect.signature(log_probs).parameters):
+        return False
+
+    def results(function: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        found = function(*tensors, torch.tensor([1, 5, 0, 2, 4]), 0.7, 4, 3.0, 1.3, OUTPUTS, None, None, 6)
+        return (torch.stack([x.float() for x in found[:5]]),) if len(found) == 6 else ()
+
+    with probe.probing():
+        inputs = probe.random(5, 8), probe.random(7, 8), probe.random(7)
+        return probe.agree(*(probe.outcome(functools.partial(results, x), *inputs) for x in (theirs.apply, log_probs)))
+
+
+@constant_when_compiled
+def _is_known(function: Any) -> bool:
+    return isinstance(function, type) and _agrees(function, function.forward, function.backward)  # type: ignore[attr-defined]
+
+
+def _in_place_of(theirs: Any) -> Any:
+    @functools.wraps(theirs)
+    def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("fused_lm_head") or names.TRAINER not in vars(model):
+            return theirs(model, *args, **kwargs)
+        if not _is_known(function := theirs.__globals__.get(FUNCTION)):
+            vars(model)[names.TRAINER] = UNKNOWN
+            return theirs(model, *args, **kwargs)
+        ours = with_globals(theirs, {FUNCTION: types.SimpleNamespace(apply=functools.partial(_apply, model, function))})
+        read = padding.predicting(kwargs.get("labels")) if kwargs.get("shift_labels") is None else None
+        with body.within_head(), padding.reading_only(model.base_model, read), calling(is_scoring=True):
+            return ours(model, *args, **kwargs)
+
+    return forward
+
+
+def _is_theirs(function: Any) -> bool:
+    return inspect.isfunction(function) and comes_from(function, "trl") and FUNCTION in function.__code__.co_names
+
+
+def _is_ours(function: Any) -> bool:
+    return comes_from(function, __name__)
+
+
+def _exchange(model: Module, is_it: Any, other: Any) -> bool:
+    """Puts `other(function)` in the place of the model's own `forward`, which Accelerate may have wrapped."""
+    outermost = function_of(vars(model).get("forward"))
+    if is_it(outermost):
+        vars(model)["forward"] = types.MethodType(other(outermost), model)
+        return True
+    if (wrapper := autocast_around(outermost, is_it)) is not None:
+        put_inside(wrapper, model, types.MethodType(other(wrapper.__wrapped__), model))
+    return wrapper is not None
+
+
+def attach(model: Any) -> None:
+    def ours(theirs: Any) -> Any:
+        reason = why_not_head(*[model.get_output_embeddings().weight] * 2, None)  # type: ignore[call-arg, arg-type]
+        vars(model)[names.TRAINER] = (reason or "") if _is_known(theirs.__globals__.get(FUNCTION)) else UNKNOWN
+        return _in_place_of(theirs)
+
+    if not _exchange(model, _is_theirs, ours) and model.get_output_embeddings() is not None:
+        vars(model)[names.TRAINER] = UNKNOWN
+
+
+def detach(model: Module) -> None:
+    if vars(model).pop(names.TRAINER, None) is not None:
+        _exchange(model, _is_ours, lambda ours: ours.__wrapped__)

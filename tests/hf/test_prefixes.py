@@ -1,0 +1,130 @@
+"""A prefix that several rows have in common is computed once, and no result or gradient can tell."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilewright as tw
+from tests.hf import sweep, tiny
+from tests.support import DEVICE
+from tilewright.hf import compaction
+from tilewright.hf.parts import body
+
+pytestmark = pytest.mark.oldest
+BATCHES = {  # A letter is a token, and a dot is padding. Each has the number of tokens that differ.
+    "one prompt": (("abcdefghijkl", "abcdefghmnop", "abcdefghqrst"), 20),
+    "nested, and twice the same": (
+        ("abcdefghijkl", "zyxwvutsrqpo", "abcdefmnopqr", "abcstuvwxyzz", "abcdefghijkl"),
+        39,
+    ),
+    "right": (("abcdefghij..", "abcdefghmnop", "abcdefgh...."), 20),
+    "left": (("..abcdefghij", "..abcdefghmn", "....abcdefgh"), 24),
+    "middle": (("abc..defghij", "abc..defghmn", "..abcdefgh.."), 26),
+}
+
+
+@pytest.fixture(autouse=True)
+def exact_counts(monkeypatch):
+    monkeypatch.setattr(compaction, "GRAIN", 1)
+
+
+def batch(rows):
+    tokens = torch.tensor([[max(ord(x) - 90, 0) for x in row] for row in rows], device=DEVICE)
+    return {"input_ids": tokens, "attention_mask": (tokens > 0).long()}
+
+
+def pair(family="qwen3", logits=True, **changes):
+    """The other computes the whole batch. Padding's values are our own, as everywhere."""
+    whole = tw.hf.enable(tiny.build(family, use_cache=False, **changes).train(), logits=logits)
+    return tw.hf.enable(copy.deepcopy(whole), logits=logits, share_prefixes=True), whole
+
+
+def step(model, inputs, result="logits"):
+    """Also gives the number of tokens that were computed."""
+    with mock.patch.object(body.Body, "_marking", autospec=True, side_effect=body.Body._marking) as base:
+        found = tiny.results(model, getattr(model(**inputs), result))
+    return found, base.call_args.args[3]["input_ids"].numel()
+
+
+def reasons(model):
+    return [row.reason for row in tw.hf.explain(model) if row.part == "shared prefixes"]
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+@pytest.mark.parametrize("name", BATCHES)
+def test_every_logit_and_gradient_is_the_whole_batchs(family, name):
+    (ours, whole), (rows, count) = pair(family), BATCHES[name]
+    found, computed = step(ours, batch(rows))
+    tiny.assert_same(found, step(whole, batch(rows))[0])
+    assert computed == count and reasons(ours) == [""]
+
+
+@pytest.mark.parametrize("name", ["nested, and twice the same", "right", "left"])
+def test_a_loss_alone_also_drops_the_padding(name):
+    stock, inputs = tiny.build("qwen3", "sdpa", use_cache=False).train(), batch(BATCHES[name][0])
+    inputs["labels"] = inputs["input_ids"].where(
+        (inputs["input_ids"] > 0) & (torch.arange(12, device=DEVICE) > 5), -100
+    )
+    found, computed = step(tw.hf.enable(copy.deepcopy(stock), logits=False, share_prefixes=True), inputs, "loss")
+    tiny.assert_same(found, tiny.results(stock, stock(**inputs).loss))
+    assert computed < BATCHES[name][1]
+
+
+@pytest.mark.parametrize(("name", "checkpointing"), [("one prompt", True), ("right", False)])
+def test_in_blocks_with_adapters(name, checkpointing, kernels, monkeypatch):
+    peft = pytest.importorskip("peft")
+    monkeypatch.setattr(compaction, "GRAIN", 8)
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    whole = peft.get_peft_model(tiny.build("gemma2", use_cache=False, num_hidden_layers=1, head_dim=64), config).train()
+    ours, inputs = tw.hf.enable(copy.deepcopy(whole.bfloat16()), share_prefixes=True), batch(BATCHES[name][0])
+    if checkpointing:
+        ours.gradient_checkpointing_enable()
+    with tw.backend("reference"):
+        truth, rounded = (
+            step(tw.hf.enable(copy.deepcopy(whole).to(x)), inputs)[0] for x in (torch.float32, torch.bfloat16)
+        )
+    found, computed = step(ours, inputs)
+    assert computed == 24 and {row.reason for row in tw.hf.explain(ours) if row.part == "whole layer"} == {""}
+    assert all((found[name] - x).norm() <= 2 * (rounded[name] - x).norm() for name, x in truth.items())
+
+
+def test_hidden_states_and_router_logits_keep_their_shapes_and_values():
+    inputs = batch(BATCHES["right"][0]) | {"output_hidden_states": True, "output_router_logits": True}
+    found, expected = (model(**inputs) for model in pair("mixtral"))
+    torch.testing.assert_close(dict(found), dict(expected), rtol=1e-4, atol=1e-4)
+
+
+def test_equal_tokens_at_other_positions_are_not_shared():
+    inputs = batch(BATCHES["one prompt"][0])
+    inputs["position_ids"] = torch.arange(12, device=DEVICE) * torch.tensor([[1], [1], [2]], device=DEVICE)
+    (found, computed), (expected, _) = (step(model, inputs) for model in pair())
+    tiny.assert_same(found, expected)
+    assert computed == 27
+
+
+@pytest.mark.parametrize("reason", ["dropout", "cache", "hooks", "token_type_ids"])
+def test_what_could_tell_the_rows_apart_stops_it(reason):
+    ours, inputs = pair(attention_dropout=0.1 * (reason == "dropout"))[0], batch(BATCHES["one prompt"][0])
+    inputs |= {"cache": {"use_cache": True}, "token_type_ids": {"token_type_ids": inputs["input_ids"]}}.get(reason, {})
+    if reason == "hooks":
+        ours.model.layers[1].register_forward_hook(lambda *_: None)
+    assert step(ours, inputs)[1] == 36 and reason in reasons(ours)[0]
+
+
+def test_a_hybrid_says_that_it_does_not_share():
+    assert "not forked" in reasons(tw.hf.enable(sweep.build("qwen3_5_text"), share_prefixes=True))[0]
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.lists(st.sampled_from([0, 1, 2, 257]), min_size=5, max_size=5), min_size=2, max_size=6))
+def test_each_prefix_is_computed_exactly_once(rows):
+    tokens, prefixes = torch.tensor(rows), {tuple(row[: i + 1]) for row in rows for i in range(5)}
+    with mock.patch.object(compaction, "FEWEST_SHARED", 0):
+        row = compaction.compacted(tokens >= 0, tokens >= 0, tokens[..., None], tokens.device)
+    assert (tokens.numel() if row is None else row.places.numel()) == len(prefixes)
+    for place, source in enumerate([] if row is None else row.places[0, row.results.sources].tolist()):
+        assert rows[place // 5][: place % 5 + 1] == rows[source // 5][: source % 5 + 1]
