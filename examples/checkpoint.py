@@ -118,7 +118,7 @@ def resume(folder: Path, model, optimizer, settings: dict) -> list[float]:
     if damaged:
         raise SystemExit(f"error: cannot resume from {folder}: {latest / damaged[0]} is damaged or missing")
     for name, value in settings.items():
-        if before.get(name) != value:
+        if before.setdefault(name, False) != value:  # A record leaves out the options that its release lacked.
             raise SystemExit(f"error: cannot resume from {folder}: its {name} is {before.get(name)!r}, not {value!r}")
     state = state_of(model, optimizer)
     dcp.load(state, checkpoint_id=latest)

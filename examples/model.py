@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from hybrid import DeltaBlock
 from torch import Tensor, nn
 
 import tilewright as tw
@@ -30,6 +31,7 @@ class Size:
     pattern: str = ""  # of block-sparse attention
     block: int = 128
     fp8: bool = False
+    hybrid: bool = False  # Whether only every fourth layer, counted from the last, has attention.
 
     @property
     def top_k(self) -> int:
@@ -129,12 +131,22 @@ class TorchBlock(nn.Module):
         return x + update, balance_loss
 
 
+def block_of(size: Size, layer: int, stock: bool, expert_group: Group) -> nn.Module:
+    if not size.hybrid or (size.layers - 1 - layer) % 4 == 0:
+        return (TorchBlock if stock else Block)(size, expert_group)
+    if size.experts:
+        mlp = experts_of(size, TorchMoE if stock else tw.nn.MoE, expert_group)
+    else:
+        mlp = TorchMLP(size.width, size.inner) if stock else tw.nn.GatedMLP(size.width, size.inner, fp8=size.fp8)
+    return DeltaBlock(size.width, size.heads, mlp, EPS, stock, size.fp8)
+
+
 class Model(nn.Module):
     def __init__(self, size: Size, stock: bool, expert_group: Group = None) -> None:
         super().__init__()
         self.size = size
         self.embed = nn.Embedding(VOCABULARY, size.width)
-        self.blocks = nn.ModuleList((TorchBlock if stock else Block)(size, expert_group) for _ in range(size.layers))
+        self.blocks = nn.ModuleList(block_of(size, layer, stock, expert_group) for layer in range(size.layers))
         self.stock, self.norm = stock, (nn if stock else tw.nn).RMSNorm(size.width, EPS)
         self.head = (nn if stock else tw.nn).Linear(size.width, VOCABULARY, bias=False)
 

@@ -58,6 +58,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--kernels", choices=("tilewright", "torch"), default="tilewright")
     parser.add_argument("--small", action="store_true", help="on a large GPU, train the model meant for a small one")
     parser.add_argument("--fp8", action="store_true", help="multiply in FP8 in the projections, MLPs and experts")
+    parser.add_argument("--hybrid", action="store_true", help="use the gated delta rule in three of four layers")
     parser.add_argument("--experts", type=at_least(0), default=0, metavar="N", help="replace each MLP with N experts")
     parser.add_argument(
         "--sparse", choices=PATTERNS, metavar="PATTERN", help=f"block-sparse attention: {', '.join(PATTERNS)}"
@@ -92,6 +93,8 @@ def check_parallel(arguments: argparse.Namespace) -> None:
         raise SystemExit("error: --fp8 needs tilewright's kernels, not --kernels torch")
     if context > 1 and arguments.sparse:
         raise SystemExit("error: --context-parallel cannot split block-sparse attention: leave out --sparse")
+    if context > 1 and arguments.hybrid:
+        raise SystemExit("error: --context-parallel cannot split a recurrence: leave out --hybrid")
 
 
 def load_tokens(path: Path | None, length: int, encoding: str | None = None) -> Tensor:
@@ -124,7 +127,7 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 
 
 def describe_kernels(model: Model, run: Run, device: torch.device) -> str:
-    block, size = model.blocks[0], run.size
+    block, size = model.blocks[-1], run.size
     x = torch.zeros(run.batch, run.length, size.width, device=device)
     q = x.unflatten(2, (size.heads, -1)).transpose(1, 2)
     k, layout = q[:, : size.key_heads], sparse_layout(size, run.length, device) if size.pattern else None
@@ -136,6 +139,8 @@ def describe_kernels(model: Model, run: Run, device: torch.device) -> str:
             "norms": tw.explain(block.attention_norm, x),
             "loss": tw.explain(tw.linear_cross_entropy, x, model.head.weight, x[..., 0].long()),
         }
+        if size.hybrid:
+            found["delta rule"] = tw.explain(tw.delta_rule, *[q.transpose(1, 2)] * 3, None, x[..., : size.heads])
     return ", ".join(f"{name} on {explanation.backend}" for name, explanation in found.items())
 
 
@@ -244,7 +249,7 @@ def run_on(ranks: parallel.Alone, arguments: argparse.Namespace) -> None:
     run = sized_for(device, arguments.experts, arguments.sparse or "", arguments.small)
     if arguments.fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise SystemExit(f"error: --fp8 needs compute capability 8.9, which {torch.cuda.get_device_name(device)} lacks")
-    run = run._replace(size=dataclasses.replace(run.size, fp8=arguments.fp8))
+    run = run._replace(size=dataclasses.replace(run.size, fp8=arguments.fp8, hybrid=arguments.hybrid))
     batch = run.batch + -run.batch % ranks.replicas
     length = run.length + -run.length % (2 * arguments.context_parallel)
     run = run._replace(steps=arguments.steps or run.steps, batch=batch, length=length)

@@ -29,7 +29,9 @@ def train(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("huge")
-@pytest.mark.parametrize("options", [[], ["--experts", 8, "--sparse", "bigbird"]], ids=["dense", "sparse-experts"])
+@pytest.mark.parametrize(
+    "options", [[], ["--experts", 8, "--sparse", "bigbird"], ["--hybrid"]], ids=["dense", "sparse-experts", "hybrid"]
+)
 def test_the_loss_curve_follows_stock_pytorchs(tmp_path, options):
     curves = []
     for kernels in ("tilewright", "torch"):

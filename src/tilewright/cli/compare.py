@@ -172,7 +172,7 @@ def _distances(found: Outcome, expected: Outcome) -> tuple[float, float]:
 
 
 def _print(title: str, timings: dict[str, Timing], differences: dict[str, tuple[float, float]], report: object) -> None:
-    console.print(f"{title}\n{describe_machine()}")
+    console.print(f"{title}\n{describe_machine()}", soft_wrap=True)
     table = Table("", "step (ms)", "peak memory (GiB)", "first step (s)", box=None)
     for name, x in timings.items():
         table.add_row(

@@ -23,6 +23,7 @@ from tilewright.cli.bench import (
     generation,
     layer,
     models,
+    recurrent,
     sparse,
     sweep,
 )
@@ -33,6 +34,7 @@ ROWS = (
     attention.ROWS
     | gemm.ROWS
     | layer.ROWS
+    | recurrent.ROWS
     | sparse.ROWS
     | collective.ROWS
     | ampere.ROWS

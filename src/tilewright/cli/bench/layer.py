@@ -32,6 +32,25 @@ def output_layer(hidden: int, vocabulary: int) -> Contest:
     return Contest(6 * TOKENS * hidden * vocabulary, passes.pop(OURS), passes, memory=dict(memory), rounds=4)
 
 
+def distillation() -> Contest:
+    inputs, grad = [random(TOKENS, 1024), random(151936, 1024) / 32], torch.ones((), device="cuda")
+    teacher_x, teacher_weight = random(TOKENS, 4096), random(151936, 4096) / 64
+
+    def liger(x: Tensor, weight: Tensor) -> Tensor:
+        return imported("liger_kernel.transformers", "LigerFusedLinearJSD")(0.0)(
+            x, weight, teacher_x, teacher_weight, None
+        )
+
+    def trl(x: Tensor, weight: Tensor) -> Tensor:
+        function = imported("trl.trainer.distillation_trainer", "_chunked_divergence_loss")
+        return function(x, teacher_x, weight, teacher_weight, torch.ones(TOKENS, device="cuda"), 0.0)[0]
+
+    layers: dict[str, Peer] = {"Liger": liger, "TRL": trl}
+    layers[OURS] = partial(tw.linear_distillation, teacher_x=teacher_x, teacher_weight=teacher_weight)
+    passes = {name: both_passes(layer, inputs, grad) for name, layer in layers.items()}
+    return Contest(2 * TOKENS * 151936 * (3 * 1024 + 4096), passes.pop(OURS), passes, rounds=4)
+
+
 def plain_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
@@ -123,6 +142,7 @@ STREAMS: dict[str, Callable[[str], Contest]] = {
 
 ROWS: dict[str, Callable[[], Contest]] = {
     **{f"loss/{h}x{v}": partial(output_layer, h, v) for h, v in ((4096, 128256), (1024, 151936))},
+    "loss/distillation": distillation,
     **{f"mlp/{h}x{i}": partial(mlp, h, i) for h, i in ((4096, 14336), (1024, 3072))},
     **{f"block/{rows}x{length}": partial(block, rows, length) for rows, length in ((2, 300), (8, 2048))},
     **{f"stream/{name}/{x}": partial(row, x) for name, row in STREAMS.items() for x in ("forward", "backward")},

@@ -51,6 +51,10 @@ GPT_OSS_20B = Shape(
 )  # fmt: skip
 LLAMA_3_1B = Shape("llama", 16, 2048, 32, 8, 64, 128256, {"intermediate_size": 8192, "tie_word_embeddings": True})
 QWEN3_4B = Shape("qwen3", 36, 2560, 32, 8, 128, 151936, {"intermediate_size": 9728, "tie_word_embeddings": True})
+QWEN3_5_SMALL = Shape(
+    "qwen3_5_text", 24, 1024, 8, 2, 256, 248320,
+    {"intermediate_size": 3584, "tie_word_embeddings": True, "linear_num_key_heads": 16, "linear_num_value_heads": 16},
+)  # fmt: skip
 MODERN_BERT = Shape("modernbert", 22, 768, 12, 12, 64, 50368, {"intermediate_size": 1152})
 
 Batch = dict[str, Tensor]
@@ -78,6 +82,12 @@ def padded(tokens: Tensor, draw: random.Random) -> Batch:
     """Lengths from a tenth of a row to all of it. The first half of each is a prompt, without labels."""
     length = tokens.shape[1]
     return _ending_at(tokens, torch.linspace(length / 10, length, len(tokens), device=tokens.device), 0.5)
+
+
+def answers(tokens: Tensor, draw: random.Random) -> Batch:
+    """The first four fifths of every row are one prompt, without labels."""
+    is_prompt = torch.arange(tokens.shape[1], device=tokens.device) < tokens.shape[1] * 4 // 5
+    return {"input_ids": tokens[:1].where(is_prompt, tokens), "labels": tokens.masked_fill(is_prompt, -100)}
 
 
 class Job(NamedTuple):
@@ -145,7 +155,9 @@ class Training:
         return self.steps_of(self.model)
 
     def ours(self, logits: bool = False, fp8: bool = False) -> Step:
-        return self.steps_of(tw.hf.enable(self.twin(), logits=logits, fp8=fp8))
+        return self.steps_of(
+            tw.hf.enable(self.twin(), logits=logits, fp8=fp8, share_prefixes=self.job.batch is answers)
+        )
 
     def compiled(self) -> Step:
         model, dynamic = self.twin(), self.job.batch is short
@@ -195,7 +207,7 @@ def _from_extra(package: str, name: str) -> Any:
 
 def with_lora(model: Any, rank: int) -> Any:
     targets: dict[str, Any] = {"target_modules": "all-linear"}
-    if hasattr(model.model.layers[0].mlp, "experts"):
+    if any(name.endswith("experts.gate_up_proj") for name, _ in model.named_parameters()):
         targets = {"target_modules": r".*self_attn\.._proj", "target_parameters": ["gate_up_proj", "down_proj"]}
     settings = _from_extra("peft", "LoraConfig")(r=rank, init_lora_weights=False, **targets)
     return imported("peft", "get_peft_model")(model, settings).get_base_model()
@@ -268,6 +280,8 @@ JOBS = {
     "job/lora-8b": LORA_STEP,
     "job/qlora": LORA_STEP._replace(documents=(2048,), four_bit=True),
     "job/lora-experts": LORA_STEP._replace(shape=QWEN3_30B, layers=4),
+    "job/shared": Job(QWEN3_SMALL, 8, (2560,), answers, 28, clips=True),
+    "job/hybrid": Job(QWEN3_5_SMALL, 2, (4096,), layers=24, clips=True),
     "job/encoder": Job(MODERN_BERT, 16, (1024,), layers=22, clips=True),
 }
 ROWS: dict[str, Callable[[], Contest]] = {name: partial(training_step, job) for name, job in JOBS.items()}
