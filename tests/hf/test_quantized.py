@@ -104,3 +104,39 @@ def test_scales_that_are_swapped_in_count_at_once():
     state.absmax = 2 * state.absmax
     decoded.base_model.model.model.layers[0].mlp.up_proj.weight.data *= 2
     assert identical(step(stored), step(decoded))
+
+
+def with_fp8_experts(**options):
+    """Both are enabled, and have adapters on attention. The second holds the decoded weights."""
+    from transformers.integrations import finegrained_fp8, moe
+
+    decoded = tiny.build("qwen3_moe", num_hidden_layers=1, moe_intermediate_size=32, use_cache=False).bfloat16().train()
+    stored, plain = copy.deepcopy(decoded), decoded.model.layers[0].mlp.experts
+    kind = type("Experts", (finegrained_fp8.FP8Experts,), {"_apply_gate": finegrained_fp8.FP8Experts._apply_gate})
+    kind = moe.use_experts_implementation(kind, experts_interface=finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS)
+    stored.model.layers[0].mlp.experts = experts = kind(stored.config, (16, 32)).to(DEVICE)
+    for name in ("gate_up_proj", "down_proj"):
+        weight, scales = getattr(experts, name).data, getattr(experts, f"{name}_scale_inv").data.uniform_(2e-4, 1e-3)
+        weight.view(torch.uint8).copy_(torch.randint(127, weight.shape) + 128 * torch.randint(2, weight.shape))
+        getattr(plain, name).data = (
+            weight.float() * scales.repeat_interleave(16, 1).repeat_interleave(32, 2)
+        ).bfloat16()
+
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+        return tw.hf.enable(peft.get_peft_model(model, config), **options)
+
+    return adapted(stored), adapted(decoded)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(("name", "fp8"), [("portable", False), ("portable", True), ("reference", False)])
+def test_experts_in_fp8_have_the_bits_of_the_decoded_ones_and_keep_no_copy(name, fp8):
+    (stored, decoded), kept = with_fp8_experts(fp8=fp8), []
+    with tw.backend(name):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            found = step(stored)
+        assert identical(found, step(decoded))
+    assert {x.dtype for x in kept if x.shape in ((4, 64, 64), (4, 64, 32))} == {torch.uint8}
+    assert [row.runs_on for row in tw.hf.explain(stored) if row.part == "experts"] == ["tilewright"]

@@ -13,15 +13,15 @@ from transformers.integrations import moe as moe_integration
 
 from tilewright.core.backends import forced_backend, warn_once
 from tilewright.core.checks import is_dtensor
-from tilewright.hf import untuned
+from tilewright.hf import quantized, untuned
 from tilewright.hf.fp8 import FLAG
 from tilewright.hf.origin import code_of, comes_from
 from tilewright.hf.parts import is_ordinary
 from tilewright.hf.switch import has_users_hooks, why_out_of_reach
 from tilewright.ops.gemm.lora import LoRA
-from tilewright.ops.moe.api import moe
+from tilewright.ops.moe.api import moe, moe_of_stored
 from tilewright.ops.moe.gate import clamped_gate
-from tilewright.ops.moe.problem import Gate, Gated
+from tilewright.ops.moe.problem import Gate, Gated, StoredExperts
 from tilewright.runtime.torch_compat import constant_when_compiled
 
 # An activation's class: its fused name, and that of the gate made from it.
@@ -47,6 +47,9 @@ def run_experts(
     """`[T, H]` to `[T, H]`. Under expert parallelism an id of `num_experts` means "not here", and adds nothing."""
     first = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, first), module.down_proj
+    if not is_ordinary(up) and (stored := _stored(module)) is not None:
+        tokens = hidden_states, top_k_index, top_k_weights
+        return moe_of_stored(*tokens, *stored, getattr(module, FLAG, False), lora).to(hidden_states.dtype)
     # The experts may have been quantized since `enable`.
     if not (is_ordinary(up) and is_ordinary(down)) and why_quantized(module):
         if getattr(module, FLAG, False):
@@ -69,8 +72,15 @@ def run_experts(
     return out.to(hidden_states.dtype)
 
 
+def _stored(module: Any) -> tuple[StoredExperts, str] | None:
+    """Its weights and its activation, if it is in FP8 and we can decode it."""
+    if (found := quantized.read_experts(module)) is None:
+        return None
+    return (found, name) if isinstance(name := _activation(module), str) else None
+
+
 def _is_left_to_pytorch(module: Any, device: torch.device) -> bool:
-    return untuned.is_untuned(device) and not getattr(module, FLAG, False)
+    return untuned.is_untuned(device) and not getattr(module, FLAG, False) and _stored(module) is None
 
 
 def why_untuned(module: Any) -> str | None:
@@ -78,7 +88,9 @@ def why_untuned(module: Any) -> str | None:
 
 
 def why_quantized(module: Any) -> str | None:
-    """torchao's quantized tensors report a float type."""
+    """In a way that we do not decode. torchao's quantized tensors report a float type."""
+    if _stored(module) is not None:
+        return None
     for weight in (getattr(module, "gate_up_proj" if module.has_gate else "up_proj"), module.down_proj):
         if not is_ordinary(weight._local_tensor if is_dtensor(weight) else weight):
             kind = getattr(weight, "dtype", None) if type(weight) is torch.nn.Parameter else type(weight).__name__
@@ -109,7 +121,13 @@ def _activation(module: Any) -> str | Callable[[Tensor], Tensor]:
         return lambda preact: clamped_gate(
             Gated(preact), Gate(float(module.alpha), float(module.limit), forced_backend())
         )
-    return gated if gated and gate == "_default_apply_gate" else module._apply_gate
+    return (
+        gated if gated and (gate == "_default_apply_gate" or _has_plain_fp8_gate(module, gate)) else module._apply_gate
+    )
+
+
+def _has_plain_fp8_gate(module: Any, gate: str | None) -> bool:
+    return gate == "FP8Experts._apply_gate" and quantized.read_experts(module) is not None
 
 
 @constant_when_compiled

@@ -55,6 +55,7 @@ def register() -> None:
     Transformers accepts the names even for a model that never calls them. `enable` checks that as well.
     """
     transformers = _import_transformers()
+    from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
     from transformers.integrations.moe import ExpertsInterface
 
     from tilewright.hf.attention import attend, attend_without_packing
@@ -71,6 +72,7 @@ def register() -> None:
     for name in (batching.NAME, f"paged|{NAME}"):
         transformers.AttentionInterface.register(name, attend)
     ExpertsInterface.register(NAME, run_experts)
+    FP8ExpertsInterface.register(NAME, run_experts)
 
 
 def enable(

@@ -1,4 +1,4 @@
-"""Reads the quantized linear layers of bitsandbytes and Transformers, so that a block can decode their weights."""
+"""Reads the quantized layers and experts of bitsandbytes and Transformers, so that we can decode their weights."""
 
 import math
 import sys
@@ -13,8 +13,10 @@ from tilewright.core.checks import FLOATS
 from tilewright.hf.origin import comes_from
 from tilewright.hf.switch import has_hooks, note, stock, warn
 from tilewright.ops.gemm.problem import FP8, Storage
+from tilewright.ops.moe.problem import StoredExperts
 from tilewright.runtime.integers import cdiv
 
+FINE_GRAINED, BLOCK_WIDTHS = "transformers.integrations.finegrained_fp8", (32, 64, 128)
 ONLY_IN_BLOCKS = "its weight is quantized, and only a block decodes that"
 UNUSUAL = "is quantized in a way that a block does not know"
 
@@ -30,7 +32,7 @@ def _kind(package: str, name: str) -> Any:
 
 def is_quantized(module: Module) -> bool:
     four_bit = _kind("bitsandbytes.nn.modules", "Linear4bit")
-    return type(module) in (four_bit, _kind("transformers.integrations.finegrained_fp8", "FP8Linear"))
+    return type(module) in (four_bit, _kind(FINE_GRAINED, "FP8Linear"))
 
 
 def read(module: Any) -> Stored | str:
@@ -72,12 +74,33 @@ def _is(x: Any, dtype: torch.dtype, count: int) -> bool:
 
 def _scaled_fp8(module: Any) -> Stored | None:
     weight, scales, block = module.weight, module.weight_scale_inv, tuple(module.block_size or ())
-    if weight.dtype != FP8 or scales.dtype != torch.float32 or len(block) != 2 or block[1] not in (32, 64, 128):
+    if weight.dtype != FP8 or scales.dtype != torch.float32 or len(block) != 2 or block[1] not in BLOCK_WIDTHS:
         return None
     if module.activation_scale is not None or tuple(scales.shape) != tuple(map(cdiv, weight.shape, block)):
         return None
     storage = Storage("scaled_fp8", (weight.shape[0], weight.shape[1]), (block[0], block[1]))
     return Stored(storage, {"weight": weight.data.view(torch.uint8), "scales": scales.data})
+
+
+def read_experts(module: Any) -> StoredExperts | None:
+    """If they are Transformers' FP8 experts with a plain gate, and their blocks divide their weights."""
+    if not isinstance(module, _kind(FINE_GRAINED, "FP8Experts") or ()) or module.activation_scheme != "dynamic":
+        return None
+    if any([getattr(module, name, None) is not None for name in ("limit", "swiglu_alpha", "gate_softcap")]):  # noqa: C419
+        return None
+    names, block = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"), tuple(module.block_size or ())
+    weights, scales = ([getattr(module, name + ending).detach() for name in names] for ending in ("", "_scale_inv"))
+    if len(block) != 2 or block[1] not in BLOCK_WIDTHS:
+        return None
+    for weight, scale in zip(weights, scales, strict=True):
+        is_plain = all([type(x) is Tensor and x.ndim == 3 and x.is_contiguous() for x in (weight, scale)])  # noqa: C419
+        if not is_plain or (weight.dtype, scale.dtype) != (FP8, torch.float32):
+            return None
+        if tuple(weight.shape) != (len(scale), scale.shape[1] * block[0], scale.shape[2] * block[1]):
+            return None
+    return StoredExperts(
+        weights[0].view(torch.uint8), weights[1].view(torch.uint8), scales[0], scales[1], (block[0], block[1])
+    )
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,8 @@ def read(module: Any) -> tuple[Any, list[LoRA | None]] | str:
     if module.config._experts_implementation != names.NAME or "parametrizations" in module._modules or why_not(module):
         return "its experts do not run on tilewright"
     tensors = [x for adapter in filter(None, found.values()) for x in adapter[:2]]
-    fits = all(is_ordinary(x) and x.dtype in (torch.float32, module.down_proj.dtype) for x in tensors)
+    dtype = module.down_proj.dtype if is_ordinary(module.down_proj) else module.config.dtype
+    fits = all(is_ordinary(x) and x.dtype in (torch.float32, dtype) for x in tensors)
     if not found.keys() <= set(weights) or not fits or any(adapter and adapter.dropout for adapter in found.values()):
         return "its adapter is unusual"
     return module, [found.get(name) for name in weights]

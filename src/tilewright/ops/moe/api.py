@@ -7,13 +7,13 @@ from torch import Tensor
 
 from tilewright.core import extras
 from tilewright.core.backends import forced_backend
-from tilewright.core.checks import FLOATS, INDICES, check_shape, check_tensor
+from tilewright.core.checks import FLOATS, INDICES, autocast_type, check_shape, check_tensor
 from tilewright.ops.gemm import checks
 from tilewright.ops.gemm.api import grouped_linear
 from tilewright.ops.gemm.lora import LoRA, as_extras, needs_gradient, one_for_each
 from tilewright.ops.gemm.problem import width_after
 from tilewright.ops.moe import operation, unfused
-from tilewright.ops.moe.problem import Combined, Options, Tensors
+from tilewright.ops.moe.problem import Combined, Options, StoredExperts, Tensors
 from tilewright.ops.moe.routing import route
 
 Activation = str | Callable[[Tensor], Tensor] | None
@@ -67,10 +67,37 @@ def moe(
         check_shape("the activation's result", activated, "[T * top_k, I]", (preact.shape[0], down.shape[2]))
         values = grouped_linear(activated.to(dtype), down, offsets, down_bias, fp8=fp8, lora=lora[1] if lora else None)
         return unfused.combine(Combined(values, expert_weights, rows, offsets), options)
-    adapters = as_extras(x, adapted)
-    keep_preact = checks.needs_gradient(x, expert_weights, up, down, up_bias, down_bias) or needs_gradient(adapters)
     tensors = Tensors(x, expert_ids, expert_weights, offsets, tokens, rows, up, down, up_bias, down_bias)
-    return operation.moe(*extras.attach(tensors, options._replace(keep_preact=keep_preact, fp8=bool(fp8)), adapters))
+    return _fused(tensors, options._replace(fp8=bool(fp8)), as_extras(x, adapted))
+
+
+def moe_of_stored(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    experts: StoredExperts,
+    activation: str,
+    fp8: bool,
+    lora: Sequence[LoRA | None] | None,
+) -> Tensor:
+    """`moe` for frozen weights in FP8, whose shapes the caller has checked."""
+    x, (up, down, *scales, block) = x.to(autocast_type(x) or x.dtype), experts
+    if not expert_ids.numel():
+        return x * 0
+    like_up, like_down = (x.new_empty(()).expand(codes.shape) for codes in (up, down))
+    check_arguments(x, expert_ids, expert_weights, like_up, like_down, None, None, activation)
+    adapters = as_extras(x, {} if lora is None else one_for_each(lora, up=like_up, down=like_down))
+    tensors = Tensors._make(
+        (x, expert_ids, expert_weights, *route(expert_ids, len(up)), up, down, None, None, *scales, None)
+    )
+    return _fused(tensors, Options(forced_backend(), activation, fp8=fp8, block=block), adapters)
+
+
+def _fused(t: Tensors, options: Options, adapters: dict[str, Tensor | float | None]) -> Tensor:
+    keep_preact = checks.needs_gradient(t.x, t.weights, t.up, t.down, t.up_bias, t.down_bias) or needs_gradient(
+        adapters
+    )
+    return operation.moe(*extras.attach(t, options._replace(keep_preact=keep_preact), adapters))
 
 
 def check_arguments(

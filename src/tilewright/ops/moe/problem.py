@@ -20,7 +20,19 @@ class Tensors(NamedTuple):
     down: Tensor
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+    up_scales: Tensor | None = None  # With these, `up` and `down` are the bytes of frozen FP8 weights.
+    down_scales: Tensor | None = None
     extras: tuple[Tensor, ...] | None = None  # The adapters'.
+
+
+class StoredExperts(NamedTuple):
+    """Contiguous stacks in Transformers' fine-grained FP8. `Tensors` and `Options` describe these."""
+
+    up: Tensor
+    down: Tensor
+    up_scales: Tensor
+    down_scales: Tensor
+    block: tuple[int, int]
 
 
 class Backward(NamedTuple):
@@ -48,6 +60,7 @@ class Options(NamedTuple):
     fp8: bool = False
     extra_names: str = ""
     extra_numbers: tuple[float, ...] = ()
+    block: tuple[int, ...] = ()  # The rows and columns that share a scale. They divide the weights'.
 
 
 class Choices(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright.core.checks import reference_type, sum_type
-from tilewright.ops.gemm.problem import empty_like_weight, halves_of
+from tilewright.ops.gemm.problem import FP8, empty_like_weight, halves_of
 from tilewright.ops.gemm.reference import activate, differentiate
 from tilewright.ops.gemm.reference_adapters import Adapters
 from tilewright.ops.gemm.reference_formats import format_for, operand
@@ -43,7 +43,18 @@ def _experts(t: Tensors) -> Iterator[tuple[int, Tensor, Tensor, slice]]:
         first += len(tokens)
 
 
+def _decoded(t: Tensors, options: Options) -> Tensors:
+    def decoded(codes: Tensor, scales: Tensor | None) -> Tensor:
+        if scales is None:
+            return codes
+        blocks = codes.view(FP8).float().unflatten(2, (-1, options.block[1])).unflatten(1, (-1, options.block[0]))
+        return (blocks * scales[:, :, None, :, None]).to(t.x.dtype).view(codes.shape)
+
+    return t._replace(up=decoded(t.up, t.up_scales), down=decoded(t.down, t.down_scales))
+
+
 def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+    t = _decoded(t, options)
     seen, adapters = format_for(options.fp8, t.x), Adapters(t, options)
     by_slot = t.x.new_zeros(*t.ids.shape, t.x.shape[1], dtype=seen.wide)
     preact = by_slot.new_zeros(t.ids.numel(), t.up.shape[1])
@@ -63,7 +74,7 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
 
 
 def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
-    t, halves = b.inputs, halves_of(options.activation)
+    t, halves = _decoded(b.inputs, options), halves_of(options.activation)
     seen, adapters = format_for(options.fp8, t.x), Adapters(t, options)
     x_by_slot = t.x.new_zeros(*t.ids.shape, t.x.shape[1], dtype=seen.wide)
     weights, up, down = t.weights.new_zeros(t.weights.shape), empty_like_weight(t.up), empty_like_weight(t.down)

@@ -15,7 +15,8 @@ from torch import Tensor
 from tilewright.ops.gemm.adapters import GivenAdapters
 from tilewright.ops.gemm.formats import Forms
 from tilewright.ops.gemm.planning.main_loop import MainLoop, Multiplier
-from tilewright.ops.gemm.problem import FP8
+from tilewright.ops.gemm.problem import FP8, Storage
+from tilewright.ops.gemm.storage import Decoder
 from tilewright.ops.gemm.weight import Weight, format_for
 from tilewright.ops.moe.kernels import combine as combining
 from tilewright.ops.moe.kernels import gate as gating
@@ -70,7 +71,7 @@ class Layer:
         )
 
     def _weights(self, plan: Plan, t: Tensors, options: Options) -> tuple[Weight, Weight, GivenAdapters]:
-        multiply = Multiplier(self.loop, plan, options.tf32)
+        t, multiply = _decoded(plan, t, options), Multiplier(self.loop, plan, options.tf32)
         number_format = format_for(options.fp8)(plan, t.x.dtype, t.tokens.shape[0], t.offsets)
         of_up, of_down = (adapters := GivenAdapters(number_format, t, options)).beside(["up"], ["down"])
         up = Weight(multiply, number_format, [t.up], t.up_bias, options.activation, of_up)
@@ -88,6 +89,22 @@ class Layer:
 
     def clamped_gate(self, plan: Plan, t: Gated, gate: Gate) -> Tensor:
         return gating.clamped_gate(plan, t, gate)
+
+
+def _decoded(plan: Plan, t: Tensors, options: Options) -> Tensors:
+    """A stack of stored experts is decoded as one matrix. The copy lasts only as long as the pass."""
+
+    def decoded(codes: Tensor, scales: Tensor | None) -> Tensor:
+        if scales is None:
+            return codes
+        stored = {"weight": codes.flatten(0, 1), "scales": scales.flatten(0, 1)}
+        storage = Storage(
+            "scaled_fp8", (codes.shape[0] * codes.shape[1], codes.shape[2]), (options.block[0], options.block[1])
+        )
+        return decoder(storage, stored, t.x.dtype).unflatten(0, codes.shape[:2])
+
+    with (decoder := Decoder(plan)).together():
+        return t._replace(up=decoded(t.up, t.up_scales), down=decoded(t.down, t.down_scales))
 
 
 def _empty_rows(plan: Plan, t: Tensors) -> Tensor:
