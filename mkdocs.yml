@@ -20,7 +20,7 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Operations: [attention.md, functions.md, generation.md, matmul.md, layers.md, loss.md, moe.md, fp8.md, block-sparse.md, distributed.md]
-  - Integrations: [integrations.md, lora.md, models.md, recipes.md]
+  - Operations: [attention.md, functions.md, generation.md, linear-attention.md, matmul.md, layers.md, loss.md, moe.md, fp8.md, block-sparse.md, distributed.md]
+  - Integrations: [integrations.md, lora.md, trainers.md, models.md, recipes.md]
   - Reference: [api.md, numerics.md, performance.md, benchmarks.md, limits.md, stability.md]
   - architecture.md

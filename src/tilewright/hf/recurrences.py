@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.compat.causal_conv1d import causal_conv1d_update
 from tilewright.core.checks import sum_type
 from tilewright.hf.parts import probe
 from tilewright.ops.conv.api import causal_conv
@@ -69,7 +68,9 @@ def _convolve_next(
 ) -> Any:
     if activation not in ACTIVATIONS or weight.shape[1] > MOST_TAPS:
         return NotImplemented
-    return causal_conv1d_update(hidden_states, conv_state, weight, bias, activation)
+    inputs, held = torch.cat([conv_state, hidden_states], 2).to(hidden_states.dtype), conv_state.shape[2]
+    conv_state.copy_(inputs[..., inputs.shape[2] - held :])
+    return causal_conv(inputs.mT, weight, bias, activation=ACTIVATIONS[activation])[:, held:].mT
 
 
 def _recur(t: Tensors, scale: float | None, normalize: bool, returns_state: bool) -> Any:

@@ -62,7 +62,7 @@ def one_by_one(plain: Callable[..., tuple[Tensor, Tensor]], cu_seqlens: Tensor |
         own = {name: x[:, start:end] for name, x in by_token.items()}
         found.append(plain(**given | own, initial_state=None if states is None else states[number, None]))
     results, finals = zip(*found, strict=True)
-    rest = torch.zeros_like(given.get("v", given.get("x"))[:, bounds[-1] :])
+    rest = torch.zeros_like(given["v" if "v" in given else "x"][:, bounds[-1] :])
     return {"out": torch.cat([*results, rest], 1), "state": torch.cat(finals)}
 
 

@@ -47,7 +47,10 @@ def recurrence(
     )
     ours: Peer = tw.linear_attention if kind == "mamba-2" else partial(tw.delta_rule, normalize=True)
     module = {"delta-rule": "gated_delta_rule", "kda": "kda", "mamba-2": "simple_gla"}[kind]
-    functions = {OURS: partial(ours, **packed), "FLA": _peer(f"fla.ops.{module}", f"chunk_{module}", **packed)}
+    functions: dict[str, Peer] = {
+        OURS: partial(ours, **packed),
+        "FLA": _peer(f"fla.ops.{module}", f"chunk_{module}", **packed),
+    }
     if kind == "delta-rule" and sizes == (128, 128) and chip is None:
         functions["FlashQLA"] = _peer("flash_qla", "chunk_gated_delta_rule", **packed)
     passes = {

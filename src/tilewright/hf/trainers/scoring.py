@@ -133,7 +133,7 @@ def _exchange(model: Module, is_it: Any, other: Any) -> bool:
 
 def attach(model: Any) -> None:
     def ours(theirs: Any) -> Any:
-        reason = why_not_head(*[model.get_output_embeddings().weight] * 2, None)  # type: ignore[call-arg, arg-type]
+        reason = why_not_head(weight := model.get_output_embeddings().weight, weight, None)
         vars(model)[names.TRAINER] = (reason or "") if _is_known(theirs.__globals__.get(FUNCTION)) else UNKNOWN
         return _in_place_of(theirs)
 

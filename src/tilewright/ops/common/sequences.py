@@ -50,25 +50,25 @@ def longest_first(plan: Plan, sequences: Sequences) -> Tensor | None:
     if sequences.ragged is None:
         return None
     order = plan.empty([sequences.count], torch.int32)
-    plan.launch(rank_kernel, cdiv(sequences.count, RANKED.value), sequences, order)
+    plan.launch(rank_kernel, cdiv(sequences.count, RANKED.value), sequences.ragged, order)
     return order
 
 
 @triton.jit
-def lengths_of(sequences: Sequences, numbers: tl.tensor) -> tl.tensor:
-    bounds, exists = sequences.ragged.bounds + numbers, numbers < sequences.count
+def lengths_of(groups: Ragged, numbers: tl.tensor) -> tl.tensor:
+    bounds, exists = groups.bounds + numbers, numbers <= groups.groups
     return tl.load(bounds + 1, exists, other=-1) - tl.load(bounds, exists, other=0)
 
 
 @triton.jit
-def rank_kernel(sequences: Sequences, order: tl.tensor) -> None:
+def rank_kernel(groups: Ragged, order: tl.tensor) -> None:
     own = tl.program_id(0) * RANKED + tl.arange(0, RANKED)
-    lengths, ranks = lengths_of(sequences, own)[:, None], tl.zeros([RANKED], tl.int32)
-    for first in range(0, sequences.count, RANKED):
+    lengths, ranks = lengths_of(groups, own)[:, None], tl.zeros([RANKED], tl.int32)
+    for first in range(0, groups.groups + 1, RANKED):
         others = first + tl.arange(0, RANKED)[None, :]
-        theirs = lengths_of(sequences, others)
+        theirs = lengths_of(groups, others)
         ranks += tl.sum(((theirs > lengths) | ((theirs == lengths) & (others < own[:, None]))).to(tl.int32), 1)
-    tl.store(order + ranks, own, own < sequences.count)
+    tl.store(order + ranks, own, own <= groups.groups)
 
 
 @triton.jit

@@ -97,7 +97,7 @@ def both_models(t: Distilled, options: Distilling) -> tuple[tuple[Tensors, Optio
     shared = Options(options.backend, HIDDEN, tf32=options.tf32)
     student = shared._replace(scale=options.scale, softcap=options.softcap, needs_grad=options.needs_grad)
     teacher = shared._replace(scale=options.teacher_scale, softcap=options.teacher_softcap)
-    return (Tensors(*t[:4]), student), (Tensors(t.teacher_x, t.target, t.teacher_weight, t.teacher_bias), teacher)  # type: ignore[arg-type]
+    return (Tensors(*t[:4]), student), (Tensors(t.teacher_x, t.target, t.teacher_weight, t.teacher_bias), teacher)
 
 
 class Scaled(NamedTuple):
