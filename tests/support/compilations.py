@@ -14,7 +14,7 @@ import torch
 import tilewright as tw
 from tests.support.absent_gpu import absent_gpu, report
 from tilewright.ops.block.api import block
-from tilewright.ops.block.problem import Adapter, Attending, Layer
+from tilewright.ops.block.problem import Adapter, Attending, Branch, Design, Heads, Layer, Norm, Recurrence
 from tilewright.ops.gemm import candidates
 from tilewright.ops.gemm.problem import Storage
 from tilewright.runtime import target
@@ -94,6 +94,29 @@ def adapted_block(backend, dropout=0.0, fp8=False, stored=False):
         )
     trained = tuple(y.requires_grad_("lora" in name) for name, y in tensors.items())
     both_passes(block(x, Layer(design, tuple(tensors), trained, x.dtype, fp8), None, Attending()))
+
+
+def recurrent_block(backend):
+    """Qwen3.5-0.8B's first half, with LoRA."""
+    rows = {"qkv": 6144, "gate": 2048, "a": 16, "b": 16, "out": 1024}
+    tensors = {f"{name}.weight": empty(n, 2048 if name == "out" else 1024).detach() for name, n in rows.items()}
+    for name, n in rows.items():
+        tensors |= {f"{name}.lora_a": empty(16, tensors[f"{name}.weight"].shape[1]), f"{name}.lora_b": empty(n, 16)}
+    own = Recurrence("conv", "a", "b", "log_rate", "rate_bias", 1.0, Norm("norm", 1e-6), "silu")
+    tensors |= dict(zip(own.tensors, (empty(6144, 1, 4), empty(16), empty(16), empty(128)), strict=True))
+    q, k, v, gate = (
+        Heads(name, 16, start, 128) for name, start in (("qkv", 0), ("qkv", 2048), ("qkv", 4096), ("gate", 0))
+    )
+    adapters, branch = tuple(Adapter(name, 0.5) for name in rows), Branch("out", Norm("before", 1e-6))
+    design = Design(128, q, k, v, branch, gate=gate, adapters=adapters, recurrence=own)
+    both_passes(
+        block(
+            empty(2, 4096, 1024),
+            Layer(design, tuple(tensors), tuple(tensors.values()), torch.bfloat16),
+            None,
+            Attending(),
+        )
+    )
 
 
 def adapted_experts(backend, dropout=0.0, fp8=False):
@@ -232,6 +255,7 @@ ONLY = {
         "loss-options": lambda _: loss(tw.linear_cross_entropy, bias=empty(50257), softcap=30.0, scale=0.5),
         "log-probs-scales": lambda _: loss(tw.linear_log_probs, scale=empty(8192)),
         "distillation": distillation,
+        "recurrent-block": recurrent_block,
         "sparse-64": lambda _: sparse(64),
         "attention-packed": lambda _: packed(),
     },

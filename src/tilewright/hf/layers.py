@@ -23,6 +23,7 @@ from tilewright.hf.parts import (
     recurrent,
     rotary,
 )
+from tilewright.hf.parts.recurrent_block import RecurrentBlock
 from tilewright.hf.switch import BASIS, Basis, Part, part_of, switch, switch_back, why_out_of_reach
 
 KINDS: tuple[Kind, ...] = (rotary, recurrent, linear, gated_norm, norm, mlp, adapted_experts)
@@ -90,8 +91,12 @@ def enable_layers(modules: list[Module], said: set[str]) -> None:
 def enable_blocks(modules: list[Module], said: set[str]) -> None:
     """After the parts inside them."""
     for module in modules:
-        if block.is_candidate(module) and part_of(module) is None and not why_out_of_reach(module):  # noqa: SIM102
-            if not isinstance(found := block.recognise(module), str):
+        if not block.is_candidate(module) or why_out_of_reach(module):
+            continue
+        recurs, part = block.recurs(module), part_of(module)
+        if part is None or (recurs and type(part) is mixer.Carrier and len(part.children) == 1):
+            found = block.recognise(module, RecurrentBlock if recurs else block.Block)
+            if not isinstance(found, str):
                 switch(module, found, said)
 
 

@@ -19,7 +19,8 @@ from tilewright.hf.compaction import Row
 from tilewright.hf.findings import remembered, runs_only_libraries_code
 from tilewright.hf.marks import is_vouched_for, may_read, no_padding, restarts_of, vouched_for
 from tilewright.hf.origin import why_not_stock
-from tilewright.hf.parts import block, mixer, mlp
+from tilewright.hf.parts import block, mixer, mlp, why_unproven
+from tilewright.hf.parts.recurrent_block import RecurrentBlock
 from tilewright.hf.switch import MANAGERS, current_part, has_hooks_beside, inner, note, part_of
 from tilewright.hf.unchanged import inside
 from tilewright.runtime.integers import round_up
@@ -159,10 +160,14 @@ def why_not_by_token(base: Any) -> str | None:
         return "its attention is not tilewright's"
     if has_hooks_beside(base, *MANAGERS) or why_not_stock(base):
         return "it has hooks, or code that is not Transformers' own"
+    if part_of(base).has_mixers and (reason := why_unproven(next(base.parameters()).device)):
+        return reason
     return remembered(base, "is by token", lambda: _why_not_plain(base) or "") or None
 
 
 def why_not_shared(base: Any) -> str | None:
+    if getattr(part_of(base), "has_mixers", False):
+        return f"it has a {mixer.NAME}, whose state is not forked"
     drops = why_not_by_token(base) or remembered(
         base, "draws", lambda: "it has dropout" * any(map(_draws, inside(base)))
     )
@@ -175,8 +180,9 @@ def _draws(module: Module) -> bool:
 
 
 def _why_not_plain(base: Any) -> str | None:
-    if part_of(base).has_mixers:
-        return f"it has a {mixer.NAME}, whose state is not forked"
+    mixers = mixer.find(base) if part_of(base).has_mixers else []
+    if len(mixers) != sum(isinstance(current_part(x), RecurrentBlock) for x in block.layers_of(base)):
+        return f"it has a {mixer.NAME} that is not in a block"
     if base.config._attn_implementation not in (names.NAME, names.WITHOUT_PACKING):
         return "its attention is not tilewright's"
     parts = [current_part(layer) for layer in block.layers_of(base)]
@@ -192,7 +198,9 @@ def _why_not_plain(base: Any) -> str | None:
 
 
 def _is_causal_and_by_token(layer: Module, part: object) -> bool:
-    if not isinstance(part, block.Block) or not getattr(inner(layer, part.largest.attention), "is_causal", False):
+    if not isinstance(part, block.Block):
+        return False
+    if not isinstance(part, RecurrentBlock) and not getattr(inner(layer, part.largest.attention), "is_causal", False):
         return False
     if (rest := part.largest.rest) is None:
         return part.largest.design.mlp is not None

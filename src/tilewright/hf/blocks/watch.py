@@ -21,6 +21,7 @@ from tilewright.hf.functions import rebound
 from tilewright.hf.origin import code_of, why_not_stock
 from tilewright.hf.parts import cache_in, norm, probe, rotary
 from tilewright.hf.switch import part_of
+from tilewright.ops.block.problem import Design
 from tilewright.runtime.torch_compat import bare_copy
 
 BATCH, LENGTH = 2, 13
@@ -60,7 +61,7 @@ class CacheUse(NamedTuple):
         return k, v
 
 
-class _Stub:
+class Stub:
     """Its attributes are the module's."""
 
     def __init__(self, module: Module, call: Callable[..., Any]) -> None:
@@ -82,14 +83,23 @@ class Watch(TorchFunctionMode):
         root: The path of the module to run.
         opens_mlp: Whether to run the code of every child that has children. Otherwise the MLP is a single stub.
         mlp_returns_pair: Some modules of experts return their router's scores too.
+        recurrence: The design of that module, if it is a recurrence. It is then a single stub.
         training: Otherwise it is given a cache, if it takes one.
     """
 
     def __init__(
-        self, layer: Module, attention: str, root: str, opens_mlp: bool, mlp_returns_pair: bool, training: bool
+        self,
+        layer: Module,
+        attention: str,
+        root: str,
+        opens_mlp: bool,
+        mlp_returns_pair: bool,
+        recurrence: Design | None,
+        training: bool,
     ) -> None:
         super().__init__()
         self.attention, self.opens_mlp, self.mlp_returns_pair = attention, opens_mlp, mlp_returns_pair
+        self.recurrence = recurrence
         self.calls: list[Call] = []
         self.heads: tuple[Tensor, ...] = ()
         self.keywords: dict[str, Any] = {}  # Attention was given these.
@@ -102,6 +112,7 @@ class Watch(TorchFunctionMode):
         self._mask, self._tables = object(), (object(), object())
         module = layer.get_submodule(root)
         width: Any = next(x.in_features for x in layer.get_submodule(attention).children() if hasattr(x, "in_features"))
+        width = width if recurrence is None else layer.get_submodule(recurrence.q.layer).in_features
         self.x = probe.random(BATCH, LENGTH, width)
         cache = None if training else types.SimpleNamespace(update=self._update)
         offered = {"attention_mask": self._mask, "position_embeddings": self._tables, SHARED: self.shared}
@@ -136,7 +147,7 @@ class Watch(TorchFunctionMode):
             self.calls.append(Call(name, x.clone(), probe.random(*x.shape[:-1], width or x.shape[-1]), **more))
             return self.calls[-1].returned.clone()
 
-    def _opened(self, module: Module, path: str) -> _Stub:
+    def _opened(self, module: Module, path: str) -> Stub:
         """Runs the module's own code, on a twin whose children are stubs."""
         twin, prefix = bare_copy(module), f"{path}." if path else ""
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
@@ -158,9 +169,11 @@ class Watch(TorchFunctionMode):
             self._running = outer
             return returned
 
-        return _Stub(twin, run)
+        return Stub(twin, run)
 
-    def _stub(self, child: Module, path: str) -> _Stub:
+    def _stub(self, child: Module, path: str) -> Stub:
+        if self.recurrence is not None and path == self.attention:
+            return Stub(child, self._recur)
         is_container = bool(child._modules) and not hasattr(child, "in_features")
         leads_to_attention = f"{self.attention}.".startswith(f"{path}.")
         if (
@@ -175,7 +188,7 @@ class Watch(TorchFunctionMode):
             out = self._note(path, x, getattr(child, "out_features", None))
             return (out, None) if is_pair else out
 
-        return _Stub(child, note)
+        return Stub(child, note)
 
     def _rotation(self, form: rotary.Form) -> Callable[..., Any]:
         def rotate(*args: Any, unsqueeze_dim: int = 1) -> Any:
@@ -193,6 +206,11 @@ class Watch(TorchFunctionMode):
         require(is_plain, "its cache is laid out otherwise")
         self.cache = CacheUse(kwargs is not None)
         return self._note("<cache>", k), self._note("<cache>", v)
+
+    def _recur(self, hidden_states: Tensor, attention_mask: Any = None, **keywords: Any) -> Tensor:
+        unknown = {name for name, x in keywords.items() if x is not None} - {"cache", "cache_params"}
+        require(attention_mask is self._mask and not unknown, "its mixer gets more than its input and the model's mask")
+        return self._note("<recurrence>", hidden_states)
 
     def _attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **keywords: Any) -> Any:
         require(not self.heads and attention_mask is self._mask, "it does not attend once, with the model's mask")

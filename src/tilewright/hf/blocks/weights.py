@@ -9,7 +9,7 @@ from torch.nn import Module
 from tilewright.core.checks import is_dtensor
 from tilewright.hf import adapters, names, quantized
 from tilewright.hf.blocks.wiring import Wiring
-from tilewright.hf.parts import is_ordinary, linear, norm, shape_of
+from tilewright.hf.parts import is_ordinary, linear, norm, shape_of, why_unproven
 from tilewright.hf.switch import current_part, has_hooks, has_hooks_beside, inner, is_wrapped, part_of, why_declined
 from tilewright.ops.block import checks
 from tilewright.ops.block.problem import Adapter, Branch, Design, Layer
@@ -60,6 +60,10 @@ def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
         found |= {f"{path}.{name}": x for name, x in child._parameters.items()}
     if design.sinks:
         found[design.sinks] = inner(layer, design.sinks)
+    if design.recurrence is not None:
+        if reason := why_unproven(setting.device):
+            return reason
+        found |= {name: inner(layer, name) for name in design.recurrence.tensors}
     found = {name: x for name, x in found.items() if x is not None}
     fp8 = {getattr(part_of(child), "fp8", False) for child in layers.values()}
     if len(fp8) > 1:
@@ -76,10 +80,15 @@ def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
     return Layer(design, tuple(found), tuple(tensors), dtype, True in fp8)
 
 
+def backend_of(module: Any) -> str:
+    """The name by which it asks Transformers for its attention function."""
+    return getattr(getattr(module, "config", None), "_attn_implementation", "")
+
+
 def _why_not_skipped(layer: Module, wiring: Wiring) -> str | None:
     """Once asked for hidden states, Transformers leaves a hook on attention. That only collects its probabilities."""
     attention = inner(layer, wiring.attention)
-    if attention.config._attn_implementation not in (names.NAME, names.WITHOUT_PACKING):
+    if wiring.design.recurrence is None and backend_of(attention) not in (names.NAME, names.WITHOUT_PACKING):
         return "its attention is not tilewright's"
     for path in wiring.skipped:
         if has_hooks(x := inner(layer, path)):  # noqa: SIM102
@@ -90,10 +99,11 @@ def _why_not_skipped(layer: Module, wiring: Wiring) -> str | None:
 
 def _why_not_tensors(design: Design, found: dict[str, Any], setting: Setting) -> str | None:
     """A weight of another type than the stream's would change the type of the layer's result."""
+    of_recurrence = () if design.recurrence is None else design.recurrence.tensors
     for name, x in found.items():
         if setting.seen_as is not None and (is_ordinary(x) or is_dtensor(x)):
             continue
-        types = (setting.stream, torch.float32) if ".lora_" in name else (setting.stream,)
+        types = (setting.stream, torch.float32) if ".lora_" in name or name in of_recurrence else (setting.stream,)
         if not is_ordinary(x) or x.dtype not in types or x.device != setting.device:
             return f"its {name} is quantized, or differs from its input in type or device"
     return checks.why_not(design, _shape_of_last(design, found)[0], {name: shape_of(x) for name, x in found.items()})

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from tilewright.hf.blocks import recurrence
 from tilewright.hf.blocks.watch import LENGTH, CacheUse, Call, Unlike, Watch, require
 from tilewright.hf.parts import norm, probe, rotary
 from tilewright.hf.switch import current_part, stock
@@ -86,7 +87,9 @@ class _Reader:
     def wiring(self, extent: Extent) -> Wiring:
         watch, rest = self.watch, None
         before, entered = self._normed(watch.x)
-        design, last = self._attention(entered)
+        design, last = (
+            self._attention(entered) if watch.recurrence is None else self._recurrence(watch.recurrence, entered)
+        )
         branch, stream = self._joined(last, before, None if extent == Extent.ATTENTION_MODULE else watch.x)
         design = design._replace(attention=branch)
         if extent != Extent.ATTENTION_MODULE:
@@ -108,6 +111,7 @@ class _Reader:
         declared = tuple((name, keywords.pop(name)) for name in DECLARED if name in keywords)
         require(not keywords, f"it passes {min(keywords, default='')} to attention")
         rotation = watch.rotations[0] if watch.rotations else None
+        of_recurrence = () if (own := design.recurrence) is None else (watch.attention, own.conv, own.norm.name)
         return Wiring(
             extent,
             design._replace(sinks=sinks, interleaved=bool(rotation and rotation.interleaved)),
@@ -120,8 +124,13 @@ class _Reader:
             rest,
             factor,
             tuple(self.droppers),
-            (*filter(None, watch.opened), *self.activations),
+            (*filter(None, watch.opened), *self.activations, *of_recurrence),
         )
+
+    def _recurrence(self, design: Design, entered: Tensor) -> tuple[Design, Call]:
+        call = self._named("<recurrence>", "it does not call its mixer")
+        require(_same(call.given, entered), "its mixer's input goes through more than a norm")
+        return design, call._replace(name=design.attention.last)
 
     def _attention(self, entered: Tensor) -> tuple[Design, Call]:
         size, projected = self.watch.heads[0].shape[3], self._linear_layers_on(entered)
@@ -286,10 +295,13 @@ def find(layer: Module, attention: str, extent: Extent) -> Wiring | str:
     reasons, root = [], attention if extent == Extent.ATTENTION_MODULE else ""
     if "." in root:
         return "its attention lies deeper than its children"
+    if (recurs := recurrence.is_candidate(mixer := layer.get_submodule(attention))) and root:
+        return "a recurrence is no block without its layer"
     for returns_pair in (False, True) if extent == Extent.ATTENTION_HALF else (False,):
         try:
             with probe.probing(), torch.no_grad():
-                settings = layer, attention, root, extent == Extent.WHOLE, returns_pair
+                design = recurrence.design_of(mixer, attention) if recurs else None
+                settings = layer, attention, root, extent == Extent.WHOLE, returns_pair, design
                 training, generating = (_read(layer, Watch(*settings, x), extent) for x in (True, False))
             require(_in_evaluation(training) == _in_evaluation(generating), "it runs otherwise in evaluation")
             return training._replace(cache=generating.cache)

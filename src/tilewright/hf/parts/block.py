@@ -13,16 +13,16 @@ from torch.nn import Module
 
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import autocast_type
-from tilewright.hf.blocks import checkpointing, wiring
+from tilewright.hf.blocks import checkpointing, recurrence, wiring
 from tilewright.hf.blocks.watch import SHARED
-from tilewright.hf.blocks.weights import Setting, as_trained, gathered
+from tilewright.hf.blocks.weights import Setting, as_trained, backend_of, gathered
 from tilewright.hf.blocks.wiring import Extent, Wiring
 from tilewright.hf.findings import remembered
 from tilewright.hf.origin import why_not_stock
-from tilewright.hf.parts import adapted_experts, cache_in, is_ordinary, norm
+from tilewright.hf.parts import adapted_experts, cache_in, is_ordinary, mixer, norm
 from tilewright.hf.parts.deferred import Proxy, proxy_of
 from tilewright.hf.source import asks_for_attention
-from tilewright.hf.switch import basis_of, inner, note, part_of, stock, why_declined
+from tilewright.hf.switch import basis_of, inner, note, part_of, why_declined
 from tilewright.ops.attention.api import LARGEST_HEAD
 from tilewright.ops.block.api import block, block_around, is_fused, sinks_of
 from tilewright.ops.block.checks import Misfit
@@ -36,7 +36,7 @@ BY_PARTS = "its parts run one by one: "
 KEYWORDS = {"attention_mask", "position_ids", "position_embeddings", "cache", "past_key_values", "use_cache", SHARED}
 KEYWORDS |= {"cache_position", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 KEYWORDS |= {"num_items_in_batch", "shift_labels", "labels", "logits_to_keep", "return_dict"}
-KEYWORDS |= {"output_hidden_states", "output_router_logits"}
+KEYWORDS |= {"output_hidden_states", "output_router_logits", mixer.KEYWORD}
 
 
 class Found(NamedTuple):
@@ -74,6 +74,9 @@ class Block:
         self.skipped = [*self.largest.skipped, *(x.name for x in self.largest.design.norms)]
         self.parameters = [_parameters_of(x) for x in (layer, inner(layer, self.largest.attention))]
 
+    def own_code(self, forward: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return forward(layer, *args, **kwargs)
+
     def run(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
             return self._run(layer, args, kwargs, type(layer).forward)
@@ -81,13 +84,15 @@ class Block:
         if checkpointing.checkpoints_call(layer):
             return self._run(layer, args, kwargs, type(layer).forward)
         if cache_in(kwargs) is not None:
-            return stock(layer, *args, **kwargs)
+            return self.own_code(type(layer).forward, layer, *args, **kwargs)
         return getattr(layer, checkpointing.CHECKPOINT)(functools.partial(self._checkpointed, layer, **kwargs), *args)
 
     def _checkpointed(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """It runs again in the backward pass, where nothing has checked the layer yet."""
         unwrapped = type(layer).forward.__wrapped__
-        return unwrapped(layer, *args, **kwargs) if why_declined(layer) else self._run(layer, args, kwargs, unwrapped)
+        if why_declined(layer):
+            return self.own_code(unwrapped, layer, *args, **kwargs)
+        return self._run(layer, args, kwargs, unwrapped)
 
     def recomputing(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """Runs the layer as one node that keeps only its input, if it can."""
@@ -107,7 +112,7 @@ class Block:
         if not isinstance(found, str) and found.wiring.extent == Extent.ATTENTION_MODULE:
             attention = _Attending(found.attention, {"_call": functools.partial(self._attend, layer, found)})
             return forward(proxy_of(layer, {found.wiring.attention: attention}), *args, **kwargs)
-        return self._try(layer, found, args, kwargs, functools.partial(forward, layer))
+        return self._try(layer, found, args, kwargs, functools.partial(self.own_code, forward, layer))
 
     def _attend(self, layer: Any, found: Found, /, *args: Any, **kwargs: Any) -> Any:
         out = self._try(layer, found, args, kwargs, found.attention)
@@ -152,13 +157,12 @@ class Block:
                 reason = weights
             else:
                 attention = inner(layer, known.attention)
-                return Found(known, weights, attention, attention.config._attn_implementation, reason or None)
+                return Found(known, weights, attention, backend_of(attention), reason or None)
         return reason
 
     def ready(self, found: Found, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ready | str:
         """Or why this call cannot run as a block."""
-        w, module = found.wiring, found.attention
-        names = self.parameters[w.extent == Extent.ATTENTION_MODULE]
+        names = self.parameters[found.wiring.extent == Extent.ATTENTION_MODULE]
         keywords = dict(zip(names, args, strict=False)) | kwargs
         x = keywords.pop(names[0], None)
         if len(args) > len(names) or not is_ordinary(x) or x.ndim != 3:
@@ -166,6 +170,15 @@ class Block:
         for name, value in keywords.items():
             if name not in KEYWORDS and value is not None and value is not False:
                 return f"it was given {name}"
+        ready = self.for_mixer(found, x, keywords)
+        if isinstance(ready, str) or not found.layer.design.stored:
+            return ready
+        has_past = ready.attending is None and torch.is_grad_enabled()
+        is_decoded = not has_past and is_fused(x, found.layer)
+        return ready if is_decoded else "its weights are quantized, and this call is traced or has a past"
+
+    def for_mixer(self, found: Found, x: Tensor, keywords: dict[str, Any]) -> Ready | str:
+        w, module = found.wiring, found.attention
         if (cache := cache_in(keywords)) is not None and (w.cache is None or hasattr(cache, "self_attention_cache")):
             return "it was given a cache that a block does not know"
         if not _attention().serves(found.backend):
@@ -180,9 +193,6 @@ class Block:
             attending = _attention().within_block(module, x, keywords, w.declared, w.scale, w.softcap, dropout)
         if attending is None and keywords.get("attention_mask") is None:
             return "it was given no mask"
-        has_past = attending is None and torch.is_grad_enabled()
-        if found.layer.design.stored and (has_past or not is_fused(x, found.layer)):
-            return "its weights are quantized, and this call is traced or has a past"
         return Ready(found, x, keywords, rotation, attending)
 
     def why_not(self, layer: Any, /) -> str | None:
@@ -269,10 +279,10 @@ def ran_within(layer: Module) -> list[Module]:
 
 
 def _attention_in(module: Module, depth: int = 2) -> list[str]:
-    """The paths of its children that attend, or in BERT's way, those of its grandchildren."""
+    """The paths of its children that attend or recur, or in BERT's way, those of its grandchildren."""
     found = []
     for name, child in module.named_children() if depth else ():
-        if asks_for_attention(type(child)):
+        if asks_for_attention(type(child)) or recurrence.is_candidate(child):
             found.append(name)
         elif not isinstance(child, torch.nn.ModuleList) and not hasattr(child, "gradient_checkpointing"):
             found += [f"{name}.{path}" for path in _attention_in(child, depth - 1)]
@@ -283,7 +293,11 @@ def is_candidate(module: Module) -> bool:
     return hasattr(module, "gradient_checkpointing") and len(_attention_in(module)) == 1
 
 
-def recognise(layer: Any) -> Block | str:
+def recurs(layer: Module) -> bool:
+    return any(map(recurrence.is_candidate, layer.children()))
+
+
+def recognise(layer: Any, kind: type[Block] = Block) -> Block | str:
     """Once its children are switched."""
     if not is_candidate(layer):
         return "it has not just one attention module"
@@ -298,5 +312,5 @@ def recognise(layer: Any) -> Block | str:
             wirings[Extent.WHOLE] = f"its {found.rest.branch.last} is not a plain MLP"
         if found.design.head_size > LARGEST_HEAD:
             return f"its heads are wider than {LARGEST_HEAD}"
-        return Block(layer, wirings)
-    return str(wirings[Extent.WHOLE if "." in _attention_in(layer)[0] else Extent.ATTENTION_MODULE])
+        return kind(layer, wirings)
+    return str(wirings[Extent.WHOLE if "." in _attention_in(layer)[0] or recurs(layer) else Extent.ATTENTION_MODULE])

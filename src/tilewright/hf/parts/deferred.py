@@ -34,11 +34,6 @@ class Proxy:
         return type(self) if self._module is None else self._module.__class__
 
 
-def call_layer(layer: Module, children: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Its stock `forward`, on a proxy."""
-    return type(layer).forward(proxy_of(layer, children), *args, **kwargs)
-
-
 def proxy_of(layer: Module, children: dict[str, Any]) -> Proxy:
     """Transformers' checkpointing looks for the layer's `forward` on the proxy's own class."""
     return _proxy_with(type(layer).forward)(layer, children)

@@ -18,9 +18,9 @@ from torch.nn import Module, ModuleList
 
 from tilewright.core.checks import check_offsets, check_values
 from tilewright.hf.marks import Marks, current, may_read, restarts_of
-from tilewright.hf.parts.deferred import Proxy, call_layer
+from tilewright.hf.parts.deferred import Proxy, proxy_of
 from tilewright.hf.source import asks_for_attention, names_in
-from tilewright.hf.switch import has_hooks, stock
+from tilewright.hf.switch import has_hooks
 from tilewright.runtime.torch_compat import tree_map, tree_map_only
 
 NAME, KEYWORD = "recurrence or convolution", "tilewright_documents"
@@ -98,16 +98,26 @@ class Carrier:
     relies_on = "nothing"
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (documents := kwargs.pop(KEYWORD, None)) is None:
-            return stock(module, *args, **kwargs)
-        children = {name: _Told(getattr(module, name), {"_documents": documents}) for name in self.children}
-        return call_layer(module, children, *args, **kwargs)
+        return carrying(type(module).forward, module, self.children, args, kwargs)
 
     def why_not(self, module: Any, /) -> str | None:
         return None
 
     def renewed(self, module: Any, /) -> "Carrier":
         return self
+
+
+def carrying(
+    forward: Callable[..., Any],
+    module: Module,
+    children: tuple[str, ...],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if (documents := kwargs.get(KEYWORD)) is None:
+        return forward(module, *args, **kwargs)
+    told = {name: _Told(getattr(module, name), {"_documents": documents}) for name in children}
+    return forward(proxy_of(module, told), *args, **{name: x for name, x in kwargs.items() if name != KEYWORD})
 
 
 class _Told(Proxy):

@@ -54,6 +54,8 @@ def block(
             both_passes(block(*given), given)
         return x.clone() if x.requires_grad else x.clone().requires_grad_()
     if not is_fused(x, layer):
+        if layer.design.recurrence is not None:
+            return chained.recurrent_block(x, layer, attending)
         return chained.block(x, layer, rotation, functools.partial(attend, attending, sinks_of(layer), store=store))
     if attending.offsets is not None:
         check_offsets("the offsets", attending.offsets, x.shape[1])

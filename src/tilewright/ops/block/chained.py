@@ -9,11 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.ops.block.problem import Branch, Heads, Layer, Norm, Rotation
+from tilewright.core.checks import sum_type
+from tilewright.ops.block.problem import Attending, Branch, Design, Heads, Layer, Norm, Rotation
+from tilewright.ops.conv.api import causal_conv
 from tilewright.ops.gemm.api import linear
 from tilewright.ops.gemm.lora import LoRA
 from tilewright.ops.gemm.problem import GATES
 from tilewright.ops.mlp.api import gated_mlp
+from tilewright.ops.recurrent.api import delta_rule
 from tilewright.ops.rowwise.api import layer_norm, rms_norm, rotate
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # It takes Q, K and V, and like them gives `[B, H, S, D]`.
@@ -28,10 +31,34 @@ def block(x: Tensor, layer: Layer, rotation: Rotation | None, attend: Attend) ->
     attended = attend(q, k, parts.heads(projected, design.v))
     if design.gate is not None:
         attended = attended * torch.sigmoid(parts.heads(projected, design.gate))
-    x = parts.joined(x, parts.linear(attended.transpose(1, 2).flatten(2), design.attention.last), design.attention)
-    if design.mlp is None:
-        return x
-    return parts.joined(x, parts.mlp(parts.normed(x, design.mlp.before), design.mlp.last), design.mlp)
+    return parts.after_mixing(x, attended.transpose(1, 2).flatten(2))
+
+
+def recurrent_block(x: Tensor, layer: Layer, attending: Attending) -> Tensor:
+    design, parts = layer.design, _Parts(layer, None)
+    assert not design.stored, "only a fused block decodes weights"
+    entered = parts.normed(x, design.attention.before)
+    entered = entered if attending.mask is None else (entered * attending.mask[:, 0].mT).to(entered.dtype)
+    projected = {name: parts.linear(entered, name) for name in design.projections}
+    return parts.after_mixing(x, mixed(design, projected, parts.given, attending.offsets))
+
+
+def mixed(design: Design, projected: dict[str, Tensor], given: dict[str, Tensor], offsets: Tensor | None) -> Tensor:
+    """From the projections' results to the input of the layer that ends a recurrence."""
+    own = design.recurrence
+    assert own is not None and design.gate is not None
+    x, taps = torch.cat([projected[name] for name in design.convolved], 2), given[f"{own.conv}.weight"][:, 0]
+    sizes = [(heads.number, heads.step) for heads in (design.q, design.k, design.v)]
+    convolved = causal_conv(x, taps, activation="silu", cu_seqlens=offsets).split([n * size for n, size in sizes], 2)
+    q, k, v = [y.unflatten(2, shape) for y, shape in zip(convolved, sizes, strict=True)]
+    wide = sum_type(x.dtype)
+    log_decay = -given[own.log_rate].to(wide).exp() * F.softplus(
+        projected[own.forgetting].to(wide) + given[own.rate_bias]
+    )
+    beta = own.beta_scale * projected[own.beta].to(wide).sigmoid()
+    out = delta_rule(q, k, v, log_decay, beta, normalize=True, cu_seqlens=offsets)
+    gate, weight = projected[design.gate.layer].view(out.shape), given[f"{own.norm.name}.weight"]
+    return rms_norm(out, weight, eps=own.norm.eps, gate=gate, gate_activation=own.gate_activation).flatten(2)
 
 
 class _Parts:
@@ -71,6 +98,13 @@ class _Parts:
         if norm is None or norm.centred or (weight := self.given.get(f"{norm.name}.weight")) is None:
             return rotate(self.normed(x, norm), *tables)
         return rotate(x, *tables, weight, norm.eps, norm.offset)
+
+    def after_mixing(self, x: Tensor, mixed: Tensor) -> Tensor:
+        design = self.layer.design
+        x = self.joined(x, self.linear(mixed, design.attention.last), design.attention)
+        if design.mlp is None:
+            return x
+        return self.joined(x, self.mlp(self.normed(x, design.mlp.before), design.mlp.last), design.mlp)
 
     def mlp(self, x: Tensor, down: str) -> Tensor:
         design = self.layer.design

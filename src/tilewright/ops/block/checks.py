@@ -4,6 +4,7 @@ import torch
 
 from tilewright.core.checks import FLOATS, check_length, check_shape
 from tilewright.ops.block.problem import Attended, Backward, Design, Inputs, Options
+from tilewright.ops.conv.problem import MOST_TAPS
 from tilewright.ops.gemm.problem import width_after
 from tilewright.ops.rowwise.problem import WIDEST
 
@@ -14,15 +15,19 @@ class Misfit(ValueError):
 
 def _shapes_of(design: Design, hidden: int, up: int, ranks: dict[str, int]) -> dict[str, tuple[int, ...]]:
     """Of every tensor that the design could have, if each of the MLP's first layers has `up` rows."""
-    size, distinct = design.head_size, {x[:4] for x in design.heads.values()}
-    layers = {name: (sum(x[1] for x in distinct if x[0] == name) * size, hidden) for name in design.projections}
-    layers[design.attention.last] = hidden, design.q.number * size
+    size, distinct, own = design.head_size, {x[:4] for x in design.heads.values()}, design.recurrence
+    widths = [(layer, number * (size if own is None else step)) for layer, number, _, step in distinct]
+    widths += [] if own is None else [(own.forgetting, design.v.number), (own.beta, design.v.number)]
+    layers = {name: (sum(width for layer, width in widths if layer == name), hidden) for name in design.projections}
+    layers[design.attention.last] = hidden, design.q.number * size if own is None else design.v.number * design.v.step
     if design.mlp is not None:
         layers |= dict.fromkeys(design.up, (up, hidden))
         layers[design.mlp.last] = hidden, width_after(design.activation, up * len(design.up))
     norms = {x.name: (hidden,) for x in design.norms}
     norms |= {x.norm.name: (size * (x.number if x.norm_spans_heads else 1),) for x in design.heads.values() if x.norm}
     shapes = {f"{name}.weight": shape for name, shape in (layers | norms).items()}
+    if own is not None:
+        shapes |= dict(zip(own.tensors[1:], [(design.v.number,), (design.v.number,), (design.v.step,)], strict=True))
     for name, rank in ranks.items():
         shapes |= {f"{name}.lora_a": (rank, layers[name][1]), f"{name}.lora_b": (layers[name][0], rank)}
     return shapes | {f"{name}.bias": x[:1] for name, x in (layers | norms).items()} | {design.sinks: (design.q.number,)}
@@ -38,6 +43,12 @@ def why_not(design: Design, hidden: int, shapes: dict[str, torch.Size]) -> str |
             return f"its {name} has shape {list(shapes[name])}, and not {list(shape)}"
         if name in shapes and len(shape) == 1 and shape[0] > WIDEST:
             return f"its {name} has more than {WIDEST} elements"
+    if design.recurrence is not None:
+        channels, conv = sum(x.number * x.step for x in (design.q, design.k, design.v)), design.recurrence.tensors[0]
+        if shapes[conv][:2] != (channels, 1) or not 1 <= shapes[conv][2] <= MOST_TAPS:
+            return f"its {conv} has shape {list(shapes[conv])}"
+        if any([f"{name}.bias" in shapes for name in design.projections]):  # noqa: C419
+            return "the projections of its recurrence have biases"
     if len(design.up) == 2 and any([f"{name}.bias" in shapes for name in (*design.up, design.branches[-1].last)]):  # noqa: C419
         return "its gated MLP has biases"
     return None

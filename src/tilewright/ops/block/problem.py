@@ -54,6 +54,26 @@ class Adapter(NamedTuple):
     dropout: float = 0.0
 
 
+class Recurrence(NamedTuple):
+    """The gated delta rule in attention's place, between a convolution with SiLU and a norm of each head with a gate.
+
+    The heads of Q, K, V and the gate then lie side by side, and each one's `step` is its size.
+    """
+
+    conv: str  # Its weight is `[channels, 1, taps]`, for the channels of Q, K and V in that order.
+    forgetting: str  # This linear layer gives `log_decay = -exp(log_rate) * softplus(result + rate_bias)`,
+    beta: str  # and this one `beta = beta_scale * sigmoid(result)`.
+    log_rate: str  # This and the next are the names of tensors.
+    rate_bias: str
+    beta_scale: float
+    norm: Norm
+    gate_activation: str
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return f"{self.conv}.weight", self.log_rate, self.rate_bias, f"{self.norm.name}.weight"
+
+
 class Design(NamedTuple):
     head_size: int
     q: Heads
@@ -70,6 +90,7 @@ class Design(NamedTuple):
     # The layers whose weights are quantized, which only a block that `is_fused` can have. Their tensors go by
     # `<layer>.weight`, `<layer>.scales` and so on, and nothing here checks those.
     stored: tuple[tuple[str, Storage], ...] = ()
+    recurrence: Recurrence | None = None
 
     @property
     def heads(self) -> dict[str, Heads]:
@@ -77,7 +98,12 @@ class Design(NamedTuple):
 
     @property
     def projections(self) -> list[str]:
-        return list(dict.fromkeys([x.layer for x in self.heads.values()]))
+        of_gates = [] if self.recurrence is None else [self.recurrence.forgetting, self.recurrence.beta]
+        return list(dict.fromkeys([x.layer for x in self.heads.values()])) + of_gates
+
+    @property
+    def convolved(self) -> list[str]:
+        return list(dict.fromkeys([x.layer for x in (self.q, self.k, self.v)]))
 
     @property
     def branches(self) -> list[Branch]:
@@ -110,7 +136,10 @@ class Rotation(NamedTuple):
 
 
 class Attending(NamedTuple):
-    """Attention's options, as `tw.attention` takes them. With `offsets`, the batch is one row of packed sequences."""
+    """Attention's options, as `tw.attention` takes them. With `offsets`, the batch is one row of packed sequences.
+
+    A recurrence takes only those, and a `mask` of padding.
+    """
 
     causal: bool = True
     window: tuple[int | None, int | None] | None = None

@@ -25,7 +25,7 @@ class Projections:
         p.project(design.projections, x)
         with p.multiply.together():
             for layer in design.projections:
-                p.weight(layer).forward(x, p.keep(_result_of(layer), p.empty(p.weight(layer).width)))
+                p.weight(layer).forward(x, p.keep(result_of(layer), p.empty(p.weight(layer).width)))
         normed = {role: heads for role, heads in design.heads.items() if heads.norm}
         for role, heads in normed.items():
             p.keep(_normed(role), p.empty(heads.number, design.head_size))
@@ -49,7 +49,7 @@ class Projections:
         """Where no backward pass follows, only an output gate is needed after attention."""
         design = self.p.options.design
         others = [layer for layer in design.projections if design.gate is None or layer != design.gate.layer]
-        for name in (*map(_result_of, others), *map(_normed, "qkv")):
+        for name in (*map(result_of, others), *map(_normed, "qkv")):
             self.p.kept.pop(name, None)
 
     def empty_gradients(self) -> dict[str, Tensor]:
@@ -115,14 +115,14 @@ class Projections:
         return heads if can_flatten(heads, 0, 3) else self.p.rowwise(heads, self.p.empty(*heads.shape[2:]))
 
     def _projected(self, heads: Heads) -> Tensor:
-        return self.heads_in(self.p.recalled(_result_of(heads.layer)), heads)
+        return self.heads_in(self.p.recalled(result_of(heads.layer)), heads)
 
     def _tables(self, role: str) -> Tables:
         cos, sin = self.p.t.cos, self.p.t.sin
         return (None, None) if cos is None or sin is None or role not in "qk" else (cos[:, :, None], sin[:, :, None])
 
 
-def _result_of(layer: str) -> str:
+def result_of(layer: str) -> str:
     return f"the result of {layer}"
 
 

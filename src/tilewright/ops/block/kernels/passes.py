@@ -1,6 +1,7 @@
 """The functions of a block's backend. Each is one plan."""
 
 import importlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from tilewright.ops.attention import problem as attention
 from tilewright.ops.block.kernels.branch import Residual
 from tilewright.ops.block.kernels.heads import Projections
 from tilewright.ops.block.kernels.parts import Parts
+from tilewright.ops.block.kernels.recurrence import Mixer
 from tilewright.ops.block.problem import Attended, Backward, Inputs, Kept, Options
 from tilewright.ops.common.copies import Copies, added_up, copy_into
 from tilewright.ops.gemm.formats import Forms, Tokens
@@ -33,13 +35,13 @@ class Passes:
 
     def forward(self, plan: Plan, t: Inputs, options: Options) -> tuple[Tensor | None, Kept, tuple[Tensor, ...]]:
         """The result, what is kept, and the keys and the values if they are asked for."""
-        out = (block := _Block(self, plan, t, options)).forward()
+        out = (block := _kind_of(options)(self, plan, t, options)).forward()
         keys = block.for_attention()[1:] if options.returns_keys else ()
         return out, block.kept() if options.keeps else Kept((), ()), keys
 
     def backward(self, plan: Plan, b: Backward, options: Options) -> tuple[Tensor | None, ...]:
         """The gradient of `x`, and that of each of the layer's tensors, unless it was added to its `.grad`."""
-        block = _Block(self, plan, b.inputs, options, is_backward=True)
+        block = _kind_of(options)(self, plan, b.inputs, options, is_backward=True)
         if not options.keeps:
             block.forward(is_needed=False)
         x_grad = block.backward(b)
@@ -85,9 +87,11 @@ class _Block:
         self.projections.forward(self.attention.entered(will_join))
 
     def after_attention(self, attended: Tensor, is_needed: bool = True) -> Tensor | None:
-        p, design = self.p, self.design
-        p.adapt(*self.inputs[1:])
-        tokens = p.tokens(self.projections.gated(swapped(attended)), Forms(rowwise=True))
+        self.p.adapt(*self.inputs[1:])
+        return self.after_mixing(self.projections.gated(swapped(attended)), is_needed)
+
+    def after_mixing(self, mixed: Tensor, is_needed: bool) -> Tensor | None:
+        p, design, tokens = self.p, self.design, self.p.tokens(mixed, Forms(rowwise=True))
         middle = self.attention.joined(tokens, is_needed or design.mlp is not None)
         if design.mlp is None or middle is None:
             return middle
@@ -117,18 +121,26 @@ class _Block:
         return mlp.entered_backward(grads, residual_grad, (down, result_grad, activated))
 
     def _attention_backward(self, b: Backward, grad: Tensor) -> Tensor:
-        p, design, attended = self.p, self.design, swapped(self.p.recalled("attended"))
-        p.cast(*design.projections, last := design.attention.last)
-        result_grad, residual_grad = self.attention.joined_backward(grad)
-        needs_input = p.trains(last) or p.trains_adapters(last)
-        x = p.tokens(self.projections.gated(attended), Forms(columnwise=p.trains(last))) if needs_input else Tokens()
-        with p.multiply.together():
-            p.weight(last).dgrad([result_grad], self.projections.merged(grad := p.empty(*attended.shape[2:])))
-            p.wgrad(last, result_grad, x)
-        p.adapter_grads([last], x)
+        attended = swapped(self.p.recalled("attended"))
+        grad, residual_grad = self._last_backward(grad, lambda: self.projections.gated(attended), attended.shape[2:])
         results = self.projections.empty_gradients()
         grads = self._through_attention(b, self.projections.gated_backward(grad, attended, results))
         return self.attention.entered_backward(self.projections.backward(grads, results), residual_grad)
+
+    def _last_backward(
+        self, grad: Tensor, mixed: Callable[[], Tensor], heads: Sequence[int]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Through the layer that ends the first branch, whose input is `mixed()`: its gradient, and the residual's."""
+        p, last = self.p, self.design.attention.last
+        p.cast(*self.design.projections, last)
+        result_grad, residual_grad = self.attention.joined_backward(grad)
+        needs_input = p.trains(last) or p.trains_adapters(last)
+        x = p.tokens(mixed(), Forms(columnwise=p.trains(last))) if needs_input else Tokens()
+        with p.multiply.together():
+            p.weight(last).dgrad([result_grad], self.projections.merged(grad := p.empty(*heads)))
+            p.wgrad(last, result_grad, x)
+        p.adapter_grads([last], x)
+        return grad, residual_grad
 
     def _through_attention(self, b: Backward, grad: Tensor) -> dict[str, Tensor]:
         p, (backend, t, options) = self.p, self._attending()
@@ -176,6 +188,26 @@ class _Block:
             if options.backend:
                 raise ValueError(f"the {name} backend cannot serve this call: {reason}")
         return backend, t, options
+
+
+class _RecurrentBlock(_Block):
+    @property
+    def mixer(self) -> Mixer:
+        assert self.design.recurrence is not None
+        return Mixer(self.p, self.design.recurrence)
+
+    def forward(self, is_needed: bool = True) -> Tensor | None:
+        self.before_attention(is_needed or self.design.mlp is not None)
+        self.mixer.forward()
+        return self.after_mixing(self.mixer.gated(), is_needed)
+
+    def _attention_backward(self, b: Backward, grad: Tensor) -> Tensor:
+        grad, residual_grad = self._last_backward(grad, self.mixer.gated, (self.design.v.number, self.design.v.step))
+        return self.attention.entered_backward(self.mixer.backward(grad.flatten(2, 3)), residual_grad)
+
+
+def _kind_of(options: Options) -> type[_Block]:
+    return _Block if options.design.recurrence is None else _RecurrentBlock
 
 
 def _add_up_into(grad: Tensor, copies: Copies, out: Tensor) -> None:

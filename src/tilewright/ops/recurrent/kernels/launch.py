@@ -3,6 +3,8 @@
 No choice here depends on a length or on the batch, and so no bit does.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -40,9 +42,12 @@ def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | 
     return out, final
 
 
-def backward(plan: Plan, b: Backward, options: Options) -> Gradients[Tensor | None]:
+def backward(plan: Plan, b: Backward, options: Options, into: Sequence[Tensor] = ()) -> Gradients[Tensor | None]:
+    """`into` may hold the tensors for the first few gradients."""
     t, is_empty = b.inputs, not b.inputs.v.shape[2] * b.inputs.v.shape[3]
-    found = Gradients(*[x and (plan.zeros if is_empty else plan.empty)(x.shape, x.dtype) for x in t[:6]])
+    found = Gradients(
+        *into, *[x and (plan.zeros if is_empty else plan.empty)(x.shape, x.dtype) for x in t[len(into) : 6]]
+    )
     if is_empty:
         return found
     assert found.v is not None
