@@ -78,8 +78,9 @@ class Mixer:
 
     def _zero_padding(self, tensors: list[Tensor]) -> None:
         """The models multiply the projections' input by the mask, and those have no bias."""
-        for x in () if (mask := self.p.t.mask) is None else tensors:
-            self.p.plan.call(Tensor.mul_, x, mask[:, 0].mT)
+        if (mask := self.p.t.mask) is not None:
+            for x in tensors:
+                self.p.plan.call(Tensor.mul_, x, mask[:, 0].mT)
 
     def _convolutions(self) -> list[tuple[str, int, conv_problem.Tensors, conv_problem.Options]]:
         """For each layer whose result is convolved, with the first of its channels."""

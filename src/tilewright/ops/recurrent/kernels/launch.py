@@ -45,7 +45,7 @@ def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | 
 def backward(plan: Plan, b: Backward, options: Options, into: Sequence[Tensor] = ()) -> Gradients[Tensor | None]:
     """`into` may hold the tensors for the first few gradients."""
     t, is_empty = b.inputs, not b.inputs.v.shape[2] * b.inputs.v.shape[3]
-    found = Gradients(
+    found: Gradients[Tensor | None] = Gradients(
         *into, *[x and (plan.zeros if is_empty else plan.empty)(x.shape, x.dtype) for x in t[len(into) : 6]]
     )
     if is_empty:
