@@ -22,6 +22,7 @@ def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
 
 
+@pytest.mark.slow
 @without_gpu
 def test_check_without_a_gpu_says_so_and_checks_the_reference():
     done = run_python("-m", "tilewright", "check")
@@ -64,7 +65,7 @@ def test_bench_and_tune_without_a_gpu_say_so(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["bench", "convolution"], "no case's name contains 'convolution'"),
+        (["bench", "pooling"], "no case's name contains 'pooling'"),
         (["bench", "--json", "no/such/folder/results.json"], "cannot write --json"),
         (["bench", "--plot", "speed.txt"], "--plot must name a picture"),
         (["bench", "--plot", "no/such/folder/speed.png"], "cannot write --plot"),
@@ -97,8 +98,9 @@ def test_the_model_rows_train_the_same_model_both_ways(row, monkeypatch):
     if job.four_bit:
         pytest.importorskip("bitsandbytes")
     more = {name: min(size, 16) if type(size) is int else size for name, size in job.shape.more.items()}
-    small = models.Shape(job.shape.family, 2, 64, 4, 2, 16, 64, more | {"pad_token_id": 0})
-    monkeypatch.setattr(models, "layers_that_fit", lambda *_: 2)
+    layers = 4 if row == "job/hybrid" else 2  # Its fourth layer is the first with attention.
+    small = models.Shape(job.shape.family, layers, 64, 4, 2, 16, 64, more | {"pad_token_id": 0})
+    monkeypatch.setattr(models, "layers_that_fit", lambda *_: layers)
     contest = models.training_step(
         job._replace(shape=small, rows=2, documents=(29, 10, 3)[: len(job.documents)], layers=0)
     )

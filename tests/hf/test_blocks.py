@@ -12,7 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 
 import tilewright as tw
 from tests.hf import tiny
-from tests.support import DEVICE, relative_error
+from tests.support import DEVICE, relative_error, slow
 from tilewright.hf.parts import block
 
 WHOLE = ["llama", "qwen3", "gemma2", "gemma4_text", "phi3", "granite", "glm", "olmo2", "qwen3_5_text", "starcoder2"]
@@ -54,7 +54,9 @@ def assert_as_stock(ours, stock, padding="none", **more):
     tiny.assert_same(tiny.run(ours, inputs | more, real), tiny.run(stock, inputs | more, real))
 
 
-@pytest.mark.parametrize("family", [*WHOLE, "bert", "modernbert", *IN_PART])
+@pytest.mark.parametrize(
+    "family", [*WHOLE[:3], "bert", "qwen3_moe", *slow(*WHOLE[3:], "modernbert", "gpt_oss", "olmoe", "cohere")]
+)
 def test_a_layer_is_one_node_with_stocks_results(family):
     ours, stock = pair(family)
     assert blocks_in(ours) == 2
@@ -184,7 +186,7 @@ def kept_by(model):
     return sum(kept.values()), result
 
 
-@pytest.mark.parametrize(("family", "reentrant"), [("qwen3", False), ("gemma2", True), ("qwen3_moe", False)])
+@pytest.mark.parametrize(("family", "reentrant"), [("qwen3", False), *slow(("gemma2", True), ("qwen3_moe", False))])
 def test_checkpointing(family, reentrant):
     ours, stock = pair(family)
     whole = kept_by(ours)[0]
@@ -238,7 +240,7 @@ def test_copies_are_blocks_of_their_own():
     assert_as_stock(twin, stock, use_cache=False)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma4_text", "gpt_oss", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["qwen3", *slow("gemma4_text", "gpt_oss", "qwen3_5_text")])
 def test_generation_runs_the_blocks_stages(family, monkeypatch):
     from tilewright.ops.block import operation
 
@@ -260,6 +262,7 @@ def test_heads_that_are_pruned_through_data_after_the_first_step_count():
         assert relative_error(ours(tiny.tokens()).logits, stock(tiny.tokens()).logits) < 1e-5
 
 
+@pytest.mark.slow
 def test_gemma_4_with_shared_keys_an_input_for_each_layer_and_a_factor():
     changes = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     changes |= {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": tiny.VOCABULARY, "attention_k_eq_v": False}
@@ -271,7 +274,7 @@ def test_gemma_4_with_shared_keys_an_input_for_each_layer_and_a_factor():
         assert_as_stock(ours, stock, use_cache=False)
 
 
-@pytest.mark.parametrize("family", ["vit", "siglip_vision_model"])
+@pytest.mark.parametrize("family", ["vit", *slow("siglip_vision_model")])
 def test_a_vision_tower_runs_as_blocks(family):
     config = tiny.transformers.AutoConfig.for_model(family, **tiny.LLAMA, image_size=16, patch_size=4)
     stock = tiny.transformers.AutoModel.from_config(config, attn_implementation="eager").to(DEVICE).train()
@@ -296,7 +299,7 @@ def test_each_dropout_follows_its_own_modules_mode():
     assert blocks_in(ours) == 2 and relative_error(ours(tiny.tokens()).logits, stock(tiny.tokens()).logits) > 0.05
 
 
-@pytest.mark.parametrize("family", ["bert", "modernbert"])
+@pytest.mark.parametrize("family", ["bert", *slow("modernbert")])
 @pytest.mark.filterwarnings("error")
 def test_a_masked_language_model_keeps_its_loss_without_logits(family):
     ours, stock = pair(family)

@@ -8,7 +8,7 @@ import torch
 import tilewright as tw
 from tests.hf import sweep, test_padding, tiny
 from tests.hf.test_blocks import nodes, on_the_portable_kernels, reasons  # noqa: F401
-from tests.support import DEVICE, identical
+from tests.support import DEVICE, identical, slow
 from tests.support.calls import Recorder
 from tilewright.hf import compaction
 
@@ -34,9 +34,7 @@ def padded():
     return {name: x for name, x in test_padding.batch(ROWS).items() if name != "labels"}
 
 
-@pytest.mark.parametrize(
-    "family", ["qwen3_5_text", *(pytest.param(x, marks=pytest.mark.slow) for x in ("olmo_hybrid", "qwen3_5_moe_text"))]
-)
+@pytest.mark.parametrize("family", ["qwen3_5_text", *slow("olmo_hybrid", "qwen3_5_moe_text")])
 def test_it_is_one_node_with_stocks_results(family):
     ours, stock = pair(family)
     found, blocks = step(ours, padded())
@@ -51,7 +49,7 @@ def test_as_a_chain_of_operations_it_is_the_same():
     assert set(reasons(ours)) == {""}
 
 
-@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("hooked", [False, *slow(True)])
 def test_packed_and_checkpointed_with_the_block_or_without(hooked):
     (ours, stock), tokens = pair(), tiny.tokens(1, 9)
     ours.gradient_checkpointing_enable()
@@ -63,6 +61,7 @@ def test_packed_and_checkpointed_with_the_block_or_without(hooked):
     assert blocks == 2 - hooked
 
 
+@pytest.mark.slow
 def test_a_hybrid_skips_its_padding_and_adds_up_micro_batches(monkeypatch):
     monkeypatch.setattr(compaction, "GRAIN", 1)
     (ours, stock), inputs = pair(logits=False), test_padding.batch(ROWS)
@@ -75,7 +74,7 @@ def test_a_hybrid_skips_its_padding_and_adds_up_micro_batches(monkeypatch):
     assert tokens == 17 and identical([x.grad for x in ours.model.layers[0].parameters()], [2 * x for x in first])
 
 
-@pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fp8", slow(False, True))
 def test_with_adapters_in_bfloat16_it_is_as_accurate_as_its_chain(fp8):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)

@@ -11,13 +11,13 @@ import tilewright as tw
 from tests.hf import sweep
 from tests.hf.test_packing import alone, batch, hybrid
 from tests.hf.tiny import assert_same, results, transformers
-from tests.support import DEVICE
+from tests.support import DEVICE, slow
 from tests.support.calls import Recorder
 
 pytestmark = pytest.mark.oldest
 FEW = ["qwen3_5_text", "kimi_linear", "bamba", "lfm2_moe"]
 OTHERS = "qwen3_next qwen3_5_moe_text olmo_hybrid lara_mini bailing_hybrid nemotron_h granitemoehybrid falcon_h1 jamba"
-EVERY = [*FEW, *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS.split() if x in transformers.CONFIG_MAPPING)]
+EVERY = [*FEW, *slow(*(x for x in OTHERS.split() if x in transformers.CONFIG_MAPPING))]
 
 
 @pytest.fixture(autouse=True)

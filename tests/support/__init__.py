@@ -1,10 +1,16 @@
 import os
 
+import pytest
 import torch
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 if DEVICE.type == "cpu":  # must be set before Triton is first imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def slow(*cases):
+    """Cases for `parametrize` that are left to `make test-all`."""
+    return [pytest.param(*x if isinstance(x, tuple) else [x], marks=pytest.mark.slow) for x in cases]
 
 
 def randn(*shape, dtype=torch.bfloat16, grad=False):

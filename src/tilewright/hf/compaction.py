@@ -78,7 +78,7 @@ def compacted(real: Tensor, read: Tensor, identities: Tensor | None, device: tor
     is_plain = not (kept & ~real).any() and F.pad(kept.int(), (1, 1)).diff().abs().sum(1).max() <= 2
     places = own[is_new]
     count = min(round_up(len(places), GRAIN), kept.numel())
-    if not count or not (is_shared or (is_plain and (count < kept.numel() or not real.all()))):
+    if not count or not (is_shared or (is_plain and (count < kept.numel() or (~real).any()))):
         return None
     numbers = (is_new.flatten().cumsum(0) - 1)[owners]  # For each token, that of the row which stands for it.
     places = F.pad(places, (0, count - len(places)), value=int(places[0]))[None].to(device)
