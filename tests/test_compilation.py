@@ -29,6 +29,9 @@ MAY_SPILL = {
     "broadcast_gradient_kernel": "attention-(functions|options)",
     "gathering_kernel": "indexed-latent",
     "scattering_kernel": "indexed-latent",
+    **dict.fromkeys(
+        ("prepare_kernel", "scan_kernel", "scan_back_kernel", "pairs_kernel", "shares_kernel"), "recurrent-block"
+    ),
 }
 TRADES_SPILLS = (
     "attention-(80|128|short-groups|ordered|packed)|block|fp8-block"  # for a faster order: see `forward_config`
@@ -42,8 +45,8 @@ CHIPS = {  # the work that is compiled for each
     (86, "ampere"): EACH_TILING,  # it gets the code of 8.9
     (89, "ampere"): EVERYTHING,
     (120, "ampere"): EACH_TILING,  # likewise
-    (80, "portable"): f"{EACH_TILING}|{LEFT_TO_PORTABLE}|attention-(functions|options)",
-    (89, "portable"): LEFT_TO_PORTABLE,
+    (80, "portable"): f"{EACH_TILING}|{LEFT_TO_PORTABLE}|attention-(functions|options)|recurrence$",
+    (89, "portable"): f"{LEFT_TO_PORTABLE}|recurrence(-widest)?$",
     (90, "portable"): EVERYTHING,
     (100, "portable"): EVERYTHING,
     (120, "portable"): LEFT_TO_PORTABLE,

@@ -89,7 +89,7 @@ class _Call:
         c, tensors = self.config, tensors._replace(order=self.order)
         loaded = c.chunk * ((3 if c.by_channel else 2) * c.key_span + c.value_block + 2 * c.chunk)
         stages = 2 if 2.5 * loaded * self.t.v.dtype.itemsize <= self.plan.target.shared_memory else 1
-        self.plan.launch(kernel, self.serial_programs, self.inputs, prepared, tensors, c, num_stages=stages)
+        self._launch(kernel, self.serial_programs, prepared, tensors, stages=stages)
 
     def gradients(self, prepared: Prepared, scanned: Scanned, found: Gradients[Tensor | None]) -> None:
         c = self.config
@@ -108,7 +108,12 @@ class _Call:
         )
 
     def _for_each_chunk(self, kernel: object, programs: int, *arguments: object) -> None:
-        self.plan.launch(kernel, self.sequences.chunks * programs, self.inputs, *arguments, self.config, num_stages=1)
+        self._launch(kernel, self.sequences.chunks * programs, *arguments)
+
+    def _launch(self, kernel: object, programs: int, *arguments: object, stages: int = 1) -> None:
+        """Without `maxnreg`, ptxas sometimes spills most of a kernel in order to fit more programs on an SM."""
+        options = {"num_stages": stages} | ({} if torch.version.hip else {"maxnreg": 255})
+        self.plan.launch(kernel, programs, self.inputs, *arguments, self.config, **options)
 
     def _found(self, q: Tensor | None, k: Tensor | None, log_decay: Tensor | None, beta: Tensor | None) -> Found:
         assert q is not None and k is not None
@@ -125,7 +130,9 @@ def _tiles(plan: Plan, itemsize: int, key_span: int, by_channel: bool) -> tuple[
         return NARROWEST, 128 // itemsize, NARROWEST
     if key_span > 128:
         return 32, 32, NARROWEST
-    return (32, 32, 32) if by_channel else (64, 32, 64 if plan.target.arch == 90 else 32)
+    if by_channel:
+        return 32, NARROWEST, 32
+    return {90: (64, 32, 64), 100: (64, NARROWEST, 32)}.get(plan.target.arch, (64, 32, 32))
 
 
 def _config(plan: Plan, t: Tensors, options: Options) -> Config:
