@@ -63,6 +63,15 @@ def test_every_logit_and_gradient_is_the_whole_batchs(family, name):
     assert computed == count and reasons(ours) == [""]
 
 
+@pytest.mark.parametrize("name", ["attention_mask", "position_ids"])
+def test_ids_that_half_precision_cannot_tell_apart_are_not_shared(name):
+    ours, whole = pair(vocab_size=512)
+    tokens = torch.tensor([[1, 2, 3, 4, 256, 5], [1, 2, 3, 4, 257, 5]], device=DEVICE)
+    beside = torch.ones_like(tokens) if name == "attention_mask" else torch.arange(6, device=DEVICE)[None]
+    inputs = {"input_ids": tokens, name: beside.bfloat16()}
+    tiny.assert_same(step(ours, inputs)[0], step(whole, inputs)[0])
+
+
 @pytest.mark.parametrize("name", ["nested, and twice the same", "right", "left"])
 def test_a_loss_alone_also_drops_the_padding(name):
     stock, inputs = tiny.build("qwen3", "sdpa", use_cache=False).train(), batch(BATCHES[name][0])

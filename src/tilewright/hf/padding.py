@@ -109,6 +109,7 @@ def compacted(base: Any, given: dict[str, Any], shares: bool) -> tuple[dict[str,
     if reason or not (shares or read is not None):
         return given, None
     assert tokens is not None
+    mask = None if mask is None else mask.bool()  # A mask in half precision would round the ids in `stack`.
     each = [x.expand(tokens.shape) for x in (tokens, mask, positions, read) if x is not None]
     on_host = iter(torch.stack(each).cpu()[..., None])
     ids, real, places, is_read = (None if x is None else next(on_host) for x in (tokens, mask, positions, read))
@@ -151,6 +152,8 @@ def _why_not_call(base: Any, given: dict[str, Any], *beside: Any) -> str | None:
     shapes = tokens.shape, (1, tokens.shape[1])
     if not all(x is None or (type(x) is Tensor and x.shape in shapes and x.device == tokens.device) for x in beside):
         return "its mask or its positions are not like its input_ids"
+    if (positions := given.get("position_ids")) is not None and positions.is_floating_point():
+        return "its positions are not integers"
     return None if may_read(tokens) else "it is being traced or captured"
 
 
