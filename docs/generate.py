@@ -109,10 +109,12 @@ def model(row: Stored) -> str:
 
 
 def steps(rows: list[Stored]) -> str:
-    lines = [["Model", "`logits=False`", "Plain `enable`", "Stock", "Compiled", "Liger", "Ratio", "Commit"]]
+    rarer = [who for who in ("Unsloth", "FLA with Liger") if any(who in row.milliseconds for row in rows)]
+    lines = [["Model", "`logits=False`", "Plain `enable`", "Stock", "Compiled", "Liger", *rarer, "Ratio", "Commit"]]
     for row in rows:
         found = {who: f"{time:.0f}, {memory:.1f}" for who, (time, memory) in contenders(row).items()}
         cells = [found.get(who, "refused") for who in (OURS, WITH_LOGITS, "stock", "compiled", "Liger")]
+        cells += [found.get(who, "") for who in rarer]
         lines.append([model(row), *cells, f"{row.ratio:.2f}", row.commit])
     return markdown(*lines)
 

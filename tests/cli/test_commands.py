@@ -9,8 +9,8 @@ import tilewright as tw
 from tests.support import DEVICE
 from tests.support.process import run_python
 from tilewright.cli import check
-from tilewright.cli.bench import command, models
-from tilewright.cli.bench.contest import LARGEST_ERROR, Result, relative_error
+from tilewright.cli.bench import command
+from tilewright.cli.bench.contest import Result
 from tilewright.cli.bench.labels import label
 from tilewright.cli.main import app
 from tilewright.runtime import target
@@ -89,24 +89,6 @@ def test_bench_reports_and_draws_what_was_measured(tmp_path, monkeypatch):
     picture = (tmp_path / "speed.svg").read_text()
     assert all(text in picture for text in ("Mixture of experts", "1.50  quick", "Some GPU"))
     assert "missing, and may be faster: absent" in result.output
-
-
-@pytest.mark.parametrize("row", [x for x in models.JOBS if not x.endswith(("8b", "0.6b"))])
-def test_the_model_rows_train_the_same_model_both_ways(row, monkeypatch):
-    pytest.importorskip("peft" if models.JOBS[row].rank else "transformers")
-    job = models.JOBS[row]
-    if job.four_bit:
-        pytest.importorskip("bitsandbytes")
-    more = {name: min(size, 16) if type(size) is int else size for name, size in job.shape.more.items()}
-    layers = 4 if row == "job/hybrid" else 2  # Its fourth layer is the first with attention.
-    small = models.Shape(job.shape.family, layers, 64, 4, 2, 16, 64, more | {"pad_token_id": 0})
-    monkeypatch.setattr(models, "layers_that_fit", lambda *_: layers)
-    contest = models.training_step(
-        job._replace(shape=small, rows=2, documents=(29, 10, 3)[: len(job.documents)], layers=0)
-    )
-    assert contest.ours()().item() == pytest.approx(contest.peers[job.stock]()().item(), abs=0.01)
-    assert len(contest.checked()()) == 1 + ("num_experts_per_tok" in more)
-    assert relative_error(contest.checked) <= LARGEST_ERROR
 
 
 def test_every_row_has_its_own_label_in_words():

@@ -13,7 +13,7 @@ from rich.table import Table
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.cli.bench.models import with_lora
+from tilewright.cli.bench.training import with_lora
 from tilewright.cli.console import check_writable, console, describe_machine, device, fail, machine, progress
 
 WARM_UP = 2  # These steps are not timed.

@@ -13,6 +13,7 @@ import tilewright as tw
 from tilewright.cli.bench import models
 from tilewright.cli.bench.contest import Contest, Prepare, forward, random
 from tilewright.cli.bench.peers import flash_attention, sdpa
+from tilewright.cli.bench.training import Job, Shape, Training, built
 
 NEW_TOKENS = 64
 
@@ -38,9 +39,9 @@ def few_rows(rows: int) -> Contest:
     return Contest(0, alternating(tw.linear), {"cuBLAS": alternating(F.linear)})
 
 
-def generate(shape: models.Shape, layers: int, prompt: int) -> Contest:
+def generate(shape: Shape, layers: int, prompt: int) -> Contest:
     """With 8 prompts. The time is that of the whole call."""
-    setup = models.Training(models.Job(shape, 1, (prompt,)), layers)
+    setup = Training(job := Job(shape, 1, (prompt,)), built(job, layers))
     tokens = setup.tokens.expand(8, -1)
     given = {"attention_mask": torch.ones_like(tokens), "do_sample": False, "use_cache": True, "pad_token_id": 0}
 
