@@ -96,6 +96,7 @@ print(kernels[-1].hash)
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_a_kernel_is_found_in_the_cache_whatever_ran_before_it():
     orders = ["portable"], ["ampere", "portable"]
     alone, second = (run_python("-c", IN_ORDER, *x, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="") for x in orders)

@@ -72,12 +72,14 @@ def run_script(folder, *arguments):
 
 @pytest.mark.compiles
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_workers_compile_for_a_script_without_a_main_guard(tmp_path):
     done = run_script(tmp_path)
     assert done.stdout.splitlines() == ["started", "4 True"], done.stderr
 
 
 @pytest.mark.compiles
+@pytest.mark.slow
 def test_an_interrupt_leaves_no_process_and_no_job(tmp_path):
     done = run_script(tmp_path, "interrupted")
     assert done.stderr.count("Traceback") == 1 and "KeyboardInterrupt" in done.stderr

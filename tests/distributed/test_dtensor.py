@@ -11,6 +11,7 @@ from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import tilewright as tw
+from tests.support import slow
 
 pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.oldest]
 
@@ -29,7 +30,7 @@ def tensor_parallel(group, compile_it):
     torch.testing.assert_close([found[0], *(grad.full_tensor() for grad in found[1:])], list(expected))
 
 
-@pytest.mark.parametrize(("size", "compile_it"), [(2, False), (4, False), (2, True)])
+@pytest.mark.parametrize(("size", "compile_it"), [(2, False), *slow((4, False), (2, True))])
 def test_colwise_and_rowwise_parallel(ranks, size, compile_it):
     ranks.run(size, tensor_parallel, compile_it)
 

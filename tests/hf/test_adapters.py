@@ -8,7 +8,7 @@ import torch
 import tilewright as tw
 from tests.hf import tiny
 from tests.hf.test_blocks import assert_as_stock, blocks_in, on_the_portable_kernels, reasons  # noqa: F401
-from tests.support import relative_error
+from tests.support import relative_error, slow
 
 peft = pytest.importorskip("peft")
 
@@ -101,6 +101,7 @@ def test_dropout_is_on_only_in_training():
     assert_as_stock(ours.eval(), stock.eval())
 
 
+@pytest.mark.slow
 def test_checkpointing_accumulation_and_generation():
     ours, stock = models = pair(target_modules="all-linear")
     for model in models:
@@ -125,7 +126,9 @@ def test_fp8_covers_the_weights_beside_adapters():
     assert blocks_in(ours) == 1 and 1e-3 < relative_error(*(x(tiny.tokens()).logits for x in (ours, stock))) < 0.15
 
 
-@pytest.mark.parametrize(("family", "enabled_first"), [("qwen3_moe", False), ("qwen3_moe", True), ("gpt_oss", False)])
+@pytest.mark.parametrize(
+    ("family", "enabled_first"), [("qwen3_moe", False), *slow(("qwen3_moe", True), ("gpt_oss", False))]
+)
 def test_adapters_on_experts_make_no_merged_weight(family, enabled_first, monkeypatch):
     options = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"], "target_modules": ["q_proj"]}
     ours, stock = pair(enabled_first, family, **options)

@@ -84,7 +84,11 @@ def test_packed_documents_and_a_cache():
 
 @pytest.mark.parametrize(
     ("name", "left"),
-    [("self_attn.q_proj", 1), ("self_attn.k_norm", 1), ("self_attn", 1), ("input_layernorm", 2), ("mlp.act_fn", 2)],
+    [
+        ("self_attn.q_proj", 1),
+        ("mlp.act_fn", 2),
+        *slow(("self_attn.k_norm", 1), ("self_attn", 1), ("input_layernorm", 2)),
+    ],
 )
 def test_a_hook_counts_from_the_step_after_it_is_added_until_it_is_removed(name, left):
     ours, stock = models = pair()
@@ -105,14 +109,16 @@ def test_a_hook_counts_from_the_step_after_it_is_added_until_it_is_removed(name,
     ("family", "change"),
     [
         ("qwen3", lambda layer: setattr(layer.self_attn, "scaling", 0.7)),
-        ("qwen3", lambda layer: setattr(layer.self_attn, "q_norm", torch.nn.Identity())),
-        ("qwen3", lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 0.1)),
-        ("qwen3", lambda layer: setattr(layer.mlp, "act_fn", torch.nn.Tanh())),
-        ("qwen3", lambda layer: setattr(layer.mlp, "act_fn", torch.nn.GELU())),
-        ("qwen3", lambda layer: setattr(layer, "mlp", torch.nn.Tanh())),
-        ("qwen3", lambda layer: setattr(layer.self_attn.o_proj, "forward", torch.sin)),
-        ("granite", lambda layer: setattr(layer, "residual_multiplier", 0.9)),
-        ("phi3", lambda layer: setattr(layer.resid_mlp_dropout, "p", 1.0)),
+        *slow(
+            ("qwen3", lambda layer: setattr(layer.self_attn, "q_norm", torch.nn.Identity())),
+            ("qwen3", lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 0.1)),
+            ("qwen3", lambda layer: setattr(layer.mlp, "act_fn", torch.nn.Tanh())),
+            ("qwen3", lambda layer: setattr(layer.mlp, "act_fn", torch.nn.GELU())),
+            ("qwen3", lambda layer: setattr(layer, "mlp", torch.nn.Tanh())),
+            ("qwen3", lambda layer: setattr(layer.self_attn.o_proj, "forward", torch.sin)),
+            ("granite", lambda layer: setattr(layer, "residual_multiplier", 0.9)),
+            ("phi3", lambda layer: setattr(layer.resid_mlp_dropout, "p", 1.0)),
+        ),
     ],
 )
 def test_a_change_after_the_first_step_counts(family, change):
@@ -209,6 +215,7 @@ def test_a_block_keeps_no_more_than_its_parts():
     assert kept_by(ours)[0] <= kept_by(by_parts)[0]
 
 
+@pytest.mark.slow
 def test_pytorchs_checkpoint_wrapper():
     ours, stock = pair()
     expected = tiny.run(stock, inputs := {"input_ids": tiny.tokens(), "use_cache": False})
@@ -230,6 +237,7 @@ def test_it_compiles_as_one_graph(checkpointing):
     tiny.assert_same(tiny.run(ours, inputs, wrap=compiled), expected)
 
 
+@pytest.mark.slow
 def test_copies_are_blocks_of_their_own():
     ours, stock = pair()
     ours.gradient_checkpointing_enable()

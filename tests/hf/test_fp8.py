@@ -6,6 +6,7 @@ import torch
 import tilewright as tw
 from tests.hf import tiny
 from tests.ops.gemm.test_fp8 import pytestmark  # noqa: F401
+from tests.support import slow
 
 
 def operations(model):
@@ -28,7 +29,7 @@ def test_the_layers_run_in_fp8_and_quantize_a_shared_input_once(family):
         tiny.assert_same(operations(undo(tw.hf.enable(model, fp8=True)))[0], expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", *slow("gemma2", "qwen3_moe")])
 def test_a_norm_in_the_quantizer_is_the_norm_that_a_hook_sees(family, float32_backend):
     model, seen = tw.hf.enable(tiny.build(family, num_hidden_layers=1), fp8=True), []
     fused = tiny.run(model, {"input_ids": tiny.tokens()})

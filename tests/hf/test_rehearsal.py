@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import tilewright as tw
-from tests.support import DEVICE
+from tests.support import DEVICE, slow
 
 pytest.importorskip("triton")
 
@@ -80,7 +80,7 @@ def test_no_step_compiles_a_kernel_itself(family, settings, more):
     assert waited_for == []
 
 
-@pytest.mark.parametrize("job", ["lora", "accumulation", "encoder"])
+@pytest.mark.parametrize("job", ["lora", *slow("accumulation", "encoder")])
 def test_nor_does_any_step_of_these_jobs(job):
     family, dtype = (
         "modernbert" if job == "encoder" else "qwen3",

@@ -19,6 +19,7 @@ def is_right(values, a, keep, block=16):
     return relative_error(values, tw.BlockLayout(keep, block).pack(a.float() @ a.float().mT)) < 2**-7
 
 
+@pytest.mark.slow
 def test_two_layouts_made_in_one_compiled_function():
     def both(a):
         eye = torch.eye(2, device=a.device)
