@@ -56,7 +56,7 @@ class Outcome(NamedTuple):
 HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 HEADS_OF_16 = {"head_dim": 16}
 SPECIAL = {  # what the rules above cannot know
-    "bailing_hybrid": {"head_dim": 16, "num_experts": 4},
+    "bailing_hybrid": {"head_dim": 16, "num_experts": 4, "num_expert_group": 1, "num_experts_per_tok": 2, **HYBRID},
     "bamba": {"attn_layer_indices": [1, 3]},
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0},

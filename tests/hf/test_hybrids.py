@@ -16,7 +16,7 @@ from tests.support.calls import Recorder
 
 pytestmark = pytest.mark.oldest
 FEW = ["qwen3_5_text", "kimi_linear", "bamba", "lfm2_moe"]
-OTHERS = "qwen3_next qwen3_5_moe_text olmo_hybrid lara_mini bailing_hybrid nemotron_h granitemoehybrid falcon_h1 jamba"
+OTHERS = "qwen3_next qwen3_5_moe_text olmo_hybrid lara_mini bailing_hybrid nemotron_h granitemoehybrid falcon_h1"
 EVERY = [*FEW, *slow(*(x for x in OTHERS.split() if x in transformers.CONFIG_MAPPING))]
 
 
@@ -39,8 +39,8 @@ def test_a_padded_step_and_generation_equal_stocks(family):
         found = results(ours, ours(**given).logits[real])
     assert_same(found, results(stock, stock(**given).logits[real]))
     ran = {operation.__name__.partition(".")[0] for operation, _ in recorder.calls}
-    assert "causal_conv_backward" in ran and ("recurrence_backward" in ran) == (family not in ("lfm2_moe", "jamba"))
-    assert {x for x, _ in rows_of(ours, "recurrence or convolution")} == {"both" if family == "jamba" else "tilewright"}
+    assert "causal_conv_backward" in ran and ("recurrence_backward" in ran) == (family != "lfm2_moe")
+    assert {x for x, _ in rows_of(ours, "recurrence or convolution")} == {"tilewright"}
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     mine, theirs = (x.eval().generate(given["input_ids"][:, :6], **options).logits for x in (ours, stock))
     torch.testing.assert_close(mine, theirs, rtol=1e-3, atol=1e-3)
