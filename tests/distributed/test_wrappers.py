@@ -1,6 +1,7 @@
 """An enabled model under Accelerate's FSDP2 wrapping and DeepSpeed's ZeRO-3. Both leave state in their processes."""
 
 import os
+import sys
 import types
 import warnings
 from importlib.util import find_spec
@@ -64,7 +65,8 @@ def with_zero_3(group):
     os.environ["WORLD_SIZE"] = str(WORLD)
     import deepspeed
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # an optional extension, which would be compiled
+    # This optional extension would take minutes to compile. As an attribute, the module's name is PyTorch itself.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     settings = {
         "train_micro_batch_size_per_gpu": 1,
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5},
