@@ -1,6 +1,7 @@
 """Every shipped configuration compiles for each chip, fits its shared memory, and spills no more than is known."""
 
 import json
+import os
 import re
 
 import pytest
@@ -67,7 +68,8 @@ def allowed(backend, work, kernel):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(("arch", "name"), CHIPS)
 def test_kernels_compile(arch, name):
-    arguments = "-m", "tests.support.compilations", arch, name, CHIPS[arch, name]
+    pattern = os.environ.get("TILEWRIGHT_TEST_WORK", CHIPS[arch, name])
+    arguments = "-m", "tests.support.compilations", arch, name, pattern
     done = run_python(*arguments, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr[-3000:]
     reports = json.loads(done.stdout)
