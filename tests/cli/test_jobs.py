@@ -1,6 +1,5 @@
 """The benchmark's training steps, on tiny models."""
 
-import gc
 import multiprocessing
 import sys
 
@@ -56,7 +55,5 @@ def test_unsloth_trains_in_a_process_that_ends_with_its_row(tmp_path, monkeypatc
     assert contest.peers["Unsloth"]()().item() == pytest.approx(contest.ours()().item(), abs=0.2)
     assert "unsloth" not in sys.modules
     (process,) = set(multiprocessing.active_children()) - others
-    del contest
-    gc.collect()
-    process.join(30)
+    contest.close()
     assert not process.is_alive()

@@ -35,6 +35,7 @@ class Contest:
     chip: str | None = None  # The chip whose code a newer GPU is to run in place of its own.
     rounds: int = 12
     repeats: int = 0  # The calls in a round, where their number must not follow the clock.
+    close: Callable[[], None] = lambda: None  # This ends what the row has started, such as a peer's process.
 
 
 @dataclass
@@ -126,7 +127,8 @@ def measure(name: str, build: Callable[[], Contest], backend: str | None = None,
     gc.collect()  # This frees the last row's memory.
     contest = build()
     backend = contest.backend or backend
-    with running_as(contest.chip), tw.backend(backend) if backend else contextlib.nullcontext():
+    forced = tw.backend(backend) if backend else contextlib.nullcontext()
+    with contextlib.closing(contest), running_as(contest.chip), forced:
         result = Result(name, contest.flop, relative_error(contest.checked or contest.ours))
         if not result.accurate:
             return result

@@ -60,8 +60,8 @@ def training_step(job: Job, fp8: bool = False) -> Contest:
         contenders = {OURS: partial(training.ours, fp8=True), "bfloat16": training.ours, "compiled": training.compiled}
     steps: dict[str, Any] = {who: functools.cache(prepare) for who, prepare in contenders.items()}
     memory: dict[str, Any] = {who: partial(peak, prepare) for who, prepare in steps.items()}
+    unsloth = Unsloth(job, layers)
     if job.rank:
-        unsloth = Unsloth(job, layers)
         steps["Unsloth"], memory["Unsloth"] = unsloth.prepare, unsloth.peak
     return Contest(
         0,
@@ -71,6 +71,7 @@ def training_step(job: Job, fp8: bool = False) -> Contest:
         memory=memory,
         checked=lambda: training.first_layer,
         remark=lambda: f"{layers} layers",
+        close=unsloth.close,
         rounds=4,
         repeats=4 if job.batch is short else 0,  # Then all the contenders meet the same lengths.
     )

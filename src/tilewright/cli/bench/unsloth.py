@@ -1,7 +1,6 @@
 """Unsloth as a peer. Importing it patches Transformers and PEFT for good, so it runs in a process of its own."""
 
 import contextlib
-import functools
 import importlib.util
 import multiprocessing
 import os
@@ -20,26 +19,22 @@ _loaded: list[Step] = []  # In its process, this holds the one job's step.
 
 
 class Unsloth:
-    """Its process ends when this is dropped."""
-
     def __init__(self, job: Job, layers: int) -> None:
         self.job, self.layers = job, layers
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))  # It starts with its first task.
 
-    @functools.cached_property
-    def _process(self) -> ProcessPoolExecutor:
+    def prepare(self) -> Step:
         if importlib.util.find_spec("unsloth") is None:
             raise ModuleNotFoundError("No module named 'unsloth'")
-        process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with tempfile.TemporaryDirectory() as folder:
             built(self.job._replace(rank=0, four_bit=False), self.layers).save_pretrained(folder)
             _save_a_tokenizer(folder)
             torch.cuda.empty_cache()
-            process.submit(_load, self.job, folder).result()
-        return process
+            self._process.submit(_load, self.job, folder).result()
+        return lambda: torch.tensor(self._process.submit(_step).result())
 
-    def prepare(self) -> Step:
-        process = self._process
-        return lambda: torch.tensor(process.submit(_step).result())
+    def close(self) -> None:
+        self._process.shutdown()
 
     def peak(self) -> int:
         return self._process.submit(_peak).result()
