@@ -101,8 +101,8 @@ def shrunk(config):
     return settings | ({"is_decoder": True} if "is_decoder" in vars(config) else {})
 
 
-def build(family, attention="eager"):
-    settings = shrunk(transformers.AutoConfig.for_model(family)) | SPECIAL.get(family, {})
+def build(family, attention="eager", **changes):
+    settings = shrunk(transformers.AutoConfig.for_model(family)) | SPECIAL.get(family, {}) | changes
     options = {"attn_implementation": attention, "experts_implementation": "eager", "dtype": torch.float32}
 
     def model():
@@ -176,6 +176,8 @@ def logits_of(model, tokens, positions, more):
 
 
 def takes_positions(stock):
+    if stock.config.model_type == "mamba2":  # It needs none, so a document is what it is alone.
+        return True
     tokens, positions = (batches()["packed"][name] for name in ("input_ids", "position_ids"))
     return "position_ids" in inspect.signature(stock.get_decoder().forward).parameters or not same(
         *(logits_of(stock, tokens, x, {"use_cache": False}) for x in (positions, None))

@@ -11,6 +11,7 @@ from tests.hf.test_blocks import nodes, on_the_portable_kernels, reasons  # noqa
 from tests.support import DEVICE, identical, slow
 from tests.support.calls import Recorder
 from tilewright.hf import compaction
+from tilewright.hf.parts import block
 
 pytestmark = pytest.mark.oldest
 ROWS = ("ppaaaaaaaaaa", "...pppaaaa..")
@@ -18,9 +19,11 @@ ROWS = ("ppaaaaaaaaaa", "...pppaaaa..")
 
 def pair(family="qwen3_5_text", **options):
     """With one layer of each kind."""
-    stock = sweep.build(family).to(DEVICE).train()
+    if family not in tiny.transformers.CONFIG_MAPPING:
+        pytest.skip("this release of Transformers lacks it")
+    stock = sweep.build(family, linear_num_key_heads=2).to(DEVICE).train()
     stock.model.layers, stock.config.use_cache = stock.model.layers[:2], False
-    assert stock.config.layer_types[:2] == ["linear_attention", "full_attention"]
+    assert stock.config.layer_types[0] == "linear_attention" != stock.config.layer_types[1]
     return tw.hf.enable(copy.deepcopy(stock), **options), stock
 
 
@@ -34,31 +37,41 @@ def padded():
     return {name: x for name, x in test_padding.batch(ROWS).items() if name != "labels"}
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", *slow("olmo_hybrid", "qwen3_5_moe_text")])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", "qwen3_next", *slow("olmo_hybrid", "qwen3_5_moe_text", "lara_mini", "qwen4_text")]
+)
 def test_it_is_one_node_with_stocks_results(family):
     ours, stock = pair(family)
     found, blocks = step(ours, padded())
     tiny.assert_same(found, step(stock, padded())[0])
-    assert blocks == 2
+    assert blocks == (1 if family == "qwen4_text" else 2)  # Qwen4's attention has an indexer.
 
 
-def test_as_a_chain_of_operations_it_is_the_same():
-    ours, stock = pair()
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
+def test_as_a_chain_of_operations_it_is_the_same(family):
+    ours, stock = pair(family)
     with tw.backend("reference"), Recorder():
         tiny.assert_same(step(ours, padded())[0], step(stock, padded())[0])
-    assert set(reasons(ours)) == {""}
+    assert not any(reason.startswith(block.BY_PARTS) for reason in reasons(ours))
 
 
-@pytest.mark.parametrize("hooked", [False, *slow(True)])
-def test_packed_and_checkpointed_with_the_block_or_without(hooked):
-    (ours, stock), tokens = pair(), tiny.tokens(1, 9)
+@pytest.mark.parametrize(
+    ("family", "hooked", "expected"),
+    [
+        ("qwen3_5_text", "", 2),
+        *slow(("qwen3_5_text", "linear_attn.norm", 1), ("qwen3_5_text", "input_layernorm", 2)),
+        *slow(("qwen3_next", "", 2), ("qwen4_text", "", 1)),
+    ],
+)
+def test_packed_and_checkpointed_with_the_block_or_a_part_of_it_or_without(family, hooked, expected):
+    (ours, stock), tokens = pair(family), tiny.tokens(1, 9)
     ours.gradient_checkpointing_enable()
     if hooked:
-        ours.model.layers[0].linear_attn.norm.register_forward_hook(lambda *_: None)
+        ours.model.layers[0].get_submodule(hooked).register_forward_hook(lambda *_: None)
     found, blocks = step(ours, {"input_ids": tokens, "position_ids": torch.arange(9, device=DEVICE)[None] % 5})
     apart = torch.cat([stock(x).logits[0] for x in tokens.split(5, 1)])
     tiny.assert_same(found, tiny.results(stock, apart))
-    assert blocks == 2 - hooked
+    assert blocks == expected
 
 
 @pytest.mark.slow
@@ -74,11 +87,11 @@ def test_a_hybrid_skips_its_padding_and_adds_up_micro_batches(monkeypatch):
     assert tokens == 17 and identical([x.grad for x in ours.model.layers[0].parameters()], [2 * x for x in first])
 
 
-@pytest.mark.parametrize("fp8", slow(False, True))
-def test_with_adapters_in_bfloat16_it_is_as_accurate_as_its_chain(fp8):
+@pytest.mark.parametrize(("family", "fp8"), slow(("qwen3_5_text", True), ("qwen3_next", False)))
+def test_with_adapters_in_bfloat16_it_is_as_accurate_as_its_chain(family, fp8):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
-    stock = peft.get_peft_model(pair()[1].bfloat16(), config).train()
+    stock = peft.get_peft_model(pair(family)[1].bfloat16(), config).train()
     ours, truth = tw.hf.enable(copy.deepcopy(stock), fp8=fp8), step(stock.float(), padded())[0]
     found, blocks = step(ours, padded())
     with tw.backend("reference"):
@@ -87,8 +100,3 @@ def test_with_adapters_in_bfloat16_it_is_as_accurate_as_its_chain(fp8):
         sum((x[name] - y).square().sum() for name, y in truth.items() if name != "logits") for x in (found, chained)
     ]
     assert blocks == 2 and errors[0] <= 2**2 * errors[1]
-
-
-def test_interleaved_projections_run_as_parts():
-    ours = pair("qwen3_next")[0]
-    assert any("separate projections" in reason for reason in reasons(ours))

@@ -10,6 +10,7 @@ from torch.nn import Module
 from tilewright.hf import batching, trainers
 from tilewright.hf import layers as switching
 from tilewright.hf.names import FOR_OFFSETS, NAME, WITHOUT_PACKING
+from tilewright.hf.parts import recurrent
 from tilewright.hf.source import a_method_mentions, asks_for_attention, passes_keyword, takes_its_mask_for_a_tensor
 from tilewright.hf.trainers import scoring
 from tilewright.ops.gemm.checks import check_fp8
@@ -269,6 +270,8 @@ def _uses_attention_backend(model: Module) -> bool:
 
 
 def _check_attention(parts: list[Any]) -> None:
+    if recurrent.takes_attentions_place(parts[0]):
+        return
     refusing = [part for part in parts if not part._can_set_attn_implementation() and not _uses_attention_backend(part)]
     if not any(map(_uses_attention_backend, parts)):
         raise ValueError(

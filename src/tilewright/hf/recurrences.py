@@ -5,6 +5,7 @@ Each returns `NotImplemented` for a call that it cannot serve, and the library's
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -110,7 +111,7 @@ def _mamba2(
     dt_bias: Tensor | None = None,
     initial_states: Tensor | None = None,
     dt_softplus: bool = False,
-    dt_limit: tuple[float, float] = (0.0, float("inf")),
+    dt_limit: tuple[float, float] = (0.0, math.inf),
     return_final_states: bool = False,
     **_: Any,
 ) -> Any:
@@ -124,6 +125,38 @@ def _mamba2(
         return found
     out = found[0] if D is None else torch.addcmul(found[0], x, D[:, None].to(x.dtype))
     return (out, found[1].mT.contiguous()) if return_final_states else out
+
+
+def _mamba2_next(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    z: Tensor | None = None,
+    **_: Any,
+) -> Any:
+    """One token, which updates the state in place. Its callers expand what each head has once to all its channels."""
+    if z is not None or D is None or dt_bias is None or torch.is_grad_enabled():
+        return NotImplemented
+    if any([dt.stride(2), *A.stride()[1:], D.stride(1), dt_bias.stride(1)]):
+        return NotImplemented
+    options: dict[str, Any] = {
+        "D": D[:, 0],
+        "dt_bias": dt_bias[:, 0],
+        "dt_softplus": dt_softplus,
+        "dt_limit": (-math.inf, math.inf),
+    }
+    token = x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None]
+    found = _mamba2(*token, **options, initial_states=state, return_final_states=True)
+    if found is NotImplemented:
+        return found
+    state.copy_(found[1])
+    return found[0][:, 0]
 
 
 def _unfused(*_: Any, **__: Any) -> None:
@@ -161,6 +194,14 @@ def _try_mamba2(function: Callable[..., Any]) -> list[Tensor] | None:
     return probe.outcome(call, *[probe.random(*x) for x in shapes])
 
 
+def _try_next_mamba2(function: Callable[..., Any]) -> list[Tensor] | None:
+    with torch.no_grad():
+        state, x, (b, c) = probe.random(2, 4, 6, 8), probe.random(2, 4, 6), probe.random(2, 2, 2, 8)
+        dt, (skip, bias) = probe.random(2, 4, 1).expand_as(x), probe.random(2, 4, 1).expand(-1, -1, 6)
+        rates = probe.random(4, 1, 1).sigmoid().neg().expand(-1, 6, 8)
+        return [function(state, x, dt, rates, b, c, skip, dt_bias=bias, dt_softplus=True), state]
+
+
 class Form(NamedTuple):
     ours: Callable[..., Any]
     tried: Callable[[Callable[..., Any]], list[Tensor] | None] | None  # It gives a function's results on small inputs.
@@ -175,5 +216,6 @@ FORMS = {
     "chunk_kimi_delta_attention": _KDA,
     "recurrent_kimi_delta_attention": _KDA,
     "mamba2_chunk_scan": Form(_mamba2, _try_mamba2),
+    "mamba2_selective_state_update": Form(_mamba2_next, _try_next_mamba2),
     "mamba2_split_conv1d_scan_combined": Form(_unfused, None),
 }

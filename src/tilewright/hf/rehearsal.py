@@ -21,7 +21,7 @@ from tilewright.hf.blocks.weights import Setting
 from tilewright.hf.masks import Keys
 from tilewright.hf.parts import adapted_experts, block, linear, loss, mlp, norm, rotary, shape_of
 from tilewright.hf.source import asks_for_attention
-from tilewright.hf.switch import part_of
+from tilewright.hf.switch import inner, part_of
 from tilewright.hf.unchanged import inside
 from tilewright.ops.attention import api as attention
 from tilewright.ops.block.api import block as whole_block
@@ -200,7 +200,7 @@ class _Step:
         if (found := _as_block(layer, self.autocast)) is None:
             return
         wiring, weights, rotation = found.wiring, found.layer, None
-        width, stream = layer.get_submodule(wiring.design.q.layer).in_features, block.like_the_stream(layer).dtype
+        width, stream = inner(layer, wiring.design.projections[0]).in_features, block.like_the_stream(layer).dtype
         x = self._tokens(width, dtype=stream if wiring.design.attention.joins else None)
         if wiring.rotation:
             pairs, table = self._table(found.attention, wiring.rotation, wiring.design.head_size, stream)

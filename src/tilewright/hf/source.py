@@ -30,6 +30,12 @@ def passes_keyword(kind: type, *names: str) -> bool:
     return any(isinstance(x, tuple) and set(names) & set(x) for x in constants)
 
 
+def hands_on_its_keywords(function: Callable[..., Any]) -> bool:
+    """Whether it passes its `**kwargs` to anything but the loss."""
+    loads = [x for x in dis.get_instructions(inspect.unwrap(function)) if x.opname.startswith("LOAD_FAST")]
+    return sum("kwargs" in x.argrepr.split(", ") for x in loads) > mentions(function, "loss_function")
+
+
 def takes_its_mask_for_a_tensor(kind: type) -> bool:
     """A layer that asks whether it runs on FlashAttention knows of other masks."""
     own = [x for x in methods(kind) if mentions(x, "dtype") and not mentions(x, "is_flash_attention_requested")]

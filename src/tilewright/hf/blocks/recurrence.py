@@ -15,7 +15,7 @@ from tilewright.hf.blocks.watch import Stub, Unlike, require
 from tilewright.hf.parts import gated_norm, probe, recurrent, shape_of
 from tilewright.hf.switch import current_part, stock
 from tilewright.ops.block import chained
-from tilewright.ops.block.problem import Branch, Design, Heads, Norm, Recurrence
+from tilewright.ops.block.problem import Branch, Design, Heads, Interleaved, Norm, Recurrence
 from tilewright.ops.conv.problem import MOST_TAPS
 from tilewright.ops.recurrent.problem import LARGEST_HEAD
 from tilewright.runtime.torch_compat import bare_copy
@@ -44,7 +44,7 @@ def design_of(mixer: Any, path: str) -> Design:
             [mixed], [chained.mixed(design, results, weights, None)]
         ):
             return design
-    raise Unlike("its mixer is not the gated delta rule between separate projections")
+    raise Unlike("its mixer is not the gated delta rule between linear layers")
 
 
 def _watched(
@@ -68,17 +68,29 @@ def _watched(
     return last, mixed, sorted(name for name, y in given.items() if name != last and torch.equal(y, x))
 
 
+def _gates_its_result(module: Module) -> bool:
+    return isinstance(part := current_part(module), gated_norm.GatedNorm) and part.groups == 1 and not part.gates_input
+
+
+def _interleaved(mixer: Any, widths: dict[str, int]) -> tuple[Interleaved, ...]:
+    """Of just two projections, the wider gives Q, K, V and the norm's gate, and the other the delta rule's gates."""
+    key_heads, size, heads, value_size = (getattr(mixer, name) for name in SIZES)
+    group, by_width = heads // key_heads, sorted(widths, key=widths.__getitem__)
+    shares = (group, group), (size, size, group * value_size, group * value_size)
+    fits = [widths[name] for name in by_width] == [key_heads * sum(x) for x in shares]
+    return tuple(map(Interleaved, by_width, shares))[::-1] if fits else ()
+
+
 def _designs(mixer: Any, path: str, widths: dict[str, int], weights: list[str], branch: Branch) -> Iterator[Design]:
     key_heads, size, heads, value_size = (getattr(mixer, name) for name in SIZES)
     convs = [(f"{path}.{name}", x) for name, x in mixer.named_children() if isinstance(x, torch.nn.Conv1d)]
-    norms = [
-        (f"{path}.{name}", x) for name, x in mixer.named_children() if isinstance(current_part(x), gated_norm.GatedNorm)
-    ]
+    norms = [(f"{path}.{name}", x) for name, x in mixer.named_children() if _gates_its_result(x)]
     vectors = [name for name in weights if name.rpartition(".")[0] == path]
     require(len(convs) == len(norms) == 1 and len(vectors) == 2 and len(weights) == 4, "its mixer has other parts")
     require(max(size, value_size) <= LARGEST_HEAD and convs[0][1].kernel_size[0] <= MOST_TAPS, "its mixer is too wide")
-    keys, values = key_heads * size, heads * value_size
-    norm, activation = Norm(norms[0][0], norms[0][1].variance_epsilon), norms[0][1].activation
+    keys, values, interleaved = key_heads * size, heads * value_size, _interleaved(mixer, widths)
+    widths = {name: key_heads * n for x in interleaved for name, n in zip(x.names, x.widths, strict=True)} or widths
+    norm, activation = Norm(norms[0][0], norms[0][1].variance_epsilon), current_part(norms[0][1]).activation
     for *convolved, gate, forgetting, beta in itertools.permutations(widths) if len(widths) in (4, 6) else ():
         is_fused = len(convolved) == 1
         expected = [*([2 * keys + values] if is_fused else [keys, keys, values]), values, heads, heads]
@@ -87,5 +99,5 @@ def _designs(mixer: Any, path: str, widths: dict[str, int], weights: list[str], 
         layers, starts = (convolved * 3, (0, keys, 2 * keys)) if is_fused else (convolved, (0, 0, 0))
         q, k, v = map(Heads, layers, (key_heads, key_heads, heads), starts, (size, size, value_size))
         for (log_rate, bias), scale in itertools.product(itertools.permutations(vectors), (1.0, 2.0)):
-            own = Recurrence(convs[0][0], forgetting, beta, log_rate, bias, scale, norm, activation)
+            own = Recurrence(convs[0][0], forgetting, beta, log_rate, bias, scale, norm, activation, interleaved)
             yield Design(size, q, k, v, branch, gate=Heads(gate, heads, 0, value_size), recurrence=own)

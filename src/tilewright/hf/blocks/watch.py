@@ -112,13 +112,13 @@ class Watch(TorchFunctionMode):
         self._mask, self._tables = object(), (object(), object())
         module = layer.get_submodule(root)
         width: Any = next(x.in_features for x in layer.get_submodule(attention).children() if hasattr(x, "in_features"))
-        width = width if recurrence is None else layer.get_submodule(recurrence.q.layer).in_features
+        width = width if recurrence is None else layer.get_submodule(recurrence.projections[0]).in_features
         self.x = probe.random(BATCH, LENGTH, width)
         cache = None if training else types.SimpleNamespace(update=self._update)
         offered = {"attention_mask": self._mask, "position_embeddings": self._tables, SHARED: self.shared}
         offered |= dict.fromkeys(("cache", "past_key_values"), cache)
         taken = inspect.signature(type(module).forward).parameters
-        run, x = self._opened(module, root), self.x.clone()
+        run, x = (self._stub if root else self._opened)(module, root), self.x.clone()
         with self:
             self.returned = run(x, **{name: value for name, value in offered.items() if name in taken})
         require(torch.equal(x, self.x), "it changes its input")

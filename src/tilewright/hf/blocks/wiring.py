@@ -212,7 +212,7 @@ class _Reader:
 
     def _factor(self, stream: Tensor, extent: Extent) -> str | None:
         returned = self.watch.returned
-        if extent == Extent.ATTENTION_MODULE:
+        if extent == Extent.ATTENTION_MODULE and self.watch.recurrence is None:
             is_pair = type(returned) is tuple and len(returned) == 2 and returned[1] is None
             require(is_pair and _same(returned[0], stream) and returned[0].ndim == 3, "its attention returns more")
             return None
@@ -295,8 +295,7 @@ def find(layer: Module, attention: str, extent: Extent) -> Wiring | str:
     reasons, root = [], attention if extent == Extent.ATTENTION_MODULE else ""
     if "." in root:
         return "its attention lies deeper than its children"
-    if (recurs := recurrence.is_candidate(mixer := layer.get_submodule(attention))) and root:
-        return "a recurrence is no block without its layer"
+    recurs = recurrence.is_candidate(mixer := layer.get_submodule(attention))
     for returns_pair in (False, True) if extent == Extent.ATTENTION_HALF else (False,):
         try:
             with probe.probing(), torch.no_grad():

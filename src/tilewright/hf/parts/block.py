@@ -111,12 +111,12 @@ class Block:
         found = self.found_for(layer, args)
         if not isinstance(found, str) and found.wiring.extent == Extent.ATTENTION_MODULE:
             attention = _Attending(found.attention, {"_call": functools.partial(self._attend, layer, found)})
-            return forward(proxy_of(layer, {found.wiring.attention: attention}), *args, **kwargs)
+            return self.own_code(forward, proxy_of(layer, {found.wiring.attention: attention}), *args, **kwargs)
         return self._try(layer, found, args, kwargs, functools.partial(self.own_code, forward, layer))
 
     def _attend(self, layer: Any, found: Found, /, *args: Any, **kwargs: Any) -> Any:
         out = self._try(layer, found, args, kwargs, found.attention)
-        return (out, None) if isinstance(out, Tensor) else out
+        return (out, None) if isinstance(out, Tensor) and found.wiring.design.recurrence is None else out
 
     def _try(
         self,
@@ -313,4 +313,4 @@ def recognise(layer: Any, kind: type[Block] = Block) -> Block | str:
         if found.design.head_size > LARGEST_HEAD:
             return f"its heads are wider than {LARGEST_HEAD}"
         return kind(layer, wirings)
-    return str(wirings[Extent.WHOLE if "." in _attention_in(layer)[0] or recurs(layer) else Extent.ATTENTION_MODULE])
+    return str(wirings[Extent.WHOLE if "." in _attention_in(layer)[0] else Extent.ATTENTION_MODULE])

@@ -16,7 +16,7 @@ from tilewright.hf.blocks import checkpointing
 from tilewright.hf.compaction import CannotShare
 from tilewright.hf.findings import checked_once
 from tilewright.hf.marks import Marks, is_vouched_for, marked, warn_of_cuts
-from tilewright.hf.parts import block, mixer
+from tilewright.hf.parts import block, mixer, recurrent
 from tilewright.hf.source import asks_for_attention, mentions
 from tilewright.hf.switch import note, stock, warn, why_out_of_reach
 from tilewright.runtime.torch_compat import tree_map_only
@@ -79,7 +79,8 @@ class Body:
             return stock(module, *args, **kwargs)
         documents = self._documents(module, marks, given) if self.has_mixers or self.has_indexer else None
         if documents is not None and self.has_indexer:
-            return _as_one_row(module, given | {"use_cache": False}, documents)
+            told = {mixer.KEYWORD: documents.in_one_row()} if self.has_mixers else {}
+            return _as_one_row(module, given | {"use_cache": False} | told, documents)
         if documents is not None:
             args, kwargs = args[len(self.parameters) :], given | {"use_cache": False, mixer.KEYWORD: documents}
         elif self.has_mixers and marks.cu_seq_lens_q is not None:  # Each row is one document, as mixers take it to be.
@@ -114,6 +115,8 @@ class Body:
 def _as_one_row(module: Any, given: dict[str, Any], documents: mixer.Documents) -> Any:
     (batch, length), spans = documents.shape, documents.spans
     row = tree_map_only(Tensor, lambda x: documents.gathered(x, torch.arange(batch * length)[None]), given)
+    if isinstance(positions := given.get("position_ids"), Tensor) and positions.ndim == 3:  # Images have several.
+        row["position_ids"] = positions.expand(-1, batch, -1).flatten(1)[:, None]
     row |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), documents.offsets) | {"attention_mask": None}
     row |= dict.fromkeys(("max_length_q", "max_length_k"), max(end - start for start, end in spans))
 
@@ -146,10 +149,11 @@ def own_modules(module: Module) -> Iterator[Module]:
 
 
 def recognise(model: Module, under_head: bool, shares_prefixes: bool = False) -> Body | None:
-    """For a Transformers model that has causal attention inside."""
+    """For a Transformers model that has causal attention inside, or only recurrences."""
     parameters = inspect.signature(type(model).forward).parameters.values()
     named = tuple(x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD)[1:]
     is_causal = any(asks_for_attention(type(x)) and getattr(x, "is_causal", True) for x in model.modules())
+    is_causal = is_causal or recurrent.takes_attentions_place(model)
     if not under_head and (not is_causal or (model.get_output_embeddings() is not None and not _holds_layers(model))):  # type: ignore[operator]
         return None
     found = mixer.find(model) if is_causal else []
@@ -159,8 +163,6 @@ def recognise(model: Module, under_head: bool, shares_prefixes: bool = False) ->
     )
     refusal = next(filter(None, [*map(mixer.why_not, found), *replaced]), None)
     has_indexer = mentions(type(model).forward, "create_compression_mask")
-    if found and has_indexer:
-        refusal = refusal or "it has both an indexer and recurrent layers"
     return Body(named, bool(found), refusal, under_head, has_indexer, shares_prefixes)
 
 

@@ -29,6 +29,7 @@ IN_PART = "tilewright has no kernel for its "
 BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 HAS_STATE = re.compile(r"conv_state|conv1d_state|recurrent_state|linear_cache|causal_conv1d|ngram")
 POOLS_KEYS = re.compile(r"compress|pool|block_size")  # An indexer pools keys if one of its sizes has such a name.
+TAKES_OFFSETS = "prepare_compression_groups"  # With this function, it pools them within each document.
 SHORTEST = 64  # documents up to this length share a call
 
 
@@ -43,6 +44,9 @@ class Documents:
     @functools.cached_property
     def offsets(self) -> Tensor:
         return torch.tensor([0, *(end for _, end in self.spans)], dtype=torch.int32, device=self.device)
+
+    def in_one_row(self) -> "Documents":
+        return Documents((1, self.shape[0] * self.shape[1]), [start for start, _ in self.spans], self.device)
 
     def calls(self, at_once: bool) -> tuple[list[Tensor], Tensor]:
         """For each call, the token in each place of its rows. And each token's place, counted through all the calls."""
@@ -164,6 +168,8 @@ def _mixes(module: Module) -> bool:
     if any(isinstance(x, (torch.nn.Conv1d, torch.nn.RNNBase)) for x in module.children()):
         return not isinstance(module, (ModuleList, torch.nn.Sequential))
     if "Indexer" in type(module).__name__:
+        if TAKES_OFFSETS in names_in(type(module)):
+            return False
         return any(POOLS_KEYS.search(name) and type(x) is int and x > 1 for name, x in vars(module).items())
     return any(map(HAS_STATE.search, names_in(type(module))))
 

@@ -14,11 +14,12 @@ from tilewright.hf.functions import called_by, rebound, undecorated, with_global
 from tilewright.hf.origin import Code, code_of, why_not_stock
 from tilewright.hf.parts import mixer, probe, why_unproven
 from tilewright.hf.recurrences import FORMS, Form
+from tilewright.hf.source import asks_for_attention, hands_on_its_keywords
 from tilewright.hf.switch import note, part_of
 
 NAME = mixer.NAME
 HELPERS = ("causal_conv1d_forward", "mamba2_scan_forward")  # These keep a cache, and call the functions in `FORMS`.
-BY_TOKEN = ("apply_mask_to_padding_states", "mamba2_selective_state_update")  # These never mix the tokens of a call.
+BY_TOKEN = ("apply_mask_to_padding_states",)  # This never mixes tokens.
 MIXING = {"cumsum", "cumprod", "pad", "roll", "unfold"}  # Code that names one of these may mix tokens by itself.
 
 
@@ -112,6 +113,15 @@ def is_candidate(module: Module) -> bool:
     return (
         has_convolution and inspect.isfunction(forward) and any(x in FORMS or x in HELPERS for x in called_by(forward))
     )
+
+
+def takes_attentions_place(model: Module) -> bool:
+    """Whether the model has only such mixers, as Mamba-2 does, and word of packed documents can reach them."""
+    kinds = {type(module): module for module in model.modules()}
+    if any(asks_for_attention(kind) or kind.__name__.endswith("Attention") for kind in kinds):
+        return False
+    is_told = all(hands_on_its_keywords(kind.forward) for kind in kinds if hasattr(kind, "loss_function"))
+    return is_told and any(map(is_candidate, kinds.values()))
 
 
 def recognise(module: Any) -> Recurrent | str:

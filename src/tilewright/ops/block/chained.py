@@ -47,6 +47,8 @@ def mixed(design: Design, projected: dict[str, Tensor], given: dict[str, Tensor]
     """From the projections' results to the input of the layer that ends a recurrence."""
     own = design.recurrence
     assert own is not None and design.gate is not None
+    for whole in own.interleaved:
+        projected = projected | {name: y.flatten(2) for name, y in whole.views(projected[whole.layer]).items()}
     x, taps = torch.cat([projected[name] for name in design.convolved], 2), given[f"{own.conv}.weight"][:, 0]
     sizes = [(heads.number, heads.step) for heads in (design.q, design.k, design.v)]
     convolved = causal_conv(x, taps, activation="silu", cu_seqlens=offsets).split([n * size for n, size in sizes], 2)
@@ -57,7 +59,7 @@ def mixed(design: Design, projected: dict[str, Tensor], given: dict[str, Tensor]
     )
     beta = own.beta_scale * projected[own.beta].to(wide).sigmoid()
     out = delta_rule(q, k, v, log_decay, beta, normalize=True, cu_seqlens=offsets)
-    gate, weight = projected[design.gate.layer].view(out.shape), given[f"{own.norm.name}.weight"]
+    gate, weight = projected[design.gate.layer].reshape(out.shape), given[f"{own.norm.name}.weight"]
     return rms_norm(out, weight, eps=own.norm.eps, gate=gate, gate_activation=own.gate_activation).flatten(2)
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from tilewright.core.checks import FLOATS, check_length, check_shape
-from tilewright.ops.block.problem import Attended, Backward, Design, Inputs, Options
+from tilewright.ops.block.problem import Attended, Backward, Design, Inputs, Options, layer_of
 from tilewright.ops.conv.problem import MOST_TAPS
 from tilewright.ops.gemm.problem import width_after
 from tilewright.ops.rowwise.problem import WIDEST
@@ -18,7 +18,7 @@ def _shapes_of(design: Design, hidden: int, up: int, ranks: dict[str, int]) -> d
     size, distinct, own = design.head_size, {x[:4] for x in design.heads.values()}, design.recurrence
     widths = [(layer, number * (size if own is None else step)) for layer, number, _, step in distinct]
     widths += [] if own is None else [(own.forgetting, design.v.number), (own.beta, design.v.number)]
-    layers = {name: (sum(width for layer, width in widths if layer == name), hidden) for name in design.projections}
+    layers = {name: (sum(width for x, width in widths if layer_of(x) == name), hidden) for name in design.projections}
     layers[design.attention.last] = hidden, design.q.number * size if own is None else design.v.number * design.v.step
     if design.mlp is not None:
         layers |= dict.fromkeys(design.up, (up, hidden))

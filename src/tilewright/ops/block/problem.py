@@ -54,6 +54,30 @@ class Adapter(NamedTuple):
     dropout: float = 0.0
 
 
+class Interleaved(NamedTuple):
+    """A linear layer that gives several results, whose columns alternate for each key head, as in Qwen3-Next.
+
+    A design names those results where it would otherwise name linear layers.
+    """
+
+    layer: str
+    widths: tuple[int, ...]  # Each result has this many columns for one key head.
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.layer}[{index}]" for index in range(len(self.widths))]
+
+    def views(self, whole: Tensor) -> dict[str, Tensor]:
+        """Each result by its name, as `[B, S, key heads, width]`."""
+        by_head = whole.unflatten(2, (whole.shape[2] // sum(self.widths), sum(self.widths)))
+        return {name: by_head.narrow(3, sum(self.widths[:i]), self.widths[i]) for i, name in enumerate(self.names)}
+
+
+def layer_of(result: str) -> str:
+    """The linear layer that gives the result of this name."""
+    return result.partition("[")[0]
+
+
 class Recurrence(NamedTuple):
     """The gated delta rule in attention's place, between a convolution with SiLU and a norm of each head with a gate.
 
@@ -68,6 +92,7 @@ class Recurrence(NamedTuple):
     beta_scale: float
     norm: Norm
     gate_activation: str
+    interleaved: tuple[Interleaved, ...] = ()
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -97,9 +122,14 @@ class Design(NamedTuple):
         return {"q": self.q, "k": self.k, "v": self.v} | ({} if self.gate is None else {"gate": self.gate})
 
     @property
-    def projections(self) -> list[str]:
+    def projected(self) -> list[str]:
+        """The names of the projections' results."""
         of_gates = [] if self.recurrence is None else [self.recurrence.forgetting, self.recurrence.beta]
         return list(dict.fromkeys([x.layer for x in self.heads.values()])) + of_gates
+
+    @property
+    def projections(self) -> list[str]:
+        return list(dict.fromkeys([layer_of(name) for name in self.projected]))
 
     @property
     def convolved(self) -> list[str]:

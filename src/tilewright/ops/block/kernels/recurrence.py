@@ -28,6 +28,7 @@ class Mixer:
 
     def forward(self) -> None:
         self._zero_padding([self.p.recalled(result_of(layer)) for layer in self.p.options.design.projections])
+        self._take_apart()
         self.p.keep(MIXED, recurrent.forward(self.p.plan, *self._recurrence())[0])
 
     def gated(self) -> Tensor:
@@ -38,13 +39,13 @@ class Mixer:
     def backward(self, grad: Tensor) -> list[Tokens]:
         """From the gradient of `gated()` to that of each projection's result."""
         p, own, design = self.p, self.own, self.p.options.design
-        results = {layer: p.empty(p.weight(layer).width) for layer in design.projections}
+        results = {name: self._empty_gradient(name) for name in design.projected if name not in design.convolved}
         t, options = self._norm()
         mixed_grad, gate_grad = p.empty(*t.x.shape[2:]), results[design.heads["gate"].layer].unflatten(2, t.x.shape[2:])
         given = row_problem.Backward(grad.unflatten(2, t.x.shape[2:]), t)
         p.rows.backward(given, options, mixed_grad, p.destination(f"{own.norm.name}.weight"), None, gate_grad=gate_grad)
 
-        convolved_grads = {layer: p.empty(p.weight(layer).width) for layer in design.convolved}
+        convolved_grads = {name: self._empty_gradient(name) for name in design.convolved}
         inputs, settings = self._recurrence()
         into = [_heads_in(convolved_grads, design.heads[role]) for role in "qkv"]
         found = recurrent.backward(p.plan, recurrent_problem.Backward(mixed_grad, None, inputs), settings, into)
@@ -59,8 +60,30 @@ class Mixer:
             if (destination := p.destination(name)) is not None:
                 p.plan.call(_add_up, shares[:, index], destination, p.adds)
         results |= self._through_convolution(convolved_grads)
-        self._zero_padding(list(results.values()))
+        results |= self._put_together(results)
+        self._zero_padding([results[layer] for layer in design.projections])
         return [p.tokens(results[layer], p.forms_of_gradient(layer)) for layer in design.projections]
+
+    def _empty_gradient(self, name: str) -> Tensor:
+        return self.p.empty(self.p.recalled(result_of(name)).shape[2])
+
+    def _take_apart(self) -> None:
+        """Interleaved results are kept apart, since the convolution reads each token's channels side by side."""
+        p = self.p
+        with p.rows.together():
+            for whole in self.own.interleaved:
+                for name, view in whole.views(p.kept.pop(result_of(whole.layer))).items():
+                    p.keep(result_of(name), p.rowwise(view, p.empty(*view.shape[2:])).flatten(2, 3))
+
+    def _put_together(self, grads: dict[str, Tensor]) -> dict[str, Tensor]:
+        """From the gradients of interleaved results to that of each one's layer."""
+        p = self.p
+        found = {whole.layer: p.empty(p.weight(whole.layer).width) for whole in self.own.interleaved}
+        with p.rows.together():
+            for whole in self.own.interleaved:
+                for name, view in whole.views(found[whole.layer]).items():
+                    p.rowwise(grads[name].unflatten(2, view.shape[2:]), view)
+        return found
 
     def _through_convolution(self, grads: dict[str, Tensor]) -> dict[str, Tensor]:
         p, taps_grad, found = self.p, self.p.destination(f"{self.own.conv}.weight"), {}
