@@ -121,6 +121,18 @@ def test_dpos_first_loss_is_ln_2_and_the_reference_follows_the_policy(before, tm
     assert ("without_packing" in policy.config._attn_implementation) == bool(before)
 
 
+@pytest.mark.parametrize("more", [dict, adapters])
+def test_precomputed_scores_of_the_reference_round_as_the_policy_does(more, tmp_path):
+    options = {"bf16": True, "max_steps": 1, "precompute_ref_log_probs": True}
+    trainer = trainer_of("DPO", tmp_path, model("qwen3").bfloat16(), more(), **options)
+    stocks = trainer.train_dataset[:]
+    assert tw.hf.enable(trainer).train_dataset[:] != stocks == tw.hf.disable(trainer).train_dataset[:]
+    first = logs(tw.hf.enable(trainer))[0][0]
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-4) and first["rewards/margins"] == 0
+    ours = trainer.train_dataset[:]
+    assert tw.hf.disable(trainer).train_dataset[:] == ours  # The trained policy must not become the reference.
+
+
 def test_padding_and_the_repeated_prompt_are_not_computed(tmp_path):
     trainer = tw.hf.enable(trainer_of("DPO", tmp_path, more=adapters(), max_steps=1, per_device_train_batch_size=4))
     with Recorder() as recorder:

@@ -12,7 +12,7 @@ from tilewright.hf import layers as switching
 from tilewright.hf.names import FOR_OFFSETS, NAME, WITHOUT_PACKING
 from tilewright.hf.parts import recurrent
 from tilewright.hf.source import a_method_mentions, asks_for_attention, passes_keyword, takes_its_mask_for_a_tensor
-from tilewright.hf.trainers import scoring
+from tilewright.hf.trainers import references, scoring
 from tilewright.ops.gemm.checks import check_fp8
 
 RECORD, GIVEN = "_before_tilewright", "_tilewright_given"
@@ -139,6 +139,7 @@ def _enable_trainer(trainer: Any, given: dict[str, bool]) -> None:
         _switch(model, given, settings, losses, fuses_on_request)
     trainers.detach(trainer)
     trainers.attach(trainer, [modules_of(x)[1][0] for x in models], enable_new_model)
+    references.score_again(trainer, settings)
 
 
 def _checked(model: Any, s: Settings) -> switching.Losses:
@@ -207,6 +208,7 @@ def disable(model: Model) -> Model:
         trainers.detach(model)
         for held in trainers.models_of(model):
             disable(held)
+        references.score_again(model)
         return model
     modules, parts = modules_of(model)
     for part in parts:

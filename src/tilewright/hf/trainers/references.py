@@ -1,0 +1,49 @@
+"""With `precompute_ref_log_probs`, TRL scores its datasets with the reference as the trainer is built.
+
+The policy would then round otherwise than those scores did. So TRL's own method scores them again, on the same kernels.
+"""
+
+import sys
+from typing import Any
+
+from tilewright.runtime.sources import digest
+
+CACHE_KEY = (
+    "_precompute_model_hash"  # TRL keeps scores on disk under this attribute: a hash of the reference's weights.
+)
+
+
+def score_again(trainer: Any, settings: object = None) -> None:
+    """For the kernels that these `settings` of `enable` choose, or with `None` for stock's."""
+    if not isinstance(key := vars(trainer).get(CACHE_KEY), str):
+        return
+    weights = key.partition(" ")[0]
+    wanted = weights if settings is None else f"{weights} {digest()} {trainer.args.device.type} {settings}"
+    if key == wanted or not _still_has_reference(trainer, weights):
+        return
+    vars(trainer)[CACHE_KEY] = wanted
+    try:
+        train = _scored(trainer, trainer.train_dataset, "train", trainer.args.per_device_train_batch_size)
+        held_out = _scored(trainer, trainer.eval_dataset, "eval", trainer.args.per_device_eval_batch_size)
+    except BaseException:
+        vars(trainer)[CACHE_KEY] = key
+        raise
+    trainer.train_dataset, trainer.eval_dataset = train, held_out
+
+
+def _still_has_reference(trainer: Any, weights: str) -> bool:
+    """Without a model of its own, the reference is the policy as it was. Sharded weights cannot be hashed."""
+    hash_of = getattr(sys.modules.get("trl.trainer.utils"), "hash_module", None)
+    if hash_of is None or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        return False
+    return bool(hash_of(trainer.ref_model or trainer.model) == weights)
+
+
+def _scored(trainer: Any, dataset: Any, name: str, batch_size: int) -> Any:
+    if isinstance(dataset, dict):
+        return {name: _scored(trainer, x, name, batch_size) for name, x in dataset.items()}
+    scores = [x for x in getattr(dataset, "column_names", None) or () if x.startswith("ref_") and x.endswith("_logps")]
+    if not scores:
+        return dataset
+    batch_size = trainer.args.precompute_ref_batch_size or batch_size
+    return trainer._precompute_ref_logps(dataset.remove_columns(scores), name, batch_size)
