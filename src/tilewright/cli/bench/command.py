@@ -92,8 +92,8 @@ def bench(
         except (torch.OutOfMemoryError, ValueError) as error:  # too large for this GPU, or it cannot run here
             console.print(f"{name:{width}}  skipped: {str(error).split('. ')[0]}", soft_wrap=True)
         write(json_file, results)
-    for kind in sweep.COUNTS if swept else ():
-        summarise(kind, [x for x in results if x.name.startswith(f"sweep/{kind}/")])
+    for series in dict.fromkeys(x.name.split("/")[1] for x in results) if swept else ():
+        summarise(series, [x for x in results if x.name.startswith(f"sweep/{series}/")])
     if missing := sorted({peer for result in results for peer in result.missing}):
         console.print(f"Peers that were missing, and may be faster: {', '.join(missing)}", soft_wrap=True)
     if plot:

@@ -81,10 +81,10 @@ def swiglu(m: int, n: int, k: int) -> Contest:
     return Contest(2 * m * n * k, forward(tw.linear, x, weight, activation="swiglu"), peers)
 
 
-def uneven_offsets(experts: int, rows: int) -> Tensor:
+def uneven_offsets(experts: int, rows: int, device: str = "cuda") -> Tensor:
     """Log-normal group sizes, with a sigma of 0.5."""
     shares = (0.5 * torch.randn(experts, generator=torch.Generator().manual_seed(0), dtype=torch.float64)).exp()
-    return F.pad((shares.cumsum(0) / shares.sum() * rows).round(), (1, 0)).to("cuda", torch.int32)
+    return F.pad((shares.cumsum(0) / shares.sum() * rows).round(), (1, 0)).to(device, torch.int32)
 
 
 def grouped(experts: int, rows: int, k: int, n: int, which: str) -> Contest:

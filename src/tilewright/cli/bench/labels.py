@@ -108,7 +108,7 @@ _PATTERNS = {
     "fp8/step/(.*)": "FP8 training step: {0}",
     "distributed/(.*)": "Several GPUs, both passes: {0}",
     "beside/(.*)": "With 16 SMs held: {0}",
-    "sweep/(.*)/(.*)": "Both passes of {0}: {1}",
+    "sweep/(.*)/(.*)": "Swept, {0}: {1}",
     "attention/(.*)/(?:plain-)?(.*)": "Attention, {0}: {1}",
     "matmul/host-time": "A small matmul: the host's time",
     "linear/host-time": "Linear layer, both passes: the host's time",

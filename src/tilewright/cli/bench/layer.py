@@ -63,26 +63,34 @@ def mlp(hidden: int, inner: int) -> Contest:
     return Contest(18 * TOKENS * hidden * inner, passes.pop(OURS), passes, rounds=6)
 
 
-def block(rows: int, length: int) -> Contest:
-    """`tw.nn.TransformerBlock` in Qwen3-0.6B's shape, beside the same layer in PyTorch."""
-    sizes = {"key_heads": 8, "head_size": 128, "head_norms": True}
-    layer: Any = tw.nn.TransformerBlock(1024, 16, 3072, **sizes, device="cuda", dtype=torch.bfloat16)  # type: ignore[arg-type]
-    (x, grad), (cos, sin) = random(2, rows, length, 1024), random(2, length, 64)
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def plain_block(layer: Any, heads: tuple[int, int], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """A `tw.nn.TransformerBlock` with norms of its query and key `heads`, in PyTorch."""
 
     def normed(y: Tensor, norm: Any) -> Tensor:
         return F.rms_norm(y, norm.normalized_shape, norm.weight, norm.eps)
 
-    def rotated(y: Tensor) -> Tensor:
-        return torch.cat([y[..., :64] * cos - y[..., 64:] * sin, y[..., 64:] * cos + y[..., :64] * sin], -1)
+    projected, counts = F.linear(normed(x, layer.attention_norm), layer.qkv.weight), [*heads, heads[1]]
+    q, k, v = projected.unflatten(2, (sum(counts), -1)).transpose(1, 2).split(counts, 1)
+    q, k = rotated(normed(q, layer.q_norm), cos, sin), rotated(normed(k, layer.k_norm), cos, sin)
+    attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    x = x + F.linear(attended.transpose(1, 2).flatten(2), layer.project.weight)
+    gate, up = layer.mlp.up.weight.chunk(2)
+    return x + plain_mlp(normed(x, layer.mlp_norm), gate, up, layer.mlp.down.weight)
+
+
+def block(rows: int, length: int) -> Contest:
+    """In Qwen3-0.6B's shape."""
+    sizes = {"key_heads": 8, "head_size": 128, "head_norms": True}
+    layer: Any = tw.nn.TransformerBlock(1024, 16, 3072, **sizes, device="cuda", dtype=torch.bfloat16)  # type: ignore[arg-type]
+    (x, grad), (cos, sin) = random(2, rows, length, 1024), random(2, length, 64)
 
     def plain(x: Tensor) -> Tensor:
-        projected = F.linear(normed(x, layer.attention_norm), layer.qkv.weight)
-        q, k, v = projected.unflatten(2, (32, 128)).transpose(1, 2).split([16, 8, 8], 1)
-        q, k = rotated(normed(q, layer.q_norm)), rotated(normed(k, layer.k_norm))
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        x = x + F.linear(attended.transpose(1, 2).flatten(2), layer.project.weight)
-        gate, up = layer.mlp.up.weight.chunk(2)
-        return x + plain_mlp(normed(x, layer.mlp_norm), gate, up, layer.mlp.down.weight)
+        return plain_block(layer, (16, 8), x, cos, sin)
 
     def passes(function: Callable[[Tensor], Tensor]) -> Prepare:
         return lambda: lambda: torch.autograd.grad(function(x), [x, *layer.parameters()], grad)
@@ -116,10 +124,10 @@ def rope(which: str, normed: bool = False) -> Contest:
     q, k = (random(2, TOKENS // 2, heads, 128).transpose(1, 2) for heads in (32, 8))
     cos, sin = random(2, TOKENS // 2, 64)
 
-    def rotated(q: Tensor, k: Tensor, q_norm: Tensor | None = None, k_norm: Tensor | None = None) -> Any:
+    def ours(q: Tensor, k: Tensor, q_norm: Tensor | None = None, k_norm: Tensor | None = None) -> Any:
         return tw.rope(q, k, cos, sin, q_norm=q_norm, k_norm=k_norm)
 
-    return beside_a_copy(rotated, [q, k, *random(2 * normed, 128)], which, keeps=normed)
+    return beside_a_copy(ours, [q, k, *random(2 * normed, 128)], which, keeps=normed)
 
 
 def gated(which: str) -> Contest:

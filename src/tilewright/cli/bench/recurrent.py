@@ -27,6 +27,16 @@ def _peer(module: str, name: str, **options: Any) -> Peer:
     return call
 
 
+def recurrences(kind: str, sizes: tuple[int, int], **options: Any) -> tuple[Peer, dict[str, Peer]]:
+    """Our function, and each library's that takes heads of these sizes."""
+    ours: Peer = tw.linear_attention if kind == "mamba-2" else partial(tw.delta_rule, normalize=True)
+    module = {"delta-rule": "gated_delta_rule", "kda": "kda", "mamba-2": "simple_gla"}[kind]
+    peers = {"FLA": _peer(f"fla.ops.{module}", f"chunk_{module}", **options)}
+    if kind == "delta-rule" and sizes == (128, 128):
+        peers["FlashQLA"] = _peer("flash_qla", "chunk_gated_delta_rule", **options)
+    return partial(ours, **options), peers
+
+
 def recurrence(
     kind: str,
     rows: int,
@@ -45,18 +55,12 @@ def recurrence(
     packed: dict[str, Any] = (
         {"cu_seqlens": torch.tensor([0, *documents]).cumsum(0).int().cuda()} if len(documents) > 1 else {}
     )
-    ours: Peer = tw.linear_attention if kind == "mamba-2" else partial(tw.delta_rule, normalize=True)
-    module = {"delta-rule": "gated_delta_rule", "kda": "kda", "mamba-2": "simple_gla"}[kind]
-    functions: dict[str, Peer] = {
-        OURS: partial(ours, **packed),
-        "FLA": _peer(f"fla.ops.{module}", f"chunk_{module}", **packed),
-    }
-    if kind == "delta-rule" and sizes == (128, 128) and chip is None:
-        functions["FlashQLA"] = _peer("flash_qla", "chunk_gated_delta_rule", **packed)
+    ours, peers = recurrences(kind, sizes, **packed)
+    functions = {OURS: ours} | ({"FLA": peers["FLA"]} if chip else peers)  # FlashQLA has no code for older chips.
     passes = {
         who: forward(f, *inputs) if only_forward else both_passes(f, inputs, grad) for who, f in functions.items()
     }
-    checked = both_passes(ours, [x[:1, :CHECKED] for x in inputs], grad[:1, :CHECKED])
+    checked = both_passes(recurrences(kind, sizes)[0], [x[:1, :CHECKED] for x in inputs], grad[:1, :CHECKED])
     return Contest(0, passes.pop(OURS), passes, checked=checked, chip=chip, rounds=6)
 
 
