@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
 from tests.support import DEVICE
-from tilewright.verify import attention, gemm, sparse
+from tilewright.verify import attention, gemm, layer, lora, loss, recurrent, sparse
 
 ON_GPU = DEVICE.type == "cuda"
 EXAMPLES = int(os.environ.get("TILEWRIGHT_TEST_EXAMPLES", 40 if ON_GPU else 6))
@@ -145,7 +145,66 @@ def block_sparse(draw):
     return sparse.softmax(f"{blocks, block}", keep, block, *terms, dtype=dtype)
 
 
-FAMILIES = {
-    family.__name__: with_any_strides(family())
-    for family in (dense_attention, packed_attention, sparse_attention, matmul, grouped, moe, block_sparse)
-}
+@st.composite
+def packing(draw):
+    """A batch's shape, and the lengths of its packed sequences if it has any."""
+    if lengths := tuple(draw(st.lists(LENGTHS | st.just(0), max_size=3))):
+        return (1, sum(lengths) + draw(st.integers(9, 20))), (*lengths, 9)
+    return (draw(st.integers(1, 2)), draw(KEYS)), ()
+
+
+@st.composite
+def recurrence(draw):
+    (shape, lengths), kind = draw(packing()), draw(st.sampled_from(["delta", "kda", "mamba"]))
+    heads, sizes = draw(st.sampled_from([(1, 1), (1, 2), (2, 2), (1, 3)])), (draw(WIDTHS) + 3, draw(WIDTHS) + 3)
+    gates = draw(st.sampled_from([0.05, 1.0])), None if kind == "mamba" else draw(st.sampled_from([1.0, 2.0]))
+    arguments = shape, heads, sizes, *gates, lengths, draw(st.booleans())
+    return recurrent.recurrence(f"{kind} {arguments}", *arguments, dtype=draw(TYPES))
+
+
+@st.composite
+def convolution(draw):
+    (shape, lengths), options = draw(packing()), draw(st.sampled_from([{}, recurrent.SILU]))
+    arguments = (*shape, draw(WIDTHS)), draw(st.integers(1, 8)), draw(st.booleans()), lengths, draw(st.booleans())
+    return built(recurrent.conv, *arguments, options=options, dtype=draw(TYPES))
+
+
+@st.composite
+def norm(draw):
+    builder = draw(st.sampled_from([layer.norm, layer.norm_of_sum, layer.gated_norm, layer.layer_norm]))
+    return built(builder, draw(st.integers(1, 3)), draw(KEYS), draw(WIDTHS) + 7, dtype=draw(TYPES))
+
+
+@st.composite
+def adapters(draw):
+    tokens, hidden, inner, dtype = draw(KEYS), draw(WIDTHS) + 7, draw(WIDTHS) + 7, draw(TYPES)
+    ranks = [draw(sizes(16, 64, most=40)) for _ in range(3)]
+    cases = [
+        (gemm.linear, ((tokens, hidden), 2 * inner, draw(ACTIVATIONS)), ["weight"]),
+        (layer.mlp, ((tokens, hidden), inner), ["gate", "up", "down"]),
+        (gemm.grouped, ((tokens, 0, 3), 2, hidden, inner), ["weight"]),
+        (gemm.moe, (tokens, 3, 2, hidden, inner), ["up", "down"]),
+    ]
+    builder, arguments, weights = draw(st.sampled_from(cases))
+    case = builder(f"{arguments} {ranks}", *arguments, dtype=dtype)
+    return lora.adapted(case, **dict(zip(weights, ranks, strict=False)))
+
+
+@st.composite
+def output_layer(draw):
+    shape, vocabulary, master, dtype = (draw(KEYS), draw(WIDTHS)), draw(KEYS), draw(st.booleans()), draw(TYPES)
+    name, options = f"{shape, vocabulary, master}", {"reduction": draw(st.sampled_from(["mean", "sum", "none"]))}
+    if (kind := draw(st.sampled_from(["cross entropy", "log-probs", "distillation"]))) == "distillation":
+        options |= {"beta": draw(st.sampled_from([0.0, 0.3, 1.0]))}
+        return loss.distillation(name, shape, vocabulary, master, options=options, dtype=dtype)
+    head = loss.head(shape, vocabulary, draw(st.sampled_from([0.0, 1.0])), master)
+    if kind == "log-probs":
+        return loss.log_probs(name, loss.adding(head, "scale", shape[0]), dtype=dtype)
+    terms = {"softcap": 6.0, **loss.TERMS}
+    head = loss.adding(head, "class_weight", vocabulary) if draw(st.booleans()) else head
+    return loss.linear(name, head, options=options | {x: terms[x] for x in draw(subsets(terms))}, dtype=dtype)
+
+
+STRATEGIES = dense_attention, packed_attention, sparse_attention, matmul, grouped, moe, block_sparse
+STRATEGIES += recurrence, convolution, norm, adapters, output_layer
+FAMILIES = {family.__name__: with_any_strides(family()) for family in STRATEGIES}
