@@ -76,7 +76,8 @@ def remove(saved: Path) -> None:
 
 
 def save(folder: Path, model, optimizer, settings: dict, losses: list[float], ranks: parallel.Alone) -> None:
-    draft, state = folder / DRAFT, state_of(model, optimizer)
+    draft = folder / DRAFT
+    state = state_of(model, optimizer)
     if not is_finite(state, losses, ranks):
         raise SystemExit(f"error: the run has diverged by step {len(losses)}, so {folder} is left as it was")
     try:
@@ -106,12 +107,10 @@ def resume(folder: Path, model, optimizer, settings: dict) -> list[float]:
     latest = saved_in(folder)[-1]
     try:
         record = json.loads((latest / RECORD).read_bytes())
-        before, losses, files, found = (
-            dict(record["settings"]),
-            list(record["losses"]),
-            record["files"],
-            digests(latest),
-        )
+        before = dict(record["settings"])
+        losses = list(record["losses"])
+        files = record["files"]
+        found = digests(latest)
         damaged = [name for name in files if files[name] != found.get(name)]
     except (OSError, ValueError, KeyError, TypeError):
         damaged = [RECORD]

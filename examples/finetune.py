@@ -54,7 +54,8 @@ def pack(documents: list[list[int]], length: int) -> list[dict[str, list[int]]]:
 
 
 def main() -> None:
-    arguments, on_gpu = parse_arguments(), torch.cuda.is_available()
+    arguments = parse_arguments()
+    on_gpu = torch.cuda.is_available()
     paragraphs = [
         text.strip("\n") for text in re.split(r"\n\s*\n", read_text(arguments.data, arguments.encoding)) if text.strip()
     ]

@@ -12,7 +12,8 @@ TAPS, CHUNK = 4, 64
 def torch_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
     """In chunks, as docs/linear-attention.md derives it."""
     q, k = (x.float() * (x.float().square().sum(3, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-    state, results = q.new_zeros(len(q), q.shape[2], k.shape[3], v.shape[3]), []
+    state = q.new_zeros(len(q), q.shape[2], k.shape[3], v.shape[3])
+    results = []
     heads = (x.transpose(1, 2).float() for x in (q * q.shape[3] ** -0.5, k, v, log_decay[..., None], beta[..., None]))
     with torch.autocast(v.device.type, enabled=False):
         for queries, keys, values, logs, rates in zip(*(x.split(CHUNK, 2) for x in heads), strict=True):
@@ -40,7 +41,8 @@ class DeltaBlock(nn.Module):
         self.head_norm = nn.Parameter(torch.ones(width // heads))
 
     def mix(self, x: Tensor) -> Tensor:
-        qkv, gate = self.qkv(x), self.gate(x).unflatten(2, (self.heads, -1))
+        qkv = self.qkv(x)
+        gate = self.gate(x).unflatten(2, (self.heads, -1))
         forgetting, beta = self.rates(x).float().chunk(2, 2)
         gates = -self.log_rates.exp() * F.softplus(forgetting), beta.sigmoid()
         if self.stock:

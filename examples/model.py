@@ -56,7 +56,8 @@ class TorchMoE(tw.nn.MoE):
     """The same router, with the experts on `grouped_mm`."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, kind = x.flatten(0, -2), x.device.type
+        tokens = x.flatten(0, -2)
+        kind = x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
         ids, weights, balance_loss = self.route(tokens)
         experts, order = ids.flatten().sort(stable=True)
@@ -81,7 +82,9 @@ def sparse_mask(size: Size, length: int, device: torch.device) -> Tensor:
 
 
 def torch_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    cos, sin, halves = cos.to(q.dtype), sin.to(q.dtype), (q.chunk(2, -1), k.chunk(2, -1))
+    cos = cos.to(q.dtype)
+    sin = sin.to(q.dtype)
+    halves = (q.chunk(2, -1), k.chunk(2, -1))
     return [torch.cat([first * cos - second * sin, second * cos + first * sin], -1) for first, second in halves]
 
 
@@ -111,7 +114,8 @@ class Block(tw.nn.TransformerBlock):
 class TorchBlock(nn.Module):
     def __init__(self, size: Size, expert_group: Group) -> None:
         super().__init__()
-        self.size, experts = size, experts_of(size, TorchMoE, expert_group) if size.experts else None
+        self.size = size
+        experts = experts_of(size, TorchMoE, expert_group) if size.experts else None
         self.attention_norm, self.mlp_norm = nn.RMSNorm(size.width, EPS), nn.RMSNorm(size.width, EPS)
         self.qkv = nn.Linear(size.width, (size.heads + 2 * size.key_heads) * (size.width // size.heads), bias=False)
         self.project = nn.Linear(size.width, size.width, bias=False)
@@ -147,7 +151,8 @@ class Model(nn.Module):
         self.size = size
         self.embed = nn.Embedding(VOCABULARY, size.width)
         self.blocks = nn.ModuleList(block_of(size, layer, stock, expert_group) for layer in range(size.layers))
-        self.stock, self.norm = stock, (nn if stock else tw.nn).RMSNorm(size.width, EPS)
+        self.stock = stock
+        self.norm = (nn if stock else tw.nn).RMSNorm(size.width, EPS)
         self.head = (nn if stock else tw.nn).Linear(size.width, VOCABULARY, bias=False)
 
     def forward(
@@ -159,7 +164,10 @@ class Model(nn.Module):
         """
         half = self.size.width // self.size.heads // 2
         angles = positions[:, None] * 10000.0 ** -(torch.arange(half, device=tokens.device) / half)
-        x, cos, sin, balance_loss = self.embed(tokens), angles.cos(), angles.sin(), 0.0
+        x = self.embed(tokens)
+        cos = angles.cos()
+        sin = angles.sin()
+        balance_loss = 0.0
         for block in self.blocks:
             x, own_loss = block(x, cos, sin, context_group)
             balance_loss = balance_loss + own_loss / len(self.blocks)

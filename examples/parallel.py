@@ -62,13 +62,15 @@ class Ranks(Alone):
             self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(self.device)
         dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.context, self.experts, self.replicas = context, experts, self.size // context
 
         def runs_of(size: int):
             return init_device_mesh(self.device.type, (self.size // size, size), mesh_dim_names=("across", "within"))
 
-        self.everyone, self.expert_mesh = runs_of(1)["across"], runs_of(experts)
+        self.everyone = runs_of(1)["across"]
+        self.expert_mesh = runs_of(experts)
         self.context_group = runs_of(context).get_group("within") if context > 1 else None
         self.expert_group = self.expert_mesh.get_group("within") if experts > 1 else None
         self.expert_weights: list[nn.Parameter] = []

@@ -45,7 +45,8 @@ def sample(
 ) -> tuple[torch.Tensor, torch.Tensor, int]:
     """Prompts followed by answers, which of those tokens are not padding, and where the answers start."""
     asked = tokenizer(prompts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt")
-    ids, real = asked["input_ids"].to(model.device), asked["attention_mask"].to(model.device).bool()
+    ids = asked["input_ids"].to(model.device)
+    real = asked["attention_mask"].to(model.device).bool()
     whole = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}  # as trained
     end = tokenizer.eos_token_id
     tokens = model.generate(
@@ -59,7 +60,8 @@ def log_probs(
     model: transformers.PreTrainedModel, tokens: torch.Tensor, real: torch.Tensor, start: int
 ) -> torch.Tensor:
     """Of each token of the answers, and 0 after their ends."""
-    positions, head = (real.cumsum(1) - 1).clamp(min=0), model.get_output_embeddings()
+    positions = (real.cumsum(1) - 1).clamp(min=0)
+    head = model.get_output_embeddings()
     hidden = model.base_model(tokens, attention_mask=real, position_ids=positions, use_cache=False)[0]
     target = tokens.where(real, IGNORED)[:, start:]
     return tw.linear_log_probs(hidden[:, start - 1 : -1], head.weight, target, bias=head.bias).log_prob
@@ -89,7 +91,8 @@ def step(
 
 
 def main() -> None:
-    arguments, on_gpu = parse_arguments(), torch.cuda.is_available()
+    arguments = parse_arguments()
+    on_gpu = torch.cuda.is_available()
     if arguments.output:
         check_output(arguments.output)
     model, tokenizer = load(arguments.model)
@@ -99,7 +102,8 @@ def main() -> None:
     model.to("cuda" if on_gpu else "cpu").eval()  # without dropout, so that it trains the policy that it sampled
     check_head(model, arguments.model)
     transformers.set_seed(arguments.seed)
-    optimizer, rewards = torch.optim.AdamW(model.parameters(), arguments.learning_rate, weight_decay=0), []
+    optimizer = torch.optim.AdamW(model.parameters(), arguments.learning_rate, weight_decay=0)
+    rewards = []
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn()) as progress:
         task = progress.add_task("Sampling", total=arguments.steps)
         for i in range(arguments.steps):

@@ -78,7 +78,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def check_parallel(arguments: argparse.Namespace) -> None:
-    context, experts, processes = arguments.context_parallel, arguments.expert_parallel, parallel.process_count()
+    context = arguments.context_parallel
+    experts = arguments.expert_parallel
+    processes = parallel.process_count()
     for option, count in (("--context-parallel", context), ("--expert-parallel", experts)):
         if processes % count:
             raise SystemExit(
@@ -108,7 +110,8 @@ def load_tokens(path: Path | None, length: int, encoding: str | None = None) -> 
 
 def check_results_file(arguments: argparse.Namespace) -> None:
     """Before training, so that neither its results nor its inputs are lost."""
-    path, existed = arguments.json, arguments.json.exists()
+    path = arguments.json
+    existed = arguments.json.exists()
     if existed and arguments.data and path.samefile(arguments.data):
         raise SystemExit(f"error: --json would overwrite {arguments.data}, the text to train on")
     for folder in filter(None, (arguments.save, arguments.resume)):
@@ -130,7 +133,8 @@ def describe_kernels(model: Model, run: Run, device: torch.device) -> str:
     block, size = model.blocks[-1], run.size
     x = torch.zeros(run.batch, run.length, size.width, device=device)
     q = x.unflatten(2, (size.heads, -1)).transpose(1, 2)
-    k, layout = q[:, : size.key_heads], sparse_layout(size, run.length, device) if size.pattern else None
+    k = q[:, : size.key_heads]
+    layout = sparse_layout(size, run.length, device) if size.pattern else None
     with mixed_precision(device):
         found = {
             "attention": tw.explain(tw.attention, q, k, k, causal=True, layout=layout),
@@ -165,13 +169,16 @@ def train(
     model: Model, tokens: Tensor, run: Run, arguments: argparse.Namespace, ranks: parallel.Alone
 ) -> tuple[list[float], float]:
     """Returns each step's loss, and the tokens a second."""
-    device, generator = tokens.device, torch.Generator().manual_seed(arguments.seed)
-    optimizer, settings = optimizer_for(model, run, ranks), settings_of(run, arguments.seed, tokens)
+    device = tokens.device
+    generator = torch.Generator().manual_seed(arguments.seed)
+    optimizer = optimizer_for(model, run, ranks)
+    settings = settings_of(run, arguments.seed, tokens)
     earlier = checkpoint.resume(arguments.resume, model, optimizer, settings) if arguments.resume else []
     if len(earlier) >= run.steps:
         raise SystemExit(f"error: {arguments.resume} has had {len(earlier)} steps already: pass a larger --steps")
     starts = window_starts(len(tokens), run, generator).to(device)
-    positions, losses = ranks.own_positions(torch.arange(run.length, device=device)), []
+    positions = ranks.own_positions(torch.arange(run.length, device=device))
+    losses = []
     untimed = min(len(earlier) + UNTIMED_STEPS, run.steps - 1)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, disable=ranks.rank > 0) as progress:
@@ -181,7 +188,8 @@ def train(
                 start = now(device)
             for group in optimizer.param_groups:
                 group["lr"] = run.learning_rate * min((step + 1) / WARM_UP, 1, (DECAY_FROM / (step + 1)) ** 0.5)
-            places, last = ranks.own_rows(starts[step]) + positions, step == run.steps - 1
+            places = ranks.own_rows(starts[step]) + positions
+            last = step == run.steps - 1
             with mixed_precision(device):
                 given, following = tokens[places].long(), tokens[places + 1].long()
                 if step == len(earlier) and ranks.size == 1:  # The first step's kernels then compile side by side.
@@ -212,7 +220,8 @@ def settings_of(run: Run, seed: int, tokens: Tensor) -> dict[str, object]:
 
 @torch.no_grad()
 def sample(model: Model, prompt: Tensor) -> str:
-    text, positions = prompt.long()[None], torch.arange(len(prompt), device=prompt.device)
+    text = prompt.long()[None]
+    positions = torch.arange(len(prompt), device=prompt.device)
     for _ in range(SAMPLE):
         with mixed_precision(text.device):
             logits, _ = model(text[:, -len(prompt) :], positions)
@@ -245,7 +254,8 @@ def main() -> None:
 
 
 def run_on(ranks: parallel.Alone, arguments: argparse.Namespace) -> None:
-    device, say = ranks.device, print if ranks.rank == 0 else lambda *_: None
+    device = ranks.device
+    say = print if ranks.rank == 0 else lambda *_: None
     run = sized_for(device, arguments.experts, arguments.sparse or "", arguments.small)
     if arguments.fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise SystemExit(f"error: --fp8 needs compute capability 8.9, which {torch.cuda.get_device_name(device)} lacks")

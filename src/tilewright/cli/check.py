@@ -28,8 +28,10 @@ def check(
 ) -> None:
     """Verify the kernels on this machine against the float64 reference, forward and backward."""
     shared.run_as(context, as_chip)
-    start, device = time.perf_counter(), shared.device()
-    backends, names = shared.kernel_backends(backend), shared.matching(CASES, filters)
+    start = time.perf_counter()
+    device = shared.device()
+    backends = shared.kernel_backends(backend)
+    names = shared.matching(CASES, filters)
     console.print(shared.describe_machine())
     if not backends:
         cause = "No GPU was found" if device.type == "cpu" else "The kernels cannot run on this GPU"

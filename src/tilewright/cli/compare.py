@@ -59,7 +59,8 @@ def compare(
         ours = _enabled(copy.deepcopy(stock, {id(x): x for x in stock.parameters()}), fp8)
     except (OSError, ValueError, ImportError) as error:
         fail(f"{model}: {error}")
-    config, length = stock.config.get_text_config(), length or (2048 if device().type == "cuda" else 64)
+    config = stock.config.get_text_config()
+    length = length or (2048 if device().type == "cuda" else 64)
     tokens = torch.randint(config.vocab_size, (batch, length), generator=torch.Generator().manual_seed(0)).to(device())
     try:
         timings, differences = _measure(stock, ours, tokens, steps, fp8)
@@ -116,9 +117,12 @@ def _measure(
     stock: Any, ours: Any, tokens: Tensor, steps: int, fp8: bool
 ) -> tuple[dict[str, Timing], dict[str, tuple[float, float]]]:
     """The two share their weights, which a learning rate of 0 leaves as they are, and take their steps in turn."""
-    models, weights = {"stock": stock, "tilewright": ours}, [x for x in stock.parameters() if x.requires_grad]
+    models = {"stock": stock, "tilewright": ours}
+    weights = [x for x in stock.parameters() if x.requires_grad]
     optimizer = torch.optim.AdamW(weights, 0.0, fused=True)
-    seconds, peaks, outcomes = {name: list[float]() for name in models}, dict[str, float | None](), {}
+    seconds = {name: list[float]() for name in models}
+    peaks = dict[str, float | None]()
+    outcomes = {}
     for name in progress([*models] * (WARM_UP + steps), "Training"):
         if tokens.is_cuda:
             torch.cuda.reset_peak_memory_stats()

@@ -19,7 +19,8 @@ LARGEST_ERROR = {torch.bfloat16: 4e-3, torch.float32: 1e-5}  # relative to the r
 
 def tune() -> None:
     """Measure every matmul tiling on this GPU, and keep the results for later calls."""
-    target, backends = target_of(shared.device()), shared.kernel_backends(None)
+    target = target_of(shared.device())
+    backends = shared.kernel_backends(None)
     console.print(shared.describe_machine())
     if target is None or target.interpreted or not backends:
         console.print("No GPU that runs the kernels was found, so there is nothing to tune.")
@@ -45,7 +46,9 @@ def search(target: Target, backend: str, dtype: torch.dtype, layout: str) -> tup
     from tilewright.ops.gemm import candidates
 
     loop = candidates.main_loop(backend)
-    m, n, k = round_up(64 * target.sms, 256), 8192, 4096 if dtype.itemsize == 2 else 512
+    m = round_up(64 * target.sms, 256)
+    n = 8192
+    k = 4096 if dtype.itemsize == 2 else 512
     generator = torch.Generator(target.device).manual_seed(0)
 
     def operand(rows: int, columns: int, transposed: bool) -> torch.Tensor:
@@ -61,7 +64,8 @@ def search(target: Target, backend: str, dtype: torch.dtype, layout: str) -> tup
         error = ((call() - expected).norm() / expected.norm()).item()
         if not error < LARGEST_ERROR[dtype]:
             shared.fail(f"{backend} computes wrong results with {tiling} (error {error:.2g}); no table was written")
-    times, measured = {c: x.device for c, x in timing.side_by_side(dict(calls), rounds=6, round_ms=5.0).items()}, []
+    times = {c: x.device for c, x in timing.side_by_side(dict(calls), rounds=6, round_ms=5.0).items()}
+    measured = []
     for usual in loop.built_in(target, dtype):
         best = min((c for c in times if (c.tile_m, c.tile_n) == (usual.tile_m, usual.tile_n)), key=times.__getitem__)
         best = best if times[best] * NOISE < times[usual] else usual

@@ -18,7 +18,8 @@ def causal_conv1d_fn(
     activation: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """States are `[B, C, W - 1]`. `seq_idx` numbers each token's sequence, and is read on the host."""
-    tokens, activation = x.mT, _activation(activation)
+    tokens = x.mT
+    activation = _activation(activation)
     if seq_idx is not None:
         if initial_states is not None or return_final_states:
             raise ValueError("seq_idx cannot be used with initial_states or return_final_states")
@@ -53,11 +54,13 @@ def causal_conv1d_update(
         )[..., 0]
     if conv_state_indices is not None:
         rows = (conv_state_indices >= 0).nonzero()[:, 0]
-        slots, seen = conv_state_indices[rows].long(), None if cache_seqlens is None else cache_seqlens[rows]
+        slots = conv_state_indices[rows].long()
+        seen = None if cache_seqlens is None else cache_seqlens[rows]
         out = causal_conv1d_update(x[rows], chosen := conv_state[slots], weight, bias, activation, seen)
         conv_state[slots] = chosen
         return torch.zeros_like(x).index_copy(0, rows, out)
-    held, before = conv_state.shape[2], weight.shape[1] - 1
+    held = conv_state.shape[2]
+    before = weight.shape[1] - 1
     if held < before:
         raise ValueError(f"conv_state must hold at least {before} inputs, got shape {list(conv_state.shape)}")
 
@@ -67,7 +70,8 @@ def causal_conv1d_update(
         return (places % held).expand(conv_state.shape)
 
     inputs = torch.cat([conv_state if cache_seqlens is None else conv_state.gather(2, ring(0)), x], 2).to(x.dtype)
-    past, kept = inputs[..., held - before : held].mT, inputs[..., x.shape[2] :].to(conv_state.dtype)
+    past = inputs[..., held - before : held].mT
+    kept = inputs[..., x.shape[2] :].to(conv_state.dtype)
     out = causal_conv(x.mT, weight, bias, activation=_activation(activation), initial_state=past).mT
     if cache_seqlens is None:
         conv_state.copy_(kept)

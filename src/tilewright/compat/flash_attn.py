@@ -185,8 +185,10 @@ def unpad_input(
     check_shape("attention_mask", attention_mask, "[B, S]", tuple(hidden_states.shape[:2]))
     used = attention_mask != 0
     kept = used if unused_mask is None else used | (unused_mask != 0)
-    lengths, indices = kept.sum(1), kept.flatten().nonzero()[:, 0]
-    offsets, longest = F.pad(lengths.cumsum(0), (1, 0)).int(), max(lengths.tolist(), default=0)
+    lengths = kept.sum(1)
+    indices = kept.flatten().nonzero()[:, 0]
+    offsets = F.pad(lengths.cumsum(0), (1, 0)).int()
+    longest = max(lengths.tolist(), default=0)
     return (
         hidden_states.flatten(0, 1).index_select(0, indices),
         indices,

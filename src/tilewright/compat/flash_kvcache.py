@@ -56,7 +56,8 @@ def flash_attn_with_kvcache(
         raise ValueError("appending k and v needs cache_seqlens, and a rotary embedding needs k and v")
     table, table_name = _table(q, k_cache, block_table, cache_batch_idx)
     lengths = _lengths(q, table.shape[1] * k_cache.shape[1] if cache_seqlens is None else cache_seqlens)
-    t, window = paged(q.transpose(1, 2), k_cache, v_cache, table, lengths), window_of(window_size)
+    t = paged(q.transpose(1, 2), k_cache, v_cache, table, lengths)
+    window = window_of(window_size)
     if cache_leftpad is not None:
         _check_each_sequence("cache_leftpad", cache_leftpad, q)
         t = t._replace(key_start=cache_leftpad[:, None], key_end=cache_leftpad.new_full((1, 1), 2**30))
@@ -84,8 +85,10 @@ def flash_attn_with_kvcache(
 def _slots(t: Tensors, starts: Tensor, count: int, table_name: str) -> tuple[Tensor, Tensor]:
     """The pages and the places in them for `count` new keys. A bad one must not spoil another sequence's keys."""
     assert t.page_table is not None
-    positions, (pages, _, size, _) = starts[:, None] + torch.arange(count, device=starts.device), t.k.shape
-    chosen, places = t.page_table.gather(1, positions // size), positions % size
+    positions = starts[:, None] + torch.arange(count, device=starts.device)
+    pages, _, size, _ = t.k.shape
+    chosen = t.page_table.gather(1, positions // size)
+    places = positions % size
     if table_name != OWN_ROWS:
         bounded = F.pad((chosen.long() * size + places).flatten().sort().values, (1, 0), value=-1)
         message = f"{table_name} must give each new key a slot of its own, in pages 0 to {pages - 1}"

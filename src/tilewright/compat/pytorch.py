@@ -79,7 +79,8 @@ def grouped_mm(
     """
     check_tensor("mat_a", mat_a, FLOATS)
     check_tensor("mat_b", mat_b, FLOATS, mat_a)
-    form, shapes = (mat_a.ndim, mat_b.ndim), f"{list(mat_a.shape)} and {list(mat_b.shape)}"
+    form = (mat_a.ndim, mat_b.ndim)
+    shapes = f"{list(mat_a.shape)} and {list(mat_b.shape)}"
     if not (2 <= mat_a.ndim <= 3 and 2 <= mat_b.ndim <= 3) or mat_a.shape[-1] != mat_b.shape[-2]:
         raise ValueError(f"mat_a must be [M, K] or [G, M, K], and mat_b [K, N] or [G, K, N], got {shapes}")
     if bias is not None and form != (2, 3):

@@ -28,7 +28,10 @@ class matmul:
     def __init__(self, layout: Tensor, block: int, mode: str, *args: Any, **kwargs: Any) -> None:
         if mode not in ("sdd", "dsd", "dds"):
             raise NotImplementedError(f"mode must be sdd, dsd or dds, got {mode!r}")
-        self.layout, self.block, self.mode, self.blocks = layout, block, mode, BlockLayout(layout, block)
+        self.layout = layout
+        self.block = block
+        self.mode = mode
+        self.blocks = BlockLayout(layout, block)
         settings: tuple[Any, ...] = args if _takes_device(args, kwargs) else (None, *args)
         self._configure(*settings, **kwargs)
 
@@ -70,7 +73,9 @@ class softmax:
     """`softmax(layout, block, device, is_dense=False)`, or 1.x's `softmax(layout, block)`, which works in place."""
 
     def __init__(self, layout: Tensor, block: int, *args: Any, **kwargs: Any) -> None:
-        self.layout, self.block, self.blocks = layout, block, BlockLayout(layout, block)
+        self.layout = layout
+        self.block = block
+        self.blocks = BlockLayout(layout, block)
         self.in_place = not _takes_device(args, kwargs)
         settings: tuple[Any, ...] = (None, False, *args) if self.in_place else args
         self._configure(*settings, **kwargs)
@@ -114,7 +119,8 @@ class softmax:
 
     def _skewed(self, rel_logits: Tensor) -> Tensor:
         """As values: query `m` and key `n` read entry `extent - 1 - m + n` of row `m`, and 0 outside the row."""
-        keep, extent = self.blocks.by_head(rel_logits.device), rel_logits.shape[-1]
+        keep = self.blocks.by_head(rel_logits.device)
+        extent = rel_logits.shape[-1]
         if rel_logits.ndim != 4 or rel_logits.shape[1:3] != (keep.shape[0], keep.shape[1] * self.block):
             raise self.blocks.misfit(
                 "rel_logits", rel_logits, f"[B, {keep.shape[0]}, {keep.shape[1] * self.block}, extent]"

@@ -56,7 +56,8 @@ class Family(Generic[B]):
     def __init__(
         self, name: str, *, hopper: Callable[[], B], ampere: Callable[[], B], portable: Callable[[], B]
     ) -> None:
-        self.name, self.backends = name, {"hopper": hopper, "ampere": ampere, "portable": portable}
+        self.name = name
+        self.backends = {"hopper": hopper, "ampere": ampere, "portable": portable}
 
     def entry(
         self,
@@ -110,7 +111,8 @@ class Entry(Generic[T, O, R]):
             if (call := (self, key, rehearsal.of_next_call, rehearsal.of_other_lengths)) not in rehearsal.planned:
                 rehearsal.planned[call] = self._rehearse(tensors, options, rehearsal)
             raise Rehearsed(rehearsal.planned[call])
-        plans, numbers = self._plans[kind], sizes_of(leaves(tensors)) + _numbers_of(options)
+        plans = self._plans[kind]
+        numbers = sizes_of(leaves(tensors)) + _numbers_of(options)
         choose = functools.partial(self._choose, tensors, options, device)
         found = _fitting(plans, numbers, lambda: choose(_ordered if self._is_rehearsed else _built)[0])
         if found and found.awaits():

@@ -38,7 +38,8 @@ def leaves(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def from_leaves(kind: Any, row: Sequence[Tensor | None]) -> Any:
-    count, last = len(kind._fields) - 1, kind._fields[-1]
+    count = len(kind._fields) - 1
+    last = kind._fields[-1]
     if last == "inputs":
         return kind(*row[:count], from_leaves(kind.__annotations__[last], row[count:]))
     if last != "extras" or len(row) <= count or row[count] is None:

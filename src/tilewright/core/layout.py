@@ -110,7 +110,9 @@ class BlockLayout:
             and not self._keep.is_inference()
             and self._version != version_of(self._keep)
         ):
-            self._version, self._nnz, self._derived = version_of(self._keep), None, {}
+            self._version = version_of(self._keep)
+            self._nnz = None
+            self._derived = {}
 
     def derived(self, name: str, device: torch.device, make: Callable[[], T]) -> T | None:
         """What `make` works out from `keep` on a device, made once and then safe on any stream.
@@ -172,7 +174,8 @@ class BlockLayout:
 
     def pack(self, dense: Tensor) -> Tensor:
         """The kept blocks of `[B, H, R * block, C * block]`, as values."""
-        keep, side = self.by_head(dense.device), self._block
+        keep = self.by_head(dense.device)
+        side = self._block
         heads, rows, columns = keep.shape
         if dense.ndim != 4 or dense.shape[1:] != (heads, rows * side, columns * side):
             raise self.misfit("dense", dense, f"[B, {heads}, {rows * side}, {columns * side}]")
@@ -182,7 +185,8 @@ class BlockLayout:
     def unpack(self, values: Tensor) -> Tensor:
         """The dense matrix, with zeros where no block is kept."""
         self.check_values(values)
-        keep, side = self.by_head(values.device), self._block
+        keep = self.by_head(values.device)
+        side = self._block
         blocks = values.new_zeros(values.shape[0], *keep.shape, side, side)
         head, row, column = torch.nonzero_static(keep, size=self.nnz).unbind(1)
         blocks[:, head, row, column] = values

@@ -49,7 +49,9 @@ class Operation(Generic[T, O]):
         flop: Callable[[T, O], int] | None = None,
         rehearses: bool = True,
     ) -> None:
-        self.name, self.run, self.schema = name, run, Schema(name, run)
+        self.name = name
+        self.run = run
+        self.schema = Schema(name, run)
         self._outputs = 0  # how many of the results a call returns, if not all
         self._apply: Callable[..., Any] | None = None
         grouped = self.schema.grouped
@@ -124,7 +126,8 @@ class Operation(Generic[T, O]):
             if all(grad is None for grad in grads):
                 return [None] * len(needs_grad)
             saved = ctx.saved_tensors
-            inputs, kept = from_leaves(schema.tensors, saved[: ctx.inputs]), saved[ctx.inputs :]
+            inputs = from_leaves(schema.tensors, saved[: ctx.inputs])
+            kept = saved[ctx.inputs :]
             return leaves(backward(inputs, ctx.options, kept, grads, by_name(of, needs_grad)))
 
         def forward(ctx: Any, call: tuple[T, O], *_: Tensor | None) -> Any:

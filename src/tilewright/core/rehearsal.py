@@ -79,7 +79,8 @@ def rehearsing(device: torch.device) -> Iterator[Rehearsal]:
     """Inside, operations on meta or fake tensors order their kernels for this device. At the end, it waits for them."""
     from tilewright.runtime import workers
 
-    outer, state.rehearsal = state.rehearsal, (rehearsal := Rehearsal(device))
+    outer = state.rehearsal
+    state.rehearsal = (rehearsal := Rehearsal(device))
     try:
         with torch.autograd.set_multithreading_enabled(False):  # A backward pass must find the rehearsal too.
             yield rehearsal

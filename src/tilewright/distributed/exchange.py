@@ -25,13 +25,15 @@ class Trip(NamedTuple):
 
     def start(self, rows: Tensor, filler: int = 0, padded: bool = True) -> Callable[[], Tensor]:
         """Returns the function that waits for what arrives."""
-        room, transfers = round_up(sum(self.received), GRAIN if padded else 1), Transfers()
+        room = round_up(sum(self.received), GRAIN if padded else 1)
+        transfers = Transfers()
         arriving = [self.send(rows.detach(), transfers, room, filler)]
         stand_in = _Started.apply(rows, transfers)
         return lambda: _Wait.apply(stand_in, arriving, self, transfers)
 
     def send(self, rows: Tensor, transfers: Transfers, room: int, filler: int = 0) -> Tensor:
-        out, leaving = rows.new_empty(room, rows.shape[1]), rows[: sum(self.sent)].contiguous()
+        out = rows.new_empty(room, rows.shape[1])
+        leaving = rows[: sum(self.sent)].contiguous()
         out[sum(self.received) :] = filler
         # `.data` has a version counter of its own, since a backend may write to it later.
         arriving = out[: sum(self.received)].data

@@ -47,7 +47,9 @@ def moe(
     """
     group = groups.resolve(group)
     check_tensor("x", x, FLOATS)
-    rank, ranks, options = group.rank(), group.size(), Options(forced_backend())
+    rank = group.rank()
+    ranks = group.size()
+    options = Options(forced_backend())
     try:
         dtype, name = api.check_arguments(x, expert_ids, expert_weights, up, down, up_bias, down_bias, activation)
         if fp8:

@@ -81,7 +81,8 @@ def _converted(state: dict[str, Any], convert: Callable[..., Tensor], weight: Te
 
 
 def _hook(convert: Callable[..., Tensor], optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    state, owners = dict(saved["state"]), _owners()
+    state = dict(saved["state"])
+    owners = _owners()
     for live, listed in zip(optimizer.param_groups, saved["param_groups"], strict=False):
         for weight, key in zip(live["params"], listed["params"], strict=False):
             if key in state and weight in owners:

@@ -26,7 +26,8 @@ class Total:
     """The result over the keys so far, for all of `t.q`. A sink is a key that has been seen already."""
 
     def __init__(self, t: Tensors, options: Options) -> None:
-        self.scale_log2, wide = _scale_log2(t, options), sum_type(options.tile)
+        self.scale_log2 = _scale_log2(t, options)
+        wide = sum_type(options.tile)
         self.out = empty_like(t.q, wide, t.v.shape[3]).zero_()
         self.row_max = t.q.new_zeros(t.q.shape[:3], dtype=wide)
         self.log_sum = self.row_max - math.inf if t.sinks is None else self.row_max + t.sinks.to(wide)[:, None] * LOG2_E
@@ -34,13 +35,15 @@ class Total:
     def add(self, rows: slice, part: Tensors, options: Options) -> None:
         """Attend with `part.q`, which is these rows, to some more keys."""
         out, _, (row_max, new), _ = forward(part, options._replace(saved_dtype=self.out.dtype))
-        old, gap = self.log_sum[:, :, rows], (row_max - self.row_max[:, :, rows]) * self.scale_log2
+        old = self.log_sum[:, :, rows]
+        gap = (row_max - self.row_max[:, :, rows]) * self.scale_log2
         new = new.masked_fill(new == math.inf, -math.inf)
         leads = new + gap > old
         old, new = torch.where(leads, old - gap, old), torch.where(leads, new, new + gap)
         both = torch.logaddexp2(old, new)
         self.out[:, :, rows].lerp_(out, (new - both).exp2().masked_fill_(both == -math.inf, 0)[..., None])
-        self.row_max[:, :, rows], self.log_sum[:, :, rows] = torch.where(leads, row_max, self.row_max[:, :, rows]), both
+        self.row_max[:, :, rows] = torch.where(leads, row_max, self.row_max[:, :, rows])
+        self.log_sum[:, :, rows] = both
 
     def stats(self) -> Tensor:
         return torch.stack([self.row_max, self.log_sum.masked_fill(self.log_sum == -math.inf, math.inf)])
@@ -48,7 +51,8 @@ class Total:
 
 def gradients(b: Backward, rows: slice, k: Tensor, v: Tensor, options: Options) -> list[Tensor]:
     """The share of dQ, dK and dV that comes from these rows of the queries meeting `k` and `v`."""
-    inputs, stats = Tensors(b.inputs.q[:, :, rows], k, v), b.stats[..., rows].contiguous()
+    inputs = Tensors(b.inputs.q[:, :, rows], k, v)
+    stats = b.stats[..., rows].contiguous()
     options = options._replace(partial=True, needs_grad=options.needs_grad._replace(sinks=False))
     found = backward(Backward(b.grad[:, :, rows], None, b.out[:, :, rows], None, stats, inputs), options)
     return [x for x in (found.q, found.k, found.v) if x is not None]

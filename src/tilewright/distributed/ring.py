@@ -45,7 +45,9 @@ def pieces_of(
     # The rank's own two chunks are in order, which is all that causality needs.
     if (source, left, right, k_len) == (rank, None, 0, q_len):
         return [Piece(right=0)]
-    height, width, found = q_len // 2, k_len // 2, []
+    height = q_len // 2
+    width = k_len // 2
+    found = []
     halves = (enumerate(chunks_of("ring", owner, ranks)) for owner in (rank, source))
     for (i, q_chunk), (j, k_chunk) in itertools.product(*halves):
         offset = q_chunk * height - k_chunk * width + ranks * (k_len - q_len)
@@ -98,7 +100,8 @@ def _swap(
 
 def _visit(group: Group, t: Tensors, options: Options, transfers: Transfers) -> Iterator[tuple[Step, list[Tensor]]]:
     """Each step with its keys and values. It finishes the `transfers` after each."""
-    steps, current = _steps(group, t, options), [t.k, t.v]
+    steps = _steps(group, t, options)
+    current = [t.k, t.v]
     own = [x.contiguous() for x in current] if len(steps) > 1 else current
     for step, following in itertools.pairwise([*steps, Step(0, [], None)]):
         coming = _swap(group, transfers, own, following.borrower, own, following.source if following.pieces else None)

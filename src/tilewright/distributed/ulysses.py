@@ -33,7 +33,8 @@ class Rounds:
         self.count = max(count for count in range(1, MOST_ROUNDS + 1) if dealt % count == 0)
         self.key_count = 1 if key_heads == 1 else self.count
         self.arrivals = [Transfers() for _ in range(self.count)]
-        self.departures, self.deliveries = Transfers(), list[tuple[Tensor, Tensor]]()
+        self.departures = Transfers()
+        self.deliveries = list[tuple[Tensor, Tensor]]()
 
     def _dealt(self, x: Tensor, count: int) -> Tensor:
         """A view of `[B, H, s, D]` as `[round, rank, s, B, h, D]`."""
@@ -109,7 +110,8 @@ def backward(group: Group, b: Backward, options: Options) -> list[Tensor]:
     dq, dk, dv = (empty_like(x) for x in (t.q, t.k, t.v))
     dsinks = [] if t.sinks is None else [t.sinks.new_zeros(t.sinks.shape)]
     with Rounds(group, t) as rounds:
-        (grad,), sums = rounds.gather((b.grad, rounds.count)), None
+        (grad,) = rounds.gather((b.grad, rounds.count))
+        sums = None
         for index, arrival in enumerate(rounds.arrivals):
             arrival.finish()
             out, incoming = (rounds.operand(x, rounds.count, index) for x in (b.out, grad))

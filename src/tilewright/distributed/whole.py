@@ -15,13 +15,13 @@ def as_whole(own: Any, group: Group) -> Tensor:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Shard
 
-    groups, placements, local = [group], [Shard(0)], own
+    groups = [group]
+    placements = [Shard(0)]
+    local = own
     if is_dtensor(own):
-        groups, placements, local = (
-            groups + own.device_mesh.get_all_groups(),
-            placements + list(own.placements),
-            own.to_local(),
-        )
+        groups = groups + own.device_mesh.get_all_groups()
+        placements = placements + list(own.placements)
+        local = own.to_local()
     ranks = torch.tensor(dist.get_rank(), device="cpu")
     for axis in groups:
         ranks = ranks[..., None] + torch.tensor(dist.get_process_group_ranks(axis), device="cpu") - dist.get_rank()
@@ -29,7 +29,8 @@ def as_whole(own: Any, group: Group) -> Tensor:
         raise ValueError(
             "FSDP2 has sharded these experts among ranks that hold different ones, so they cannot be saved"
         )
-    kind, names = "cpu" if local.is_meta else local.device.type, tuple(f"axis{i}" for i in range(len(groups)))
+    kind = "cpu" if local.is_meta else local.device.type
+    names = tuple(f"axis{i}" for i in range(len(groups)))
     mesh = DeviceMesh.from_group(groups, kind, ranks.int(), mesh_dim_names=names)
     shape = torch.Size([own.shape[0] * group.size(), *own.shape[1:]])
     return DTensor.from_local(local, mesh, placements, shape=shape, stride=own.stride())

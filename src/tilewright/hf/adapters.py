@@ -16,7 +16,7 @@ LAYERS = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear
 
 
 def is_lora(module: Module) -> bool:
-    return any([type(module) is getattr(sys.modules.get(file), name, None) for file, name in LAYERS])  # noqa: C419
+    return any([type(module) is getattr(sys.modules.get(file), name, None) for file, name in LAYERS])
 
 
 def read(module: Any) -> LoRA | str | None:
@@ -45,7 +45,8 @@ def active(module: Any) -> LoRA | str | None:
         return "has a variant of LoRA, such as DoRA"
     if any(map(linear.why_not_bare, (a, b))) or has_hooks(dropout) or a.bias is not None or b.bias is not None:
         return "has an adapter with hooks or a bias"
-    rate, scale = getattr(dropout, "p", 0.0) if dropout.training else 0.0, module.scaling[name]
+    rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+    scale = module.scaling[name]
     if not 0 < module.r[name] <= LARGEST_RANK or rate >= 1 or not isinstance(scale, (int, float)):
         return f"has an adapter whose rank is above {LARGEST_RANK}, or whose dropout or scale is unusual"
     return LoRA(a.weight, b.weight, float(scale), float(rate))

@@ -68,14 +68,16 @@ def attend(
     elif attention_mask is None:
         mask = Mask("", shape, _declared(module, shape, keywords), None, None)
     elif attention_mask.dtype == torch.bool:
-        mask, positions = Mask("", shape, Keys(mask=as_4d(attention_mask)), None, None), None
+        mask = Mask("", shape, Keys(mask=as_4d(attention_mask)), None, None)
+        positions = None
     elif attention_mask.is_floating_point():
-        mask, positions = Mask("", shape, Keys(), None, None), None
+        mask = Mask("", shape, Keys(), None, None)
+        positions = None
         bias = as_4d(attention_mask) if bias is None else bias + attention_mask
     else:
         raise TypeError(f"a 4-D attention_mask must be boolean or additive floats, got {attention_mask.dtype}")
     marks = _marks_of(module, mask, positions, keywords)
-    if attention_mask is None and mask.keys.causal and all([x is None for x in marks]):  # noqa: C419
+    if attention_mask is None and mask.keys.causal and all([x is None for x in marks]):
         refuse_documents(module, mask)
     found = settle(mask, marks, query.device, bias is None and not indexed, getattr(module, "config", None))
     options["dropout"] = dropout
@@ -93,7 +95,8 @@ def attend(
         out, lse = attention_varlen(
             q, k, v, *_offsets_on(q.device, found), window=found.window, return_lse=True, **options
         )
-        out, lse = out.unflatten(0, (shape[0], shape[2])), lse.unflatten(1, (shape[0], shape[2])).transpose(0, 1)
+        out = out.unflatten(0, (shape[0], shape[2]))
+        lse = lse.unflatten(1, (shape[0], shape[2])).transpose(0, 1)
     else:
         out, lse = attention(query, key, value, bias=bias, return_lse=True, **_on(query.device, found), **options)
         out = out.transpose(1, 2)
@@ -130,7 +133,9 @@ def within_block(
     dropout: float,
 ) -> Attending | None:
     """What `attend` would do in a layer with these keywords, if a block's node can do it: there is no past."""
-    mask, cache, (batch, length, _) = keywords.get("attention_mask"), cache_in(keywords), x.shape
+    mask = keywords.get("attention_mask")
+    cache = cache_in(keywords)
+    batch, length, _ = x.shape
     shape = batch, 1, length, length
     if mask is None and cache is None and not getattr(module, "is_causal", False):
         keys = _declared(module, shape, dict(declared))
@@ -164,7 +169,8 @@ def _attending(
     if isinstance(found, Packed):
         offsets, key_offsets = _offsets_on(x.device, found)
         return Attending(False, found.window, None, None, offsets, scale, softcap, dropout, copies, key_offsets)
-    key_range, padding = found.key_range, None if found.mask is None else found.mask.to(x.device)
+    key_range = found.key_range
+    padding = None if found.mask is None else found.mask.to(x.device)
     key_range = key_range and (torch.atleast_2d(key_range[0].to(x.device)), torch.atleast_2d(key_range[1].to(x.device)))
     return Attending(found.causal, found.window, key_range, padding, None, scale, softcap, dropout, copies)
 

@@ -36,7 +36,8 @@ class Starter:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model()
-        name, start = model.config._attn_implementation, getattr(type(model), HOOK)
+        name = model.config._attn_implementation
+        start = getattr(type(model), HOOK)
         if not str(name).startswith("tilewright"):
             return start(model, *args, **kwargs)
         self.hook = self.hook or model.register_forward_pre_hook(_watch_cache, with_kwargs=True)
@@ -81,7 +82,7 @@ class _InPlace(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.index_copy_:
             self.written.append(args[0])
-        if function is torch.index_select and any([args[0] is x for x in self.written]):  # noqa: C419
+        if function is torch.index_select and any([args[0] is x for x in self.written]):
             self.index = args[2]
             return args[0]
         return function(*args, **(kwargs or {}))
@@ -125,7 +126,8 @@ def attend_to_cache(module: Any, query: Tensor, k: Any, v: Any, keywords: dict[s
         x["sliding_attention" if window else "full_attention"] if isinstance(x, dict) else x
         for x in (keywords["cu_seq_lens_k"], keywords.get("max_length_k", keywords.get("max_seqlen_k")))
     )
-    q, cu_q = query[0].transpose(0, 1), keywords["cu_seq_lens_q"]
+    q = query[0].transpose(0, 1)
+    cu_q = keywords["cu_seq_lens_q"]
     options |= {"causal": True, "window": (window - 1, 0) if window else None}
     if isinstance(k, Gathered) and isinstance(v, Gathered) and _fits(q, k, v, (len(cu_k) - 1) * longest):
         # This is a page table whose pages hold one key each.

@@ -23,7 +23,8 @@ def attend_to_chosen(
     """The list combines with the model's mask. Such a model's additive mask only hides."""
     indices, block = keywords.get("indices"), 1
     if indices is None:
-        indices, block = keywords["block_indices"], getattr(getattr(module, "indexer", None), "block_size", 0)
+        indices = keywords["block_indices"]
+        block = getattr(getattr(module, "indexer", None), "block_size", 0)
     if not block or any([options.pop("softcap"), options.pop("dropout")]):
         raise ValueError(
             f"{type(module).__name__} chooses keys for each query, which tilewright's attention cannot combine with "
@@ -33,7 +34,8 @@ def attend_to_chosen(
     if 1 < indices.shape[1] != k.shape[1]:
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
         indices = indices.repeat_interleave(q.shape[1] // indices.shape[1], 1)
-    offset, banded = keys.q_offset, keys.window is None and keys.key_range is None and keys.mask is None
+    offset = keys.q_offset
+    banded = keys.window is None and keys.key_range is None and keys.mask is None
     if (
         banded
         and bias is None
@@ -47,10 +49,12 @@ def attend_to_chosen(
 
 
 def _counts(chosen: Tensor, keys: Keys, bias: Tensor | None, length: int) -> Tensor:
-    counts, safe = (chosen >= 0) & (chosen < length), chosen.clamp(0, length - 1)
+    counts = (chosen >= 0) & (chosen < length)
+    safe = chosen.clamp(0, length - 1)
     b, i = (torch.arange(chosen.shape[axis], device=chosen.device) for axis in (0, 2))
     offset = keys.q_offset if isinstance(keys.q_offset, int) else keys.q_offset.view(-1, 1, 1, 1)
-    ahead, (left, right) = chosen - i[:, None] - offset, keys.window or (None, None)
+    ahead = chosen - i[:, None] - offset
+    left, right = keys.window or (None, None)
     if left is not None:
         counts &= ahead >= -left
     if keys.causal or right is not None:

@@ -90,7 +90,8 @@ def compacted(real: Tensor, read: Tensor, identities: Tensor | None, device: tor
         keys = SharedKeys(
             copies, offsets.to(device) if is_plain else None, before.to(device), places, places % kept.shape[1]
         )
-    lengths, results = is_new[is_document].sum(1), copies_of(count, numbers.masked_fill(~kept, -1).flatten())
+    lengths = is_new[is_document].sum(1)
+    results = copies_of(count, numbers.masked_fill(~kept, -1).flatten())
     return Row(tuple(kept.shape), places, _offsets(lengths).to(device), int(lengths.max()), results.to(device), keys)
 
 

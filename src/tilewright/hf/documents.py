@@ -129,7 +129,8 @@ def _warned_of_new_cuts(mask: Mask, keys: Keys, config: object) -> Keys:
     if mask.keys.key_range is not None:
         cut = cut & (mask.keys.key_range[0].to(start.device) < own)
     elif mask.keys.mask_mod is not None:
-        b, i = torch.arange(mask.shape[0], device=own.device)[:, None], torch.arange(len(own), device=own.device)
+        b = torch.arange(mask.shape[0], device=own.device)[:, None]
+        i = torch.arange(len(own), device=own.device)
         cut = cut & mask.keys.mask_mod(b, b.new_zeros(()), i, (own - 1).clamp(0, mask.shape[3] - 1))
     elif mask.keys.mask is not None and mask.keys.mask.shape[2] > 1:
         cut = (
@@ -215,7 +216,8 @@ def _as_packed(keys: Keys, mask: Mask) -> Packed | None:
     if keys.q_offset or not may_read(start) or (keys.window is not None and not keys.causal):
         return None
     own = torch.arange(q_len, device=start.device)
-    firsts, left = start == own, None if mask.span is None else mask.span - 1
+    firsts = start == own
+    left = None if mask.span is None else mask.span - 1
     expected = torch.where(firsts, own, 0).cummax(1).values
     if left is not None:
         expected = torch.maximum(expected, own - left)

@@ -46,7 +46,8 @@ def run_experts(
 ) -> Tensor:
     """`[T, H]` to `[T, H]`. Under expert parallelism an id of `num_experts` means "not here", and adds nothing."""
     first = "gate_up_proj" if module.has_gate else "up_proj"
-    up, down = getattr(module, first), module.down_proj
+    up = getattr(module, first)
+    down = module.down_proj
     if not is_ordinary(up) and (stored := _stored(module)) is not None:
         tokens = hidden_states, top_k_index, top_k_weights
         return moe_of_stored(*tokens, *stored, getattr(module, FLAG, False), lora).to(hidden_states.dtype)
@@ -64,7 +65,8 @@ def run_experts(
     if not getattr(module, "has_post_expert_norm", False):
         return moe(hidden_states, top_k_index, top_k_weights, up, down, **options).to(hidden_states.dtype)
     # The norm comes between an expert and its weight, so each choice goes through as a token of its own.
-    ids, here = top_k_index.reshape(-1, 1), top_k_index < up.shape[0]
+    ids = top_k_index.reshape(-1, 1)
+    here = top_k_index < up.shape[0]
     slots = hidden_states[:, None].expand(-1, top_k_index.shape[1], -1).flatten(0, 1)
     values = moe(slots, ids, torch.ones_like(ids, dtype=torch.float32), up, down, **options)
     values = module._apply_post_expert_norm(values, ids[:, 0].clamp(max=up.shape[0] - 1))

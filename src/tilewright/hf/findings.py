@@ -51,9 +51,9 @@ def runs_only_libraries_code(model: Module, *hooks_of_packages: str) -> bool:
     """Of its descendants. Transformers' own hooks only collect results, or make the embeddings need a gradient."""
     harmless = "transformers.utils.output_capturing", "transformers.modeling_utils", *hooks_of_packages
     modules = list(inside(model))
-    if any([(hooks_of(x) or is_wrapped(x)) and has_hooks_beside(x, *harmless) for x in modules]):  # noqa: C419
+    if any([(hooks_of(x) or is_wrapped(x)) and has_hooks_beside(x, *harmless) for x in modules]):
         return False
-    return all([_is_known(kind) for kind in {type(x) for x in modules}])  # noqa: C419
+    return all([_is_known(kind) for kind in {type(x) for x in modules}])
 
 
 def _is_known(kind: type[Module]) -> bool:

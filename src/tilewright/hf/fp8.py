@@ -50,7 +50,8 @@ def _shared_forms(module: Module, x: Tensor, for_weight_grad: bool) -> tuple[Ten
     """A layer that meets the same tensor again is in another forward pass, and quantizes it anew."""
     if x.is_inference():
         return quantized(x, for_weight_grad)
-    entry, key = _last.entry, (version_of(x), for_weight_grad)
+    entry = _last.entry
+    key = (version_of(x), for_weight_grad)
     if not entry or entry[0]() is not x or entry[1] != key or id(module) in entry[2]:
         entry[:] = weakref.ref(x, lambda _: entry.clear()), key, set(), quantized(x, for_weight_grad)
     entry[2].add(id(module))

@@ -93,7 +93,8 @@ def enable_blocks(modules: list[Module], said: set[str]) -> None:
     for module in modules:
         if not block.is_candidate(module) or why_out_of_reach(module):
             continue
-        recurs, part = block.recurs(module), part_of(module)
+        recurs = block.recurs(module)
+        part = part_of(module)
         if part is None or (recurs and type(part) is mixer.Carrier and len(part.children) == 1):
             found = block.recognise(module, RecurrentBlock if recurs else block.Block)
             if not isinstance(found, str):

@@ -48,7 +48,8 @@ class Keys(NamedTuple):
             return x if x.shape[axis] == 1 else x.narrow(axis, first, count)
 
         key_range = self.key_range and (cut(self.key_range[0], -1), cut(self.key_range[1], -1))
-        mask, rule = None if self.mask is None else cut(self.mask, 2), self.mask_mod and _moved(self.mask_mod, first, 0)
+        mask = None if self.mask is None else cut(self.mask, 2)
+        rule = self.mask_mod and _moved(self.mask_mod, first, 0)
         return Keys(self.causal, self.window, self.q_offset + first, key_range, mask, rule)
 
 
@@ -83,16 +84,17 @@ class Mask:
 
     def __getitem__(self, index: Any) -> "Mask":
         """A run of its rows. Gemma 4 takes the last for the layers that share their keys."""
-        if not isinstance(index, tuple) or len(index) > 4 or not all([isinstance(x, slice) for x in index]):  # noqa: C419
+        if not isinstance(index, tuple) or len(index) > 4 or not all([isinstance(x, slice) for x in index]):
             self._refuse()
         spans = [range(size)[x] for size, x in zip(self.shape, (*index, *[slice(None)] * 4), strict=False)]
-        if spans[2].step != 1 or any([spans[i] != range(self.shape[i]) for i in (0, 1, 3)]):  # noqa: C419
+        if spans[2].step != 1 or any([spans[i] != range(self.shape[i]) for i in (0, 1, 3)]):
             self._refuse()
         if len(spans[2]) == self.shape[2]:
             return self
         shape = (*self.shape[:2], len(spans[2]), self.shape[3])
         part = Mask(self.model, shape, self.keys.rows(spans[2].start, shape[2]), self.real, self.span)
-        part.marks, part.whole = self.marks, (self, spans[2].start)
+        part.marks = self.marks
+        part.whole = (self, spans[2].start)
         return part
 
     def _complaint(self, use: str) -> str:
@@ -205,16 +207,18 @@ class _Steps(TorchFunctionMode):
 
 def _keeps_runs_whole(rule: Rule, device: torch.device | str) -> bool:
     """Watches the rule at work, because `torch.compile` cannot look into its closures."""
-    zero, steps = torch.zeros(1, dtype=torch.long, device=device), _Steps()
+    zero = torch.zeros(1, dtype=torch.long, device=device)
+    steps = _Steps()
     with steps:
         rule(zero, zero, zero, zero)
-    return all([name in KEEP_RUNS_WHOLE for name in steps.names])  # noqa: C419
+    return all([name in KEEP_RUNS_WHOLE for name in steps.names])
 
 
 def _key_range(rule: Rule, batch: int, queries: Tensor, length: int, offset: int | Tensor) -> tuple[Tensor, Tensor]:
     """Searches outwards from each query's own key, in both directions at once."""
     device = queries.device
-    batches, queries = torch.arange(batch, device=device).view(-1, 1, 1), queries[:, None]
+    batches = torch.arange(batch, device=device).view(-1, 1, 1)
+    queries = queries[:, None]
     outwards = torch.arange(-1, 2, 2, device=device).view(2, 1, 1, 1)
     head = batches.new_zeros(())
 

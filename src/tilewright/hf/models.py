@@ -247,7 +247,8 @@ def _with_own_configs(modules: list[Module]) -> list[Any]:
 
     Some models copy theirs for a part, and `set_attn_implementation` does not reach all the copies.
     """
-    kind, copies = _import_transformers().PreTrainedConfig, dict[int, Any]()
+    kind = _import_transformers().PreTrainedConfig
+    copies = dict[int, Any]()
     for module in modules:
         vars(module).update({name: copy.deepcopy(x, copies) for name, x in vars(module).items() if isinstance(x, kind)})
     return _configured(modules)

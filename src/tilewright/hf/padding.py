@@ -92,7 +92,7 @@ def without_marks(model: Any, given: dict[str, Any]) -> dict[str, Any] | None:
     tokens = given.get("input_ids")
     if type(tokens) is not Tensor or tokens.ndim != 2 or not may_read(tokens) or why_not_by_token(model.base_model):
         return None
-    is_bare = all([name in BARE or x is None for name, x in given.items()])  # noqa: C419
+    is_bare = all([name in BARE or x is None for name, x in given.items()])
     return given | {"attention_mask": no_padding(tokens)} if is_bare else None
 
 

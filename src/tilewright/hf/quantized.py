@@ -16,7 +16,8 @@ from tilewright.ops.gemm.problem import FP8, Storage
 from tilewright.ops.moe.problem import StoredExperts
 from tilewright.runtime.integers import cdiv
 
-FINE_GRAINED, BLOCK_WIDTHS = "transformers.integrations.finegrained_fp8", (32, 64, 128)
+FINE_GRAINED = "transformers.integrations.finegrained_fp8"
+BLOCK_WIDTHS = (32, 64, 128)
 ONLY_IN_BLOCKS = "its weight is quantized, and only a block decodes that"
 UNUSUAL = "is quantized in a way that a block does not know"
 
@@ -50,10 +51,12 @@ def read(module: Any) -> Stored | str:
 
 
 def _four_bit(module: Any) -> Stored | None:
-    state, shape = getattr(module.weight, "quant_state", None), (module.out_features, module.in_features)
+    state = getattr(module.weight, "quant_state", None)
+    shape = (module.out_features, module.in_features)
     if state is None or getattr(state, "packing_format_for_cpu", False) or tuple(state.shape) != shape:
         return None
-    codes, blocks = module.weight.data.view(torch.uint8), cdiv(math.prod(shape), state.blocksize)
+    codes = module.weight.data.view(torch.uint8)
+    blocks = cdiv(math.prod(shape), state.blocksize)
     if shape[1] % 8 or state.blocksize % 8 or codes.data_ptr() % 4 or 2 * codes.numel() != math.prod(shape):
         return None
     floats = {"table": (state.code, 16), "scales": (state.absmax, blocks)}
@@ -73,7 +76,9 @@ def _is(x: Any, dtype: torch.dtype, count: int) -> bool:
 
 
 def _scaled_fp8(module: Any) -> Stored | None:
-    weight, scales, block = module.weight, module.weight_scale_inv, tuple(module.block_size or ())
+    weight = module.weight
+    scales = module.weight_scale_inv
+    block = tuple(module.block_size or ())
     if weight.dtype != FP8 or scales.dtype != torch.float32 or len(block) != 2 or block[1] not in BLOCK_WIDTHS:
         return None
     if module.activation_scale is not None or tuple(scales.shape) != tuple(map(cdiv, weight.shape, block)):
@@ -86,14 +91,15 @@ def read_experts(module: Any) -> StoredExperts | None:
     """If they are Transformers' FP8 experts with a plain gate, and their blocks divide their weights."""
     if not isinstance(module, _kind(FINE_GRAINED, "FP8Experts") or ()) or module.activation_scheme != "dynamic":
         return None
-    if any([getattr(module, name, None) is not None for name in ("limit", "swiglu_alpha", "gate_softcap")]):  # noqa: C419
+    if any([getattr(module, name, None) is not None for name in ("limit", "swiglu_alpha", "gate_softcap")]):
         return None
-    names, block = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"), tuple(module.block_size or ())
+    names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    block = tuple(module.block_size or ())
     weights, scales = ([getattr(module, name + ending).detach() for name in names] for ending in ("", "_scale_inv"))
     if len(block) != 2 or block[1] not in BLOCK_WIDTHS:
         return None
     for weight, scale in zip(weights, scales, strict=True):
-        is_plain = all([type(x) is Tensor and x.ndim == 3 and x.is_contiguous() for x in (weight, scale)])  # noqa: C419
+        is_plain = all([type(x) is Tensor and x.ndim == 3 and x.is_contiguous() for x in (weight, scale)])
         if not is_plain or (weight.dtype, scale.dtype) != (FP8, torch.float32):
             return None
         if tuple(weight.shape) != (len(scale), scale.shape[1] * block[0], scale.shape[2] * block[1]):

@@ -60,7 +60,8 @@ def _convolve(
 ) -> Any:
     if dilation != 1 or activation not in ACTIVATIONS or weight.shape[1] > MOST_TAPS:
         return NotImplemented
-    x, options = hidden_states.mT, {"activation": ACTIVATIONS[activation], "cu_seqlens": _offsets_beside(hidden_states)}
+    x = hidden_states.mT
+    options = {"activation": ACTIVATIONS[activation], "cu_seqlens": _offsets_beside(hidden_states)}
     return causal_conv(_as_packed(x), weight, bias, **options).view(x.shape).mT  # type: ignore[call-overload]
 
 
@@ -69,7 +70,8 @@ def _convolve_next(
 ) -> Any:
     if activation not in ACTIVATIONS or weight.shape[1] > MOST_TAPS:
         return NotImplemented
-    inputs, held = torch.cat([conv_state, hidden_states], 2).to(hidden_states.dtype), conv_state.shape[2]
+    inputs = torch.cat([conv_state, hidden_states], 2).to(hidden_states.dtype)
+    held = conv_state.shape[2]
     conv_state.copy_(inputs[..., inputs.shape[2] - held :])
     return causal_conv(inputs.mT, weight, bias, activation=ACTIVATIONS[activation])[:, held:].mT
 
@@ -118,7 +120,8 @@ def _mamba2(
     """C is the query, B the key and `x * dt` the value. Its states are the transposes of ours."""
     step = dt.to(sum_type(dt.dtype)) if dt_bias is None else dt.to(sum_type(dt.dtype)) + dt_bias
     step = (F.softplus(step) if dt_softplus else step).clamp(*dt_limit)
-    values, state = (x * step[..., None]).to(x.dtype), None if initial_states is None else initial_states.mT
+    values = (x * step[..., None]).to(x.dtype)
+    state = None if initial_states is None else initial_states.mT
     if (
         found := _recur(Tensors(C, B, values, A * step, None, state), 1.0, False, return_final_states)
     ) is NotImplemented:
@@ -197,7 +200,8 @@ def _try_mamba2(function: Callable[..., Any]) -> list[Tensor] | None:
 def _try_next_mamba2(function: Callable[..., Any]) -> list[Tensor] | None:
     with torch.no_grad():
         state, x, (b, c) = probe.random(2, 4, 6, 8), probe.random(2, 4, 6), probe.random(2, 2, 2, 8)
-        dt, (skip, bias) = probe.random(2, 4, 1).expand_as(x), probe.random(2, 4, 1).expand(-1, -1, 6)
+        dt = probe.random(2, 4, 1).expand_as(x)
+        skip, bias = probe.random(2, 4, 1).expand(-1, -1, 6)
         rates = probe.random(4, 1, 1).sigmoid().neg().expand(-1, 6, 8)
         return [function(state, x, dt, rates, b, c, skip, dt_bias=bias, dt_softplus=True), state]
 

@@ -62,7 +62,8 @@ def before_step(config: Any, device: torch.device, shape: tuple[int, ...], keys:
     _rehearsed[model].update((kind, x) for x in cases)
     if is_worthwhile(device):
         with rehearsing(device) as rehearsal, _apart():
-            modules, rehearsal.of_other_lengths = _one_of_each(model, config, autocast), False
+            modules = _one_of_each(model, config, autocast)
+            rehearsal.of_other_lengths = False
             _Step(model, shape[0], shape[2], autocast, keys, [case]).rehearse_all(modules)
             rehearsal.of_next_call, rehearsal.of_other_lengths = False, True
             _Step(model, 1, LONG, autocast, keys, cases).rehearse_all(modules)
@@ -236,19 +237,19 @@ class _Step:
         return pairs, table.detach()[..., :pairs] if form.table == "first half" else table.detach()
 
     def _experts(self, module: Any, lora: Any = None) -> None:
-        twin, top_k = bare_copy(module), getattr(module.config, "num_experts_per_tok", 2)
+        twin = bare_copy(module)
+        top_k = getattr(module.config, "num_experts_per_tok", 2)
         twin._parameters.update({name: _like(x) for name, x in module.named_parameters(recurse=False)})
-        x, ids, weights = (
-            self._tokens(module.config.hidden_size),
-            self._tokens(top_k, dtype=torch.int64),
-            self._tokens(top_k),
-        )
+        x = self._tokens(module.config.hidden_size)
+        ids = self._tokens(top_k, dtype=torch.int64)
+        weights = self._tokens(top_k)
         if experts.is_fused(module):
             inputs = [y.flatten(0, 1) for y in (x, ids, weights)]
             both_passes(experts.run_experts(twin, *inputs, lora=lora), (inputs, list(twin.parameters()), lora))
 
     def _rotation(self, module: Any, part: rotary.Rotary) -> None:
-        form, x = part.forms[0][1], self._tokens(2, module.head_dim).transpose(1, 2)
+        form = part.forms[0][1]
+        x = self._tokens(2, module.head_dim).transpose(1, 2)
         pairs, table = self._table(module, form, module.head_dim, next(self.model.parameters()).dtype)
         _both_passes(rotate, x, table[:, None], table[:, None], pairs, form.interleaved)
 
@@ -274,10 +275,12 @@ class _Step:
                 _both_passes(attention.attention, *(x.transpose(1, 2) for x in (q, k, v)), mask=mask, **options)
 
     def _loss(self, model: Any) -> None:
-        head, target = model.get_output_embeddings(), self._tokens(dtype=torch.int64)
+        head = model.get_output_embeddings()
+        target = self._tokens(dtype=torch.int64)
         if isinstance(part_of(model), loss.WithoutLogits):
             softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
-            x, weight = self._tokens(head.in_features), _like(head.weight)
+            x = self._tokens(head.in_features)
+            weight = _like(head.weight)
             _both_passes(linear_cross_entropy, x, weight, target, bias=_like(head.bias), softcap=softcap)
         else:
             self._linear(head)

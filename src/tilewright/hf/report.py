@@ -117,7 +117,8 @@ def _losses(modules: list[Module]) -> Iterator[Finding]:
         if (of_trainer := vars(model).get(names.TRAINER)) is not None:
             yield from ((model, part, of_trainer) for part in (loss.NAME, FUSED))
             continue
-        installed, reason = vars(model).get("_loss_function"), found if isinstance(found, str) else NOT_ENABLED
+        installed = vars(model).get("_loss_function")
+        reason = found if isinstance(found, str) else NOT_ENABLED
         if isinstance(installed, loss.Loss):
             reason = installed.why_not() or (NOT_CALLED if has_trained and not installed.ran else "")
         fused = isinstance(part_of(model), loss.WithoutLogits)

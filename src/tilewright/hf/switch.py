@@ -50,7 +50,8 @@ class Snapshot:
         names = sorted((self.code.names & vars(module).keys() | self.code.methods.keys()) - {"forward", "training"})
         names = [x for x in names if not only_code or x in self.code.methods or callable(vars(module).get(x))]
         self.settings = [(name, _summary(vars(module).get(name))) for name in names if name != PLACE]
-        self.place, self.children = vars(module).get(PLACE), None if only_code else len(module._modules)
+        self.place = vars(module).get(PLACE)
+        self.children = None if only_code else len(module._modules)
         config = vars(module).get("config") if "config" in names else None
         read = sorted(self.code.names & vars(config).keys()) if config is not None else []
         self.of_config = [(name, _summary(vars(config)[name])) for name in read]
@@ -124,7 +125,8 @@ def part_of(module: Module) -> Any:
 
 def basis_of(module: Module) -> Basis:
     """Of a switched module, as it is now. One from a pickle of format 1 has none yet."""
-    basis, within = module.__dict__.get(BASIS), current_call.within
+    basis = module.__dict__.get(BASIS)
+    within = current_call.within
     if within is not None and basis is not None and basis.checked_within is within:
         return basis
     if basis is None or not basis.holds(module):

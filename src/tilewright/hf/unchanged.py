@@ -66,7 +66,7 @@ class Unchanged:
             return False
         if any(map(dict.get, *self.unhooked)) or not all(map(operator.is_, map(dict.get, *self.places), self.values)):
             return False
-        return self.lists == self.contents and all([code.stands(kind) for kind, code in self.codes])  # noqa: C419
+        return self.lists == self.contents and all([code.stands(kind) for kind, code in self.codes])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module starts without one."""

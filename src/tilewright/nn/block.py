@@ -94,12 +94,10 @@ class TransformerBlock(Module):
             raise ValueError(f'norm must be "rms" or "layer", got {norm!r}')
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
-        self.causal, self.window, self.softcap, self.interleaved = (
-            causal,
-            window and tuple(window),
-            softcap,
-            interleaved,
-        )
+        self.causal = causal
+        self.window = window and tuple(window)
+        self.softcap = softcap
+        self.interleaved = interleaved
         self.attention_dropout, self.dropout, self.recompute = attention_dropout, dropout, recompute
         where: dict[str, Any] = {"device": device, "dtype": dtype}
         make_norm = functools.partial(NORMS[norm], eps=eps, **where, **{"bias": bias} if norm == "layer" else {})
@@ -136,7 +134,8 @@ class TransformerBlock(Module):
         """
         check_tensor("x", x, FLOATS)
         check_shape("x", x, "[B, S, hidden]", (None, None, self.qkv.in_features))
-        rotation, attending = self._rotation(x, cos, sin), self._attending(x, mask, cu_seqlens, attend)
+        rotation = self._rotation(x, cos, sin)
+        attending = self._attending(x, mask, cu_seqlens, attend)
         layer = self._layer(x)
         is_one_node = layer is not None and layer.design.mlp is not None and attend is None and api.is_fused(x, layer)
         if self.recompute and not is_one_node and torch.is_grad_enabled():
@@ -204,7 +203,8 @@ class TransformerBlock(Module):
         norms = {
             name: Norm(name, y.eps, centred=type(y) is LayerNorm) for name, y in parts.items() if name.endswith("norm")
         }
-        size, dropout = self.head_size, self.dropout if self.training else 0.0
+        size = self.head_size
+        dropout = self.dropout if self.training else 0.0
         design = Design(
             size,
             Heads("qkv", self.heads, 0, size, norms.get("q_norm")),

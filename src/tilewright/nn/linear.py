@@ -48,7 +48,8 @@ class Linear(_Layer, torch.nn.Linear):
         activation_name(activation, out_features)
         super().__init__(in_features, out_features, bias, device, dtype)
         self._give_way(activation)
-        self.activation, self.fp8 = activation, bool(fp8)
+        self.activation = activation
+        self.fp8 = bool(fp8)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -85,7 +86,8 @@ class ActivatedLinear(_Layer):
     ) -> None:
         activation_name(activation, out_features)
         vars(self).update(vars(torch.nn.Linear(in_features, out_features, bias, device, dtype)))
-        self.activation, self.fp8 = activation, bool(fp8)
+        self.activation = activation
+        self.fp8 = bool(fp8)
 
 
 class GatedMLP(torch.nn.Module):

@@ -99,7 +99,8 @@ class MoE(torch.nn.Module):
 
     def route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For `[T, H]`: each token's experts, their weights, and the balance loss."""
-        probabilities, count = self.router(tokens), max(tokens.shape[0], 1)
+        probabilities = self.router(tokens)
+        count = max(tokens.shape[0], 1)
         weights, ids = probabilities.topk(self.top_k)
         load = torch.zeros_like(probabilities).scatter(1, ids, 1.0).sum(0) / (count * self.top_k)
         balance_loss = self.experts * (load * probabilities.sum(0) / count).sum()

@@ -47,7 +47,8 @@ class Binary:
     def build(self) -> triton_compat.Compiled:
         """Compiles it, or reads it from Triton's cache. Processes that share that cache take turns."""
         if "compiled" not in vars(self):
-            mark, name = self._mark(), self.request.kernel.fn.__name__
+            mark = self._mark()
+            name = self.request.kernel.fn.__name__
             with waiting.announced(lambda: f"compiling {name}"), waiting.turn_at(mark.with_suffix(".lock")):
                 self.compiled = triton_compat.compile_kernel(*self.request)
                 with contextlib.suppress(OSError):  # The cache may be read-only.

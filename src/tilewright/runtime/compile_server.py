@@ -25,7 +25,9 @@ NICENESS = 10  # The program's own threads, which launch kernels and load data, 
 
 
 def serve(folder: Path, workers: int) -> None:
-    queue, running, unread = collections.deque[Path](), dict[int, tuple[BaseProcess, Path]](), b""
+    queue = collections.deque[Path]()
+    running = dict[int, tuple[BaseProcess, Path]]()
+    unread = b""
     while ready := wait([sys.stdin.fileno(), *running], None if running else IDLE_SECONDS):
         if sys.stdin.fileno() in ready:
             if not (more := os.read(sys.stdin.fileno(), 2**16)):

@@ -76,8 +76,11 @@ class Launch:
     """Making one compiles nothing: its plan builds all its `binary`s before any of it runs."""
 
     def __init__(self, kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any], target: Target) -> None:
-        signature, options = Signature(), {name: int(x) if isinstance(x, Length) else x for name, x in options.items()}
-        types, constants, divisors = signature.add(arguments), signature.constants, signature.divisors
+        signature = Signature()
+        options = {name: int(x) if isinstance(x, Length) else x for name, x in options.items()}
+        types = signature.add(arguments)
+        constants = signature.constants
+        divisors = signature.divisors
         key = (id(kernel), target, types, *(tuple(d.items()) for d in (constants, divisors, options)))
         request = Request(kernel, target, types, constants, divisors, options)
         self.binary = binaries.setdefault(key, Binary(request, tuple(signature.flat_types)))

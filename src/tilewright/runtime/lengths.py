@@ -56,7 +56,8 @@ def _arithmetic(symbol: str, function: Callable[[Any, Any], Any], reflected: boo
         if not isinstance(other, (int, float, Length)):
             return NotImplemented
         left, right = (other, self) if reflected else (self, other)
-        value, formula = function(value_of(left), value_of(right)), self.formula or getattr(other, "formula", None)
+        value = function(value_of(left), value_of(right))
+        formula = self.formula or getattr(other, "formula", None)
         if formula is None or (symbol == "*" and type(other) is int and other == 0):
             return value
         expression = f"{formula.source(left)} {symbol} {formula.source(right)}"
@@ -78,7 +79,9 @@ class Length(int if TYPE_CHECKING else object):  # type: ignore[misc]
     def __init__(self, value: Any, name: str = "", formula: Formula | None = None) -> None:
         if isinstance(value, Length):
             value, name, formula = value.value, value.name, value.formula
-        self.value, self.name, self.formula = value, name or f"({value})", formula
+        self.value = value
+        self.name = name or f"({value})"
+        self.formula = formula
 
     __add__, __radd__ = _arithmetic("+", operator.add), _arithmetic("+", operator.add, True)
     __sub__, __rsub__ = _arithmetic("-", operator.sub), _arithmetic("-", operator.sub, True)

@@ -79,7 +79,8 @@ class Plan:
     def counter(self, needed: bool = True) -> Tensor:
         """See `counters`. One that is not needed is a null pointer, so that the same kernel serves."""
         if needed not in self._counters:
-            source, root = self._formula.source, StandIn(len(self._roots), torch.int32, (counters.SIZE,), (1,))
+            source = self._formula.source
+            root = StandIn(len(self._roots), torch.int32, (counters.SIZE,), (1,))
             found = f"{source(counters.counter)}({source(self.target.device)}, stream)"
             self._roots.append(root)
             self._steps.append(f"t{root.slot} = {found if needed else source(counters.NULL)}")
@@ -142,14 +143,17 @@ class Plan:
             raise ValueError(f"the problem needs {programs} tiles, and a launch takes fewer than 2^31")
         if self.target.interpreted:
             return self.call(launch.interpret, kernel, programs, *arguments)
-        source, prepared = self._formula.source, launch.Launch(kernel, arguments, options, self.target)
+        source = self._formula.source
+        prepared = launch.Launch(kernel, arguments, options, self.target)
         if self._builds_at_once:
             prepared.binary.build()
         self.binaries.append(prepared.binary)
         values, slots = "", set()
         for x in prepared.values:
             if isinstance(x, launch.Encoded):
-                address, shape, strides = self._address(x.descriptor.base), x.descriptor.shape, x.descriptor.strides
+                address = self._address(x.descriptor.base)
+                shape = x.descriptor.shape
+                strides = x.descriptor.strides
                 values += f"{source(x.encode)}({address}, {source(shape)}, {source(strides)}), "
             else:
                 values += f"{self._address(x) if isinstance(x, StandIn) else source(x)}, "
@@ -160,9 +164,11 @@ class Plan:
 
     def finish(self, results: Any) -> Bind:
         """Takes what a run returns. Every other allocation is freed after its last use."""
-        formula, returned = self._formula, self._real(results)
+        formula = self._formula
+        returned = self._real(results)
         enter = formula.source(torch_compat.stream_getter(self.target.device))
-        body, spent = [f"stream = {enter}()", *(self._pool() if self.pools else ())], defaultdict[int, list[str]](list)
+        body = [f"stream = {enter}()", *(self._pool() if self.pools else ())]
+        spent = defaultdict[int, list[str]](list)
         for slot, last in self._last_use.items():
             spent[last] += [f"del t{slot}"] if slot >= len(self.inputs) else []
         for index, step in enumerate(self._steps):
@@ -219,7 +225,8 @@ class Plan:
             return source(fixed(value))
         self._last_use[value.slot] = len(self._steps)
         self._scratch.pop(value.slot, None)
-        name, root = f"t{value.slot}", self._roots[value.slot]
+        name = f"t{value.slot}"
+        root = self._roots[value.slot]
         assert root is not None
         if value.dtype != root.dtype:
             name += f".view({source(value.dtype)})"

@@ -89,7 +89,8 @@ class StandIn:
         for item in index if isinstance(index, tuple) else (index,):
             if item is None:
                 following = view.shape[axis] * view.strides[axis] if axis < view.ndim else 1
-                view, axis = view._with_axes(axis, axis, [1], [following]), axis + 1
+                view = view._with_axes(axis, axis, [1], [following])
+                axis = axis + 1
             elif isinstance(item, slice):
                 assert item == slice(None)
                 axis += 1

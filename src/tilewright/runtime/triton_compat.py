@@ -119,7 +119,8 @@ def compile_kernel(
     options: dict[str, Any],
 ) -> Any:
     """Compile down to machine code. This needs no GPU."""
-    source_type, gpu = ASTSource, GPUTarget("cuda", target.arch, 32)
+    source_type = ASTSource
+    gpu = GPUTarget("cuda", target.arch, 32)
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource
 
@@ -265,7 +266,8 @@ def _launcher(compiled: Any) -> Launcher:
     known = TESTED and not torch.version.hip and not getattr(run, "gsan_enabled", False)
     if not known or run.global_scratch_size or run.profile_scratch_size:
         return lambda programs, stream, values: run(programs, 1, 1, stream, compiled.function, *metadata, *values)
-    start, kernel = run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl)
+    start = run.launch
+    kernel = (compiled.function, run.launch_cooperative_grid, run.launch_pdl)
     if VERSION.startswith("3.6."):
         before = (*kernel, *scratch, *metadata)
         return lambda programs, stream, values: start(programs, 1, 1, stream, *before, *values)
@@ -293,6 +295,7 @@ def encoder(compiled: Compiled, index: int) -> Encode:
 def _encode_as_triton_does(
     make: Any, known: Any, address: int, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> object:
-    base, unused = SimpleNamespace(data_ptr=lambda: address), (None,) * (make.__code__.co_argcount - 2)
+    base = SimpleNamespace(data_ptr=lambda: address)
+    unused = (None,) * (make.__code__.co_argcount - 2)
     described = SimpleNamespace(base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False)
     return make(described, known, *unused)[0]

@@ -38,7 +38,8 @@ class _Server:
     """A job is a file in its folder, whose name it is told. It removes the file when the job has ended."""
 
     def __init__(self) -> None:
-        self.folder, self.owner = Path(tempfile.mkdtemp(prefix="tilewright-")), os.getpid()
+        self.folder = Path(tempfile.mkdtemp(prefix="tilewright-"))
+        self.owner = os.getpid()
         command = [sys.executable, "-m", "tilewright.runtime.compile_server", str(self.folder), str(count())]
         variables = {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         self.process = subprocess.Popen(  # In a session of its own, Ctrl-C does not reach it and its workers.

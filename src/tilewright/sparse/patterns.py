@@ -181,7 +181,8 @@ def _random(
     _at_least(0, random=count)
     if count == 0:
         return row < 0
-    shape, device = (heads, len(row), len(column)), "cpu" if generator is None else generator.device
+    shape = (heads, len(row), len(column))
+    device = "cpu" if generator is None else generator.device
     draws = torch.rand(shape, generator=generator, device=device).to(row.device) + 2 * ((column > row) & causal)
     chosen = draws.topk(min(count, len(column)), largest=False).indices
     return torch.zeros(shape, dtype=torch.bool, device=row.device).scatter_(2, chosen, True)

@@ -25,7 +25,9 @@ class Maker:
     """Seeded inputs, of order 1: small values would hide wrong ones."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str, seed: int = 0) -> None:
-        self.dtype, self.device, self.generator = dtype, device, torch.Generator().manual_seed(seed)
+        self.dtype = dtype
+        self.device = device
+        self.generator = torch.Generator().manual_seed(seed)
 
     def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, dtype or self.dtype)
@@ -96,7 +98,8 @@ def errors(case: Case, backend: str, device: torch.device | str, draws: int = 1)
 
 
 def _outcomes(case: Case, backend: str, make: Maker) -> dict[str, Outcome]:
-    inputs, narrowest = case.inputs(make), case.narrowest or case.dtype
+    inputs = case.inputs(make)
+    narrowest = case.narrowest or case.dtype
     untyped = inputs | {name: value for name, value in case.options.items() if name not in TYPE_OPTIONS}
     with tw.backend("reference"):
         truths = differentiated(case.ours, untyped, torch.float64)

@@ -36,7 +36,8 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, kept: Tensor | None = None,
         kept = dropout_mask(tw.attention, q, k, 2, options["dropout"])
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     offset = torch.as_tensor(get("q_offset", k.shape[2] - q.shape[2]), device=q.device).view(-1, 1, 1, 1)
-    p, j = torch.arange(q.shape[2], device=q.device)[:, None] + offset, torch.arange(k.shape[2], device=q.device)
+    p = torch.arange(q.shape[2], device=q.device)[:, None] + offset
+    j = torch.arange(k.shape[2], device=q.device)
     scores = q @ k.mT * get("scale", q.shape[3] ** -0.5)
     if get("softcap"):
         scores = options["softcap"] * torch.tanh(scores / options["softcap"])

@@ -25,7 +25,8 @@ def plain_block(layer: Any, x: Tensor, cos: Tensor, sin: Tensor, **given: Tensor
     def linear(y: Tensor, name: str) -> Tensor:
         return F.linear(y, given[f"{name}.weight"], given.get(f"{name}.bias"))
 
-    counts, group = [layer.heads, layer.key_heads, layer.key_heads], layer.heads // layer.key_heads
+    counts = [layer.heads, layer.key_heads, layer.key_heads]
+    group = layer.heads // layer.key_heads
     q, k, v = (
         linear(normed(x, "attention_norm"), "qkv").unflatten(2, (sum(counts), -1)).transpose(1, 2).split(counts, 1)
     )

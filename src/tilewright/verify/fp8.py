@@ -44,7 +44,8 @@ class Activation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pre: Tensor, name: str) -> tuple[Tensor, Tensor]:
         halves = pre.tensor_split(2 if "glu" in name else 1, 1)
-        ctx.kept, ctx.function = torch.cat([rounded(half, pre.dtype) for half in halves], 1), PLAIN_ACTIVATIONS[name]
+        ctx.kept = torch.cat([rounded(half, pre.dtype) for half in halves], 1)
+        ctx.function = PLAIN_ACTIVATIONS[name]
         return ctx.function(pre), ctx.function(ctx.kept)
 
     @staticmethod
@@ -54,7 +55,8 @@ class Activation(torch.autograd.Function):
 
 def first_layer(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Any) -> tuple[Tensor, Tensor]:
     """The result, and the same as the backward pass rebuilds it."""
-    rows, halves = x[None].flatten(0, -2), weight.tensor_split(2 if "glu" in str(activation) else 1)
+    rows = x[None].flatten(0, -2)
+    halves = weight.tensor_split(2 if "glu" in str(activation) else 1)
     pre = torch.cat([Product.apply(rows, rows, half, rows.new_ones(len(rows), 1)) for half in halves], 1)
     pre = pre if bias is None else pre + bias
     if isinstance(activation, str):

@@ -120,10 +120,8 @@ def grouped(
 ) -> Case:
     def inputs(make: Maker) -> Inputs:
         weight = (make(len(sizes), k, n).mT if transposed else make(len(sizes), n, k)) / k**0.5
-        x, offsets = (
-            make(sum(sizes) + padding, k),
-            make.offsets(*sizes, dtype=torch.int64 if transposed else torch.int32),
-        )
+        x = make(sum(sizes) + padding, k)
+        offsets = make.offsets(*sizes, dtype=torch.int64 if transposed else torch.int32)
         return {"x": x, "weight": weight.float() if master else weight, "offsets": offsets, "bias": make(len(sizes), n)}
 
     return Case(f"grouped/{name}", tw.grouped_linear, plain_grouped, inputs, {"activation": activation}, **rest)

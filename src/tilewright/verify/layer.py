@@ -25,7 +25,9 @@ def plain_layer_norm(
 
 
 def plain_rotation(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    pairs, cos, sin = cos.shape[-1], cos.unsqueeze(-3), sin.unsqueeze(-3)
+    pairs = cos.shape[-1]
+    cos = cos.unsqueeze(-3)
+    sin = sin.unsqueeze(-3)
     axis, shape = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
     a, b = x[..., : 2 * pairs].unflatten(-1, shape).unbind(axis)
     return torch.cat([torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2), x[..., 2 * pairs :]], -1)
@@ -111,7 +113,8 @@ def rope(
         return dict(zip("qk", tw.rope(**given), strict=True))
 
     def inputs(make: Maker) -> Inputs:
-        q, k = make(2, length, heads[0], width).transpose(1, 2), make(2, heads[1], length, width)
+        q = make(2, length, heads[0], width).transpose(1, 2)
+        k = make(2, heads[1], length, width)
         angles = 3 * make(*table[:-1], length, table[-1])
         return {"q": q, "k": k, "cos": angles.cos(), "sin": angles.sin()} | {f"{x}_norm": make(width) for x in norms}
 

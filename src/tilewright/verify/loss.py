@@ -31,13 +31,13 @@ def plain_loss(
     z_loss: float = 0.0,
     class_weight: Tensor | None = None,
 ) -> dict[str, Tensor]:
-    logits, live = logits.to(torch.promote_types(logits.dtype, torch.float32)), target != -100
-    rows, weight = (
-        logits.reshape(target.numel(), logits.shape[-1]),
-        None if class_weight is None else class_weight.to(logits),
-    )
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    live = target != -100
+    rows = logits.reshape(target.numel(), logits.shape[-1])
+    weight = None if class_weight is None else class_weight.to(logits)
     losses = F.cross_entropy(rows, target.flatten().long(), weight, reduction="none", label_smoothing=label_smoothing)
-    counts, drift = live if weight is None else weight[target[live]], z_loss * logits.logsumexp(-1).square() * live
+    counts = live if weight is None else weight[target[live]]
+    drift = z_loss * logits.logsumexp(-1).square() * live
     return {"loss": reduced(losses.view(target.shape), reduction, counts) + reduced(drift, reduction, live)}
 
 
@@ -59,7 +59,8 @@ def plain_linear_loss(x: Tensor, weight: Tensor, target: Tensor, **options: Any)
 
 def plain_log_probs(target: Tensor, **head: Any) -> dict[str, Tensor]:
     logits = plain_logits(**head)
-    log_probs, live = logits.log_softmax(-1), target != -100
+    log_probs = logits.log_softmax(-1)
+    live = target != -100
     picked = log_probs.gather(-1, target.clamp(min=0).long()[..., None])[..., 0]
     entropy = -(log_probs.exp() * log_probs).sum(-1)
     return {"log_prob": live * picked, "entropy": live * entropy, "lse": live * logits.logsumexp(-1)}
@@ -82,7 +83,8 @@ def head(shape: tuple[int, ...], size: int, bias: float = 0.0, master: bool = Fa
     """`bias` is its size. It alternates in sign every 256 columns, so that a large one sets a row's tiles apart."""
 
     def inputs(make: Maker) -> Inputs:
-        weight, target = 2 * make(size, shape[-1]) / max(shape[-1], 1) ** 0.5, targets(make, size, *shape[:-1])
+        weight = 2 * make(size, shape[-1]) / max(shape[-1], 1) ** 0.5
+        target = targets(make, size, *shape[:-1])
         signs = 1 - 2 * (torch.arange(size, device=weight.device) // 256 % 2)
         return (
             {"x": make(*shape), "weight": weight.float() if master else weight}
@@ -114,7 +116,8 @@ def adding(inputs: Any, name: str, *shape: int) -> Any:
 
 def distillation(name: str, shape: tuple[int, ...], size: int, master: bool = False, **rest: Any) -> Case:
     def inputs(make: Maker) -> Inputs:
-        student, teacher = head(shape, size, master=master)(make), head((*shape[:-1], 24), size)(make)
+        student = head(shape, size, master=master)(make)
+        teacher = head((*shape[:-1], 24), size)(make)
         return {
             "mask": student.pop("target") >= 0,
             "teacher_x": teacher["x"],
@@ -127,7 +130,8 @@ def distillation(name: str, shape: tuple[int, ...], size: int, master: bool = Fa
     return Case(f"linear_distillation/{name}", ours, plain_distillation, inputs, **rest)
 
 
-SMALL, TERMS = ((40, 72), 333), {"label_smoothing": 0.1, "z_loss": 0.01}
+SMALL = ((40, 72), 333)
+TERMS = {"label_smoothing": 0.1, "z_loss": 0.01}
 
 CASES = [
     given("mean", 2, 20, 1000, essential=True),

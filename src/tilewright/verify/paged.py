@@ -36,7 +36,8 @@ def cache(make: Maker, lengths: tuple[int, ...], page: int, heads: int, d: int, 
     counts = [-(-length // page) for length in lengths]
     order = torch.randperm(sum(counts) + 1, generator=make.generator)[:-1].split(counts)
     k, v = make(2, sum(counts) + 1, page, heads, d)
-    table, used = torch.full((len(lengths), max(counts) + spare), -1), torch.zeros(k.shape[:2], dtype=torch.bool)
+    table = torch.full((len(lengths), max(counts) + spare), -1)
+    used = torch.zeros(k.shape[:2], dtype=torch.bool)
     for row, pages, length in zip(table, order, lengths, strict=True):
         row[: len(pages)], used[pages] = pages, (torch.arange(len(pages) * page) < length).view(-1, page)
     k, v = (x.masked_fill(~used.to(x.device)[..., None, None], torch.nan) for x in (k, v))

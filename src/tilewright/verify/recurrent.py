@@ -27,9 +27,11 @@ def plain_recurrence(
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The state is carried in float32, and the operands of each product are in the inputs' type."""
-    wide, group = sum_type(v.dtype), v.shape[2] // k.shape[2]
+    wide = sum_type(v.dtype)
+    group = v.shape[2] // k.shape[2]
     q, k = (x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt() if normalize else x for x in (q, k))
-    q, k = q.repeat_interleave(group, 2) * (scale or q.shape[3] ** -0.5), k.repeat_interleave(group, 2)
+    q = q.repeat_interleave(group, 2) * (scale or q.shape[3] ** -0.5)
+    k = k.repeat_interleave(group, 2)
     state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]) if initial_state is None else initial_state
     state, results = state.to(wide), [v[:, :0]]
     decays = v.new_ones(*v.shape[:3], 1) if log_decay is None else log_decay.to(wide).exp()
@@ -56,7 +58,9 @@ def one_by_one(plain: Callable[..., tuple[Tensor, Tensor]], cu_seqlens: Tensor |
     """Each packed sequence in a call of its own."""
     if cu_seqlens is None:
         return dict(zip(("out", "state"), plain(**given), strict=True))
-    bounds, found, states = cu_seqlens.tolist(), [], given.pop("initial_state", None)
+    bounds = cu_seqlens.tolist()
+    found = []
+    states = given.pop("initial_state", None)
     by_token = {name: x for name, x in given.items() if isinstance(x, Tensor) and x.ndim > 2}
     for number, (start, end) in enumerate(itertools.pairwise(bounds)):
         own = {name: x[:, start:end] for name, x in by_token.items()}
@@ -132,7 +136,8 @@ def conv(
     return Case(f"causal_conv/{name}", ours, plain, inputs, **rest)
 
 
-PACKED, SILU = (0, 1, 63, 65, 0, 2, 64), {"activation": "silu"}
+PACKED = (0, 1, 63, 65, 0, 2, 64)
+SILU = {"activation": "silu"}
 CASES = [
     recurrence("plain", (1, 150), (1, 2), (128, 128), essential=True),
     recurrence("packed", (1, 200), (1, 1), (32, 32), lengths=PACKED, state=True, essential=True),

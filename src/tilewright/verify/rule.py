@@ -45,10 +45,13 @@ def errors(name: str, outcomes: Sequence[Outcome], narrowest: torch.dtype) -> It
     truth, yardstick, result = (torch.cat([x.flatten() for x in parts]) for parts in zip(*outcomes, strict=True))
     if not truth.numel():
         return
-    factor, finite = 3 if name.startswith("gradient") else 2, truth.nan_to_num(0, 0, 0)
+    factor = 3 if name.startswith("gradient") else 2
+    finite = truth.nan_to_num(0, 0, 0)
     coarsest = max(torch.float32 if is_never_rounded(name, narrowest) else narrowest, result.dtype, key=_eps)
     rounding = WIDE_STEP if is_never_rounded(name, narrowest) else max(_eps(coarsest), TRUTH_ERROR)
-    ours, theirs, step = _difference(result, truth), _difference(yardstick, truth), rounding * finite.abs().max().item()
+    ours = _difference(result, truth)
+    theirs = _difference(yardstick, truth)
+    step = rounding * finite.abs().max().item()
     yield Error("at most", ours.abs().max().item(), factor * theirs.abs().max().item() + step)
     if is_never_rounded(name, narrowest):
         return

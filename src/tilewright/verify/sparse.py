@@ -17,7 +17,8 @@ Keep = Callable[[Maker], Tensor]
 
 def dense_of(values: Tensor, layout: tw.BlockLayout, fill: float = 0.0) -> Tensor:
     """`layout.unpack`, a block at a time."""
-    keep, side = layout.keep.view(-1, *layout.keep.shape[-2:]), layout.block
+    keep = layout.keep.view(-1, *layout.keep.shape[-2:])
+    side = layout.block
     dense = values.new_full((values.shape[0], keep.shape[0], keep.shape[1] * side, keep.shape[2] * side), fill)
     dense = dense + 0 * values[:, :0].sum()  # has a gradient even if no block is kept
     for block, (head, row, column) in zip(values.unbind(1), keep.nonzero().tolist(), strict=True):

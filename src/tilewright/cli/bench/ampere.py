@@ -32,7 +32,8 @@ def packed(which: str, **options: Any) -> Contest:
 
 def window(which: str, **options: Any) -> Contest:
     length, width = 16384, 1024
-    offsets, inputs = torch.tensor([0, length], device="cuda").int(), [random(length, 16, 128) for _ in range(3)]
+    offsets = torch.tensor([0, length], device="cuda").int()
+    inputs = [random(length, 16, 128) for _ in range(3)]
     ours = partial(tw.attention_varlen, cu_seqlens_q=offsets, window=(width - 1, 0), **options)
     flop = Shape(1, length=length).flop(width / length * (1 - (width - 1) / (2 * length)))
     return attention.contest(which, flop, inputs, ours, varlen(offsets, length, width - 1))

@@ -63,7 +63,8 @@ def real_shape(shape: Shape, causal: bool, which: str) -> Contest:
 
 
 def head_64(causal: bool, deterministic: bool | None) -> Contest:
-    shape, ours = Shape(4, 32, 32, d=64, dv=64), partial(tw.attention, causal=causal, deterministic=deterministic)
+    shape = Shape(4, 32, 32, d=64, dv=64)
+    ours = partial(tw.attention, causal=causal, deterministic=deterministic)
     peers = sdpa("cuDNN", is_causal=causal) | flash_attention(causal=causal)
     return contest("backward", shape.flop(1 / (1 + causal)), shape.inputs(), ours, peers)
 
@@ -76,7 +77,8 @@ DOCUMENT_FLOP = sum(Shape(1, length=length).flop(0.5) for length in DOCUMENTS)
 
 
 def packed(which: str, **options: Any) -> Contest:
-    offsets, longest = _document_offsets(), max(DOCUMENTS)
+    offsets = _document_offsets()
+    longest = max(DOCUMENTS)
     inputs = [random(sum(DOCUMENTS), 16, 128) for _ in range(3)]
     return contest(
         which,
@@ -88,7 +90,8 @@ def packed(which: str, **options: Any) -> Contest:
 
 
 def documents(which: str) -> Contest:
-    offsets, length = _document_offsets(), sum(DOCUMENTS)
+    offsets = _document_offsets()
+    length = sum(DOCUMENTS)
     start, end = (bounds.repeat_interleave(offsets.diff()) for bounds in (offsets[:-1], offsets[1:]))
     ours = partial(tw.attention, causal=True, key_range=(start, end))
     peers = flex(length, lambda b, h, i, j: (j <= i) & (j >= start[i]))
@@ -175,7 +178,8 @@ def against_sdpa(
     clock: Literal["host", "wall"], q: tuple[int, ...], k: tuple[int, ...], causal: bool = False
 ) -> Contest:
     """Both passes beside whichever kernel PyTorch chooses. The sizes are `[B, S, H, D]`, as a model has them."""
-    inputs, grad = [random(*shape).transpose(1, 2) for shape in (q, k, k)], random(*q).transpose(1, 2)
+    inputs = [random(*shape).transpose(1, 2) for shape in (q, k, k)]
+    grad = random(*q).transpose(1, 2)
     peer = partial(F.scaled_dot_product_attention, is_causal=causal, enable_gqa=q[2] != k[2])
     ours = both_passes(partial(tw.attention, causal=causal), inputs, grad)
     return Contest(0, ours, {"SDPA": both_passes(peer, inputs, grad)}, clock)

@@ -19,7 +19,8 @@ def beside(build: Callable[[], Contest]) -> Contest:
     from tilewright.cli.bench.holder import hold_kernel
 
     row, side = build(), torch.cuda.Stream()
-    flag, turns = torch.zeros((), dtype=torch.int32, device="cuda"), itertools.count(1)
+    flag = torch.zeros((), dtype=torch.int32, device="cuda")
+    turns = itertools.count(1)
 
     def holding(sms: int) -> Prepare:
         def run(call: Callable[[], Any]) -> Any:

@@ -69,7 +69,8 @@ def bench(
             context.with_resource(distributed.process_group())
         if os.environ["RANK"] != "0":
             console.quiet, json_file, plot = True, None, None
-    names, results = shared.matching(rows, filters), []
+    names = shared.matching(rows, filters)
+    results = []
     shared.check_writable("--json", json_file)
     chart.check_drawable(plot)
     if backend:

@@ -27,7 +27,8 @@ def product(m: int, n: int, k: int, height: int) -> Contest:
         return candidates.bind_fp8(a, b, height)
 
     def cublas() -> Callable[[], Any]:
-        kinds, scales = F.ScalingType, b.scales.T if height == 1 else b.scales[:, ::BLOCK].T.contiguous().T
+        kinds = F.ScalingType
+        scales = b.scales.T if height == 1 else b.scales[:, ::BLOCK].T.contiguous().T
         kind = kinds.BlockWise1x128 if height == 1 else kinds.BlockWise128x128
         return partial(F.scaled_mm, a.values, b.values.T, a.scales.T, kinds.BlockWise1x128, scales, kind)
 

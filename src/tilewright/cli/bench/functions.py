@@ -51,7 +51,8 @@ def written(name: str, which: str) -> Contest:
 
 
 def host_time(name: str) -> Contest:
-    score_mod, inputs = variant(name)[0], random(3, 1, H, 256, D)
+    score_mod = variant(name)[0]
+    inputs = random(3, 1, H, 256, D)
     peers = {who: forward(function, *inputs) for who, function in flex(256, None, score_mod=score_mod).items()}
     return Contest(0, forward(partial(tw.attention, score_mod=score_mod), *inputs), peers, "host")
 
@@ -86,14 +87,16 @@ def chosen(*lanes: int, queries: int, block: int, count: int) -> Tensor:
 
 
 def latent(which: str) -> Contest:
-    indices, q = chosen(1, queries=8192, block=1, count=2048), random(1, 8192, 64, 576).transpose(1, 2)
+    indices = chosen(1, queries=8192, block=1, count=2048)
+    q = random(1, 8192, 64, 576).transpose(1, 2)
     flop = 2 * 8192 * 64 * 2048 * (576 + 512 if which == "forward" else 3 * 576 + 2 * 512)
     layers = {"ours": lambda q, k: tw.attention_indexed(q, k, k[..., :512], indices)}
     return _pass(which, flop, layers, [q, random(1, 1, 8192, 576)], random(1, 8192, 64, 512).transpose(1, 2))
 
 
 def blocks(which: str) -> Contest:
-    indices, (q, grad) = chosen(1, 4, queries=32768, block=64, count=16), random(2, 1, 32768, 64, D).transpose(2, 3)
+    indices = chosen(1, 4, queries=32768, block=64, count=16)
+    q, grad = random(2, 1, 32768, 64, D).transpose(2, 3)
     layers: dict[str, Function] = {"ours": partial(tw.attention_indexed, indices=indices, block=64, causal=True)}
     return _pass(
         which, 0, layers | {"dense": partial(tw.attention, causal=True)}, [q, *random(2, 1, 4, 32768, D)], grad
@@ -102,7 +105,8 @@ def blocks(which: str) -> Contest:
 
 def sparse_linear(which: str) -> Contest:
     dense = torch.nn.Linear(4096, 14336, bias=False, device="cuda", dtype=torch.bfloat16)
-    x, grad = random(16384, 4096).requires_grad_(), random(16384, 14336)
+    x = random(16384, 4096).requires_grad_()
+    grad = random(16384, 14336)
 
     def prepared(layer: torch.nn.Module) -> Callable[[], Any]:
         if which == "forward":
@@ -114,10 +118,8 @@ def sparse_linear(which: str) -> Contest:
     )
 
 
-NAMES, PASSES = (
-    ("softcap", "alibi", "causal", "window", "prefix-lm", "document-ids", "neighbourhood"),
-    ("forward", "backward"),
-)
+NAMES = ("softcap", "alibi", "causal", "window", "prefix-lm", "document-ids", "neighbourhood")
+PASSES = ("forward", "backward")
 ROWS: dict[str, Callable[[], Contest]] = {
     **{f"functions/{which}/{name}": partial(written, name, which) for which in PASSES for name in NAMES},
     **{f"functions/host-time/{name}": partial(host_time, name) for name in ("softcap", "alibi")},

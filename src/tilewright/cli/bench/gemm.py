@@ -31,7 +31,8 @@ def host_time() -> Contest:
 
 
 def linear_host_time() -> Contest:
-    inputs, grad = [random(4, 128, 1024), random(1024, 1024)], random(4, 128, 1024)
+    inputs = [random(4, 128, 1024), random(1024, 1024)]
+    grad = random(4, 128, 1024)
     return Contest(0, both_passes(tw.linear, inputs, grad), {"F.linear": both_passes(F.linear, inputs, grad)}, "host")
 
 
@@ -88,7 +89,10 @@ def uneven_offsets(experts: int, rows: int, device: str = "cuda") -> Tensor:
 
 
 def grouped(experts: int, rows: int, k: int, n: int, which: str) -> Contest:
-    x, weight, grad, offsets = random(rows, k), random(experts, n, k), random(rows, n), uneven_offsets(experts, rows)
+    x = random(rows, k)
+    weight = random(experts, n, k)
+    grad = random(rows, n)
+    offsets = uneven_offsets(experts, rows)
     dtype = torch.float32 if which == "dw-float32" else torch.bfloat16
     ours, operands = {
         "forward": (forward(tw.grouped_linear, x, weight, offsets), (x, weight.mT)),

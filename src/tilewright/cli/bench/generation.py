@@ -25,13 +25,15 @@ def one_query(batch: int, keys: int, page: int = 0) -> Contest:
     if not page:
         return Contest(0, forward(tw.attention, q, k, v), peers)
     count = batch * keys // page
-    table, lengths = torch.randperm(count, device="cuda").view(batch, -1), torch.full((batch,), keys, device="cuda")
+    table = torch.randperm(count, device="cuda").view(batch, -1)
+    lengths = torch.full((batch,), keys, device="cuda")
     return Contest(0, forward(tw.attention_paged, q[:, :, 0], *random(2, count, page, 8, 128), table, lengths), peers)
 
 
 def few_rows(rows: int) -> Contest:
     """Two weights take turns, so that neither stays in L2."""
-    x, weights = random(rows, 14336), random(2, 4096, 14336).unbind()
+    x = random(rows, 14336)
+    weights = random(2, 4096, 14336).unbind()
 
     def alternating(linear: Callable[[Tensor, Tensor], Tensor]) -> Prepare:
         return lambda: partial(lambda turns: linear(x, next(turns)), itertools.cycle(weights))

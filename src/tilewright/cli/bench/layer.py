@@ -17,7 +17,8 @@ TOKENS = 16384
 
 def output_layer(hidden: int, vocabulary: int) -> Contest:
     inputs = [random(TOKENS, hidden), random(vocabulary, hidden) / hidden**0.5]
-    target, grad = torch.randint(vocabulary, (TOKENS,), device="cuda"), torch.ones((), device="cuda")
+    target = torch.randint(vocabulary, (TOKENS,), device="cuda")
+    grad = torch.ones((), device="cuda")
 
     def eager(x: Tensor, weight: Tensor) -> Tensor:
         return F.cross_entropy(F.linear(x, weight).float(), target)
@@ -33,8 +34,10 @@ def output_layer(hidden: int, vocabulary: int) -> Contest:
 
 
 def distillation() -> Contest:
-    inputs, grad = [random(TOKENS, 1024), random(151936, 1024) / 32], torch.ones((), device="cuda")
-    teacher_x, teacher_weight = random(TOKENS, 4096), random(151936, 4096) / 64
+    inputs = [random(TOKENS, 1024), random(151936, 1024) / 32]
+    grad = torch.ones((), device="cuda")
+    teacher_x = random(TOKENS, 4096)
+    teacher_weight = random(151936, 4096) / 64
 
     def liger(x: Tensor, weight: Tensor) -> Tensor:
         return imported("liger_kernel.transformers", "LigerFusedLinearJSD")(0.0)(
@@ -58,7 +61,8 @@ def plain_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
 def mlp(hidden: int, inner: int) -> Contest:
     weights = [random(n, k) / k**0.5 for n, k in ((inner, hidden), (inner, hidden), (hidden, inner))]
     layers = {OURS: tw.gated_mlp, "eager": plain_mlp, "compiled": torch.compile(plain_mlp)}
-    inputs, grad = [random(TOKENS, hidden), *weights], random(TOKENS, hidden)
+    inputs = [random(TOKENS, hidden), *weights]
+    grad = random(TOKENS, hidden)
     passes = {name: both_passes(layer, inputs, grad) for name, layer in layers.items()}
     return Contest(18 * TOKENS * hidden * inner, passes.pop(OURS), passes, rounds=6)
 
@@ -74,7 +78,8 @@ def plain_block(layer: Any, heads: tuple[int, int], x: Tensor, cos: Tensor, sin:
     def normed(y: Tensor, norm: Any) -> Tensor:
         return F.rms_norm(y, norm.normalized_shape, norm.weight, norm.eps)
 
-    projected, counts = F.linear(normed(x, layer.attention_norm), layer.qkv.weight), [*heads, heads[1]]
+    projected = F.linear(normed(x, layer.attention_norm), layer.qkv.weight)
+    counts = [*heads, heads[1]]
     q, k, v = projected.unflatten(2, (sum(counts), -1)).transpose(1, 2).split(counts, 1)
     q, k = rotated(normed(q, layer.q_norm), cos, sin), rotated(normed(k, layer.k_norm), cos, sin)
     attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -103,7 +108,8 @@ def block(rows: int, length: int) -> Contest:
 def beside_a_copy(function: Callable[..., Any], inputs: Sequence[Tensor], which: str, keeps: bool = True) -> Contest:
     """The copy moves as many bytes as the pass must. With `keeps`, the backward pass reads the inputs again."""
     out = function(*inputs)
-    outs, read = out if isinstance(out, tuple) else (out,), sum(x.nbytes for x in inputs)
+    outs = out if isinstance(out, tuple) else (out,)
+    read = sum(x.nbytes for x in inputs)
     moved = read + sum(x.nbytes for x in outs) + (read if keeps and which == "backward" else 0)
     ours = forward(function, *inputs)
     if which == "backward":

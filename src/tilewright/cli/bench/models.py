@@ -51,7 +51,8 @@ def layers_that_fit(job: Job) -> int:
 
 def training_step(job: Job, fp8: bool = False) -> Contest:
     layers = job.layers or layers_that_fit(job)
-    training, stock = Training(job, built(job, layers)), job.stock
+    training = Training(job, built(job, layers))
+    stock = job.stock
     contenders = {OURS: training.ours, stock: training.stock, "compiled": training.compiled, "Liger": training.liger}
     contenders[WITH_LOGITS] = partial(training.ours, logits=True)
     if "linear_num_key_heads" in job.shape.more:

@@ -15,10 +15,13 @@ TILES = ((128, 128, 4), (128, 256, 8))  # rows, columns and warps. The tiles mus
 
 
 def bind(a: Tensor, b: Tensor, rows: int, columns: int, warps: int) -> Callable[[], Tensor]:
-    (m, k), n, target = a.shape, b.shape[1], target_of(a.device)
+    m, k = a.shape
+    n = b.shape[1]
+    target = target_of(a.device)
     assert target is not None
     plan = Plan(target, (a, b))
-    out, sizes = plan.empty((m, n), a.dtype), map(Constant, (m, n, k, *a.stride(), *b.stride(), rows, columns))
+    out = plan.empty((m, n), a.dtype)
+    sizes = map(Constant, (m, n, k, *a.stride(), *b.stride(), rows, columns))
     plan.launch(kernel, m // rows * (n // columns), *plan.inputs, out, *sizes, num_warps=warps, num_stages=3)
     run = plan.finish(out)(*sizes_of((a, b)))
     assert run is not None

@@ -33,10 +33,8 @@ def product(mode: str, block: int) -> Contest:
         ours = forward(tw.sparse.sdd, a, b.mT, layout)
         peers = {"sampled_addmm": forward(_triton_ops.sampled_addmm, bsr, a[0, 0], b[0, 0].T, beta=0.0)}
     elif mode == "dsd":
-        ours, peers = (
-            forward(tw.sparse.dsd, values, layout, b),
-            {"bsr_dense_mm": forward(_triton_ops.bsr_dense_mm, bsr, b[0, 0])},
-        )
+        ours = forward(tw.sparse.dsd, values, layout, b)
+        peers = {"bsr_dense_mm": forward(_triton_ops.bsr_dense_mm, bsr, b[0, 0])}
     else:  # a linear layer with a sparse weight, which PyTorch computes transposed
         ours = forward(tw.sparse.dds, a, values, layout, transpose=True)
         peers = {"bsr_dense_mm": forward(_triton_ops.bsr_dense_mm, bsr, a[0, 0].T)}
@@ -60,7 +58,8 @@ def skewed() -> Contest:
 def softmax(which: str) -> Contest:
     """The peer copies as many bytes as the pass must move, so the ratio is one of bandwidths."""
     layout = tw.BlockLayout(random_keep(16, SIDE // 64, SIDE // 64), 64)
-    values, function = random(1, layout.nnz, 64, 64), partial(tw.sparse.softmax, layout=layout)
+    values = random(1, layout.nnz, 64, 64)
+    function = partial(tw.sparse.softmax, layout=layout)
     source = random(values.numel() * (2 if which == "forward" else 3) // 2)
     ours = forward(function, values) if which == "forward" else backward(function, [values], random(*values.shape))
     return Contest(0, ours, {"copy": forward(Tensor.copy_, torch.empty_like(source), source)})
@@ -87,7 +86,8 @@ def flex(layout: tw.BlockLayout) -> dict[str, attention.Attend]:
 
 
 def sparse_attention(block: int, which: str) -> Contest:
-    shape, layout = attention.Shape(1, length=16384), attention_layout(16, 16384, block)
+    shape = attention.Shape(1, length=16384)
+    layout = attention_layout(16, 16384, block)
     peers = flex(layout) if block == 128 or (block > 16 and which == "forward") else {"dense": tw.attention}
     return attention.contest(
         which, shape.flop(layout.density), shape.inputs(), partial(tw.attention, layout=layout), peers
@@ -96,7 +96,8 @@ def sparse_attention(block: int, which: str) -> Contest:
 
 def building() -> Contest:
     """Making a layout, beside the attention that uses it, whose time includes listing each tile's blocks."""
-    layout, inputs = attention_layout(16, 65536, 128), attention.Shape(1, length=65536).inputs()
+    layout = attention_layout(16, 65536, 128)
+    inputs = attention.Shape(1, length=65536).inputs()
 
     def build() -> Tensor:
         return tw.BlockLayout(layout.keep, 128).keep[0, 0].float()

@@ -38,7 +38,8 @@ def full(tokens: Tensor, draw: random.Random) -> Batch:
 
 
 def _ending_at(tokens: Tensor, ends: Tensor, labelled_from: float = 0.0) -> Batch:
-    places, ends = torch.arange(tokens.shape[1], device=tokens.device), ends[:, None]
+    places = torch.arange(tokens.shape[1], device=tokens.device)
+    ends = ends[:, None]
     labels = tokens.where((places < ends) & (places >= labelled_from * ends), -100)
     return {"input_ids": tokens, "attention_mask": (places < ends).long(), "labels": labels}
 
@@ -102,7 +103,9 @@ class Training:
     """One set of parameters and one optimizer, which each contender uses through its own copy of the modules."""
 
     def __init__(self, job: Job, model: Any, autocasts: bool = False) -> None:
-        self.job, self.model, autocasts = job, model, autocasts or job.dtype == torch.float32
+        self.job = job
+        self.model = model
+        autocasts = autocasts or job.dtype == torch.float32
         with device():
             self.tokens = torch.randint(job.shape.vocab_size, (job.rows, sum(job.documents)))
             positions = torch.cat([torch.arange(n) for n in job.documents]).expand(job.rows, -1)
@@ -139,7 +142,8 @@ class Training:
         )
 
     def compiled(self) -> Step:
-        model, dynamic = self.twin(), self.job.batch is short
+        model = self.twin()
+        dynamic = self.job.batch is short
         for layer in model.model.layers:
             layer.compile(dynamic=dynamic)
         model.loss_function = torch.compile(model.loss_function, dynamic=dynamic)
@@ -149,12 +153,14 @@ class Training:
         """It rebinds names in the model's source module, which must hold for its own steps only."""
         if "bert" in self.job.shape.family:
             raise ValueError("Liger has no form of this model")
-        model, names = self.twin(), vars(sys.modules[type(self.model).__module__])
+        model = self.twin()
+        names = vars(sys.modules[type(self.model).__module__])
         with mock.patch.dict(names):
             imported("liger_kernel.transformers", "_apply_liger_kernel_to_instance")(model=model)
             if with_fla:
                 _give_flas_layers(model, names)
-            rebound, own = dict(names), self.steps_of(model)
+            rebound = dict(names)
+            own = self.steps_of(model)
 
         def step() -> Tensor:
             with mock.patch.dict(names, rebound):
@@ -165,7 +171,8 @@ class Training:
     @torch.no_grad()
     def first_layer(self) -> tuple[Tensor, ...]:
         """What it gives. With experts, what attention gives and what they give on a fixed routing."""
-        model, found = tw.hf.enable(self.twin()), list[Tensor]()
+        model = tw.hf.enable(self.twin())
+        found = list[Tensor]()
         layer = model.model.layers[0]
         watched = layer.self_attn if hasattr(layer.mlp, "experts") else layer
         watched.register_forward_hook(lambda module, x, y: found.append(y if module is layer else y[0]))

@@ -43,7 +43,8 @@ class Unsloth:
 def _save_a_tokenizer(folder: str) -> None:
     """Unsloth loads no model without one."""
     tokenizers = importlib.import_module("tokenizers")
-    by_byte, special = tokenizers.pre_tokenizers.ByteLevel, ["<|endoftext|>", "<|im_end|>", "<|vision_pad|>"]
+    by_byte = tokenizers.pre_tokenizers.ByteLevel
+    special = ["<|endoftext|>", "<|im_end|>", "<|vision_pad|>"]
     vocabulary = {word: index for index, word in enumerate(special + sorted(by_byte.alphabet()))}
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     core.pre_tokenizer, core.decoder = by_byte(add_prefix_space=False), tokenizers.decoders.ByteLevel()
@@ -56,7 +57,8 @@ def _load(job: Job, folder: str) -> None:
     os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_AUTO_INSTALL="0")
     os.environ["UNSLOTH_COMPILE_LOCATION"] = os.path.join(tempfile.gettempdir(), "unsloth_compiled_cache")
     with contextlib.redirect_stdout(sys.stderr):
-        fast, kept = imported("unsloth", "FastLanguageModel"), {"use_gradient_checkpointing": job.checkpointing}
+        fast = imported("unsloth", "FastLanguageModel")
+        kept = {"use_gradient_checkpointing": job.checkpointing}
         model, _ = fast.from_pretrained(
             folder, max_seq_length=sum(job.documents), dtype=job.dtype, load_in_4bit=job.four_bit, **kept
         )

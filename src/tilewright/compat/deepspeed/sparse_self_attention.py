@@ -36,7 +36,8 @@ class SparseSelfAttention(torch.nn.Module):
         self._layouts.clear()
 
     def get_layout(self, L: int) -> Tensor:
-        block, longest = self.sparsity_config.block, self.master_layout.shape[1] * self.sparsity_config.block
+        block = self.sparsity_config.block
+        longest = self.master_layout.shape[1] * self.sparsity_config.block
         if L % block or L > longest:
             raise ValueError(f"the length must be a multiple of {block} and at most max_seq_length, {longest}, got {L}")
         if not self._agreed and dist.is_available() and dist.is_initialized():  # random blocks differ between ranks

@@ -137,7 +137,9 @@ class BigBirdSparsityConfig(SparsityConfig):
         _is_causal(self.attention)
 
     def make_layout(self, seq_len: int) -> Tensor:
-        window, first, causal = self.num_sliding_window_blocks, self.num_global_blocks, _is_causal(self.attention)
+        window = self.num_sliding_window_blocks
+        first = self.num_global_blocks
+        causal = _is_causal(self.attention)
         self._at_least(
             seq_len, num_random_blocks=self.num_random_blocks, num_sliding_window_blocks=window, num_global_blocks=first
         )
@@ -157,10 +159,8 @@ class BSLongformerSparsityConfig(SparsityConfig):
         _places(self.global_block_indices, self.global_block_end_indices)
 
     def make_layout(self, seq_len: int) -> Tensor:
-        window, places = (
-            self.num_sliding_window_blocks,
-            _places(self.global_block_indices, self.global_block_end_indices),
-        )
+        window = self.num_sliding_window_blocks
+        places = _places(self.global_block_indices, self.global_block_end_indices)
         self._at_least(seq_len, num_sliding_window_blocks=window)
         pattern = patterns.longformer(
             seq_len, self.block, window=window, global_at=places, causal=_is_causal(self.attention)

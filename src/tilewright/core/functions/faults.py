@@ -15,7 +15,8 @@ from tilewright.core.functions.scalar import Scalar
 
 def fault_of(result: Scalar) -> Scalar | None:
     """A boolean that is true there, or `None` if the bounds of the indices rule it out."""
-    trace, faults = result.trace, dict[int, Any]()
+    trace = result.trace
+    faults = dict[int, Any]()
     for index in needed_by(trace.nodes, result.index) if trace.captured.tensors else ():
         node = trace.nodes[index]
         found = [faults.get(x) for x in node.inputs]

@@ -46,9 +46,10 @@ class Trace:
         self, operation: str, kind: str, *inputs: "Scalar", slot: int = 0, bounds: Bounds | None = None
     ) -> "Scalar":
         """Arithmetic that could overflow 32 bits is done in 64."""
-        index, sources = len(self.nodes), tuple([x.index for x in inputs])
+        index = len(self.nodes)
+        sources = tuple([x.index for x in inputs])
         if kind in OF_KIND:
-            if bounds is None and kind != "bool" and operation in RULES and all([x in self.bounds for x in sources]):  # noqa: C419
+            if bounds is None and kind != "bool" and operation in RULES and all([x in self.bounds for x in sources]):
                 bounds = RULES[operation](*[self.bounds[x] for x in sources])
             if kind == "int" and self._wraps(sources):
                 self.wrapping.add(index)
@@ -115,7 +116,8 @@ class Trace:
         if (own := kind_of_number(x)) is None or (own == "long" and abs(x) > 2**53):
             self.refuse(f"{x!r}, which is no number that it can hold")
         self.captured.numbers.append(float(x))
-        slot, bounds = len(self.captured.numbers) - 1, None if own == "float" else Bounds(int(x), int(x))
+        slot = len(self.captured.numbers) - 1
+        bounds = None if own == "float" else Bounds(int(x), int(x))
         return self.add("number", max(own, kind, key=KINDS.index), slot=slot, bounds=bounds)
 
     def promoted(self, operands: tuple[Any, ...], least: str = "bool") -> list["Scalar"]:

@@ -106,8 +106,6 @@ def traced_score(function: Any, captured: Captured) -> Program:
                     grads[source] = grads[source] + grad if source in grads else grad
     derivative = grads[0].cast("wide") if 0 in grads else trace.scalar(0.0, "wide")
     partials = tuple((read, grads[read].cast("wide").index) for read in reads if read in grads)
-    derivative_node, fault_node = (
-        None if derivative is one else derivative.index,
-        None if fault is None else fault.index,
-    )
+    derivative_node = None if derivative is one else derivative.index
+    fault_node = None if fault is None else fault.index
     return Program(tuple(trace.nodes), result.index, derivative_node, partials, fault_node)

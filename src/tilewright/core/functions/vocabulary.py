@@ -95,9 +95,11 @@ def _power(trace: Trace, base: Any, exponent: Any) -> Any:
 def _integer_power(x: Any, y: Any) -> Any:
     """By squaring. Six bits of the exponent are enough, for past them an odd base other than 1 or -1 has overflowed."""
     vanishes = ((y < 0) & (x.abs() != 1)) | ((y >= 64) & (x & 1 == 0))
-    power, square = torch.where(vanishes, 0, 1), x
+    power = torch.where(vanishes, 0, 1)
+    square = x
     for bit in range(6):
-        power, square = torch.where(y & (1 << bit) != 0, power * square, power), square * square
+        power = torch.where(y & (1 << bit) != 0, power * square, power)
+        square = square * square
     return power
 
 

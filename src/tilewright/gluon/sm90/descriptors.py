@@ -62,7 +62,8 @@ def describe_bounded(tensor: torch.Tensor, block: Sequence[int]) -> Descriptor:
     wrapping around the 64-bit address space. `bounded` gives the coordinates.
     """
     plain = describe(tensor, block)
-    step, box = plain.strides[-2], (1, 1, *plain.block)
+    step = plain.strides[-2]
+    box = (1, 1, *plain.block)
     shape = (_FAR + 1, _FAR + 1, *plain.shape[:-2], _FAR, plain.shape[-1])
     return Descriptor(tensor, shape, (2**34 - step, step, *plain.strides), box, _layout(box, tensor.dtype))
 

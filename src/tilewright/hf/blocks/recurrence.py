@@ -75,7 +75,8 @@ def _gates_its_result(module: Module) -> bool:
 def _interleaved(mixer: Any, widths: dict[str, int]) -> tuple[Interleaved, ...]:
     """Of just two projections, the wider gives Q, K, V and the norm's gate, and the other the delta rule's gates."""
     key_heads, size, heads, value_size = (getattr(mixer, name) for name in SIZES)
-    group, by_width = heads // key_heads, sorted(widths, key=widths.__getitem__)
+    group = heads // key_heads
+    by_width = sorted(widths, key=widths.__getitem__)
     shares = (group, group), (size, size, group * value_size, group * value_size)
     fits = [widths[name] for name in by_width] == [key_heads * sum(x) for x in shares]
     return tuple(map(Interleaved, by_width, shares))[::-1] if fits else ()
@@ -88,9 +89,12 @@ def _designs(mixer: Any, path: str, widths: dict[str, int], weights: list[str], 
     vectors = [name for name in weights if name.rpartition(".")[0] == path]
     require(len(convs) == len(norms) == 1 and len(vectors) == 2 and len(weights) == 4, "its mixer has other parts")
     require(max(size, value_size) <= LARGEST_HEAD and convs[0][1].kernel_size[0] <= MOST_TAPS, "its mixer is too wide")
-    keys, values, interleaved = key_heads * size, heads * value_size, _interleaved(mixer, widths)
+    keys = key_heads * size
+    values = heads * value_size
+    interleaved = _interleaved(mixer, widths)
     widths = {name: key_heads * n for x in interleaved for name, n in zip(x.names, x.widths, strict=True)} or widths
-    norm, activation = Norm(norms[0][0], norms[0][1].variance_epsilon), current_part(norms[0][1]).activation
+    norm = Norm(norms[0][0], norms[0][1].variance_epsilon)
+    activation = current_part(norms[0][1]).activation
     for *convolved, gate, forgetting, beta in itertools.permutations(widths) if len(widths) in (4, 6) else ():
         is_fused = len(convolved) == 1
         expected = [*([2 * keys + values] if is_fused else [keys, keys, values]), values, heads, heads]

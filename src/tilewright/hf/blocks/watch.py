@@ -109,7 +109,8 @@ class Watch(TorchFunctionMode):
         self.opened: dict[str, Module] = {}  # The modules whose code ran, by path.
         self.own: dict[str, Tensor] = {}  # Their own parameters and buffers are random too.
         self._training, self._running, self._is_noting = training, root, False
-        self._mask, self._tables = object(), (object(), object())
+        self._mask = object()
+        self._tables = (object(), object())
         module = layer.get_submodule(root)
         width: Any = next(x.in_features for x in layer.get_submodule(attention).children() if hasattr(x, "in_features"))
         width = width if recurrence is None else layer.get_submodule(recurrence.projections[0]).in_features
@@ -118,13 +119,15 @@ class Watch(TorchFunctionMode):
         offered = {"attention_mask": self._mask, "position_embeddings": self._tables, SHARED: self.shared}
         offered |= dict.fromkeys(("cache", "past_key_values"), cache)
         taken = inspect.signature(type(module).forward).parameters
-        run, x = (self._stub if root else self._opened)(module, root), self.x.clone()
+        run = (self._stub if root else self._opened)(module, root)
+        x = self.x.clone()
         with self:
             self.returned = run(x, **{name: value for name, value in offered.items() if name in taken})
         require(torch.equal(x, self.x), "it changes its input")
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = function.__name__, kwargs or {}
+        name = function.__name__
+        kwargs = kwargs or {}
         if function is F.dropout:
             is_on = kwargs["p"] and kwargs["training"]
             return self._note("<dropout>", args[0], rate=kwargs["p"], owner=self._running) if is_on else args[0]
@@ -149,7 +152,8 @@ class Watch(TorchFunctionMode):
 
     def _opened(self, module: Module, path: str) -> Stub:
         """Runs the module's own code, on a twin whose children are stubs."""
-        twin, prefix = bare_copy(module), f"{path}." if path else ""
+        twin = bare_copy(module)
+        prefix = f"{path}." if path else ""
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         numbers = {name: probe.random(*x.shape) for name, x in own if x.is_floating_point()}
         self.own |= {prefix + name: x for name, x in numbers.items()}

@@ -31,10 +31,12 @@ def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
         return reason
     if autocast is not None and stream != autocast and stream != torch.float32:
         return "its input is neither float32 nor of autocast's type"
-    if autocast == stream and any([x and x.centred for b in design.branches for x in (b.after, b.of_sum)]):  # noqa: C419
+    if autocast == stream and any([x and x.centred for b in design.branches for x in (b.after, b.of_sum)]):
         return "autocast would widen its result"
     found: dict[str, Any] = {}
-    layers, low_rank, stored = {path: inner(layer, path) for path in design.layers}, [], {}
+    layers = {path: inner(layer, path) for path in design.layers}
+    low_rank = []
+    stored = {}
     for path, child in layers.items():
         if adapters.is_lora(child):
             if isinstance(adapter := adapters.read(child), str):
@@ -70,9 +72,10 @@ def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
         return "only some of its layers are in FP8"
     if reason := _why_not_tensors(design, found, setting):
         return reason
-    if any([x.tensors["weight"].device != setting.device for x in stored.values()]):  # noqa: C419
+    if any([x.tensors["weight"].device != setting.device for x in stored.values()]):
         return "its quantized weights are on another device"
-    shape, dtype = _shape_of_last(design, found), autocast or stream
+    shape = _shape_of_last(design, found)
+    dtype = autocast or stream
     if fp8 == {False} and (reason := linear.why_shape_is_slower(shape, dtype, setting.device)):
         return reason
     found |= {f"{path}.{name}": x for path, weight in stored.items() for name, x in weight.tensors.items()}

@@ -80,7 +80,10 @@ class _Reader:
     """Goes from the layer's input to its result, and accounts for each call once."""
 
     def __init__(self, layer: Module, watch: Watch, norms_sums: bool) -> None:
-        self.layer, self.watch, self.norms_sums, self.calls = layer, watch, norms_sums, list(watch.calls)
+        self.layer = layer
+        self.watch = watch
+        self.norms_sums = norms_sums
+        self.calls = list(watch.calls)
         self.droppers: list[str] = []
         self.activations: list[str] = []
 
@@ -133,14 +136,17 @@ class _Reader:
         return design, call._replace(name=design.attention.last)
 
     def _attention(self, entered: Tensor) -> tuple[Design, Call]:
-        size, projected = self.watch.heads[0].shape[3], self._linear_layers_on(entered)
+        size = self.watch.heads[0].shape[3]
+        projected = self._linear_layers_on(entered)
         require(all(x.shape[2:] == (LENGTH, size) for x in self.watch.heads), "its heads differ in size")
         (q, rotates_q), (k, rotates_k), (v, rotates_v) = (self._trail(x, size, projected) for x in self.watch.heads)
         require(rotates_q == rotates_k and not rotates_v and not v.norm_spans_heads, "it treats V like Q and K")
         require(k.number == v.number and q.number % k.number == 0, "its keys and values are not groups of heads")
-        attended, gate = _by_token(self._named("<attention>", "it does not attend").returned), None
+        attended = _by_token(self._named("<attention>", "it does not attend").returned)
+        gate = None
         if gated := self._take(lambda call: call.name == "<sigmoid>" and _by_token(call.given).shape == attended.shape):
-            attended, gate = attended * _by_token(gated.returned), _heads_among(projected, gated.given, size)
+            attended = attended * _by_token(gated.returned)
+            gate = _heads_among(projected, gated.given, size)
         last = self._reader_of(attended, "attention's result goes through more than a gate and one layer")
         design = Design(size, q, k, v, Branch(last.name), gate=gate)
         distinct = [x for role, x in design.heads.items() if not (role == "v" and x[:4] == k[:4] and x.norm and k.norm)]
@@ -292,7 +298,8 @@ def _in_evaluation(wiring: Wiring) -> Wiring:
 
 def find(layer: Module, attention: str, extent: Extent) -> Wiring | str:
     """Once the layer's children are switched."""
-    reasons, root = [], attention if extent == Extent.ATTENTION_MODULE else ""
+    reasons = []
+    root = attention if extent == Extent.ATTENTION_MODULE else ""
     if "." in root:
         return "its attention lies deeper than its children"
     recurs = recurrence.is_candidate(mixer := layer.get_submodule(attention))

@@ -74,7 +74,8 @@ def _by_expert(adapter: LoRA, experts: int) -> LoRA:
 class _Experts(Module):
     def __init__(self, is_transposed: bool) -> None:
         super().__init__()
-        self.is_transposed, self.stack = is_transposed, torch.nn.Parameter(probe.random(2, 8, 8))
+        self.is_transposed = is_transposed
+        self.stack = torch.nn.Parameter(probe.random(2, 8, 8))
 
     def forward(self, x: Tensor) -> Tensor:
         return x @ (self.stack if self.is_transposed else self.stack.mT)

@@ -249,7 +249,7 @@ def _attention() -> Any:
 
 def _is_made_of_parameters(found: Found | str) -> bool:
     """Any other tensor may be a node of autograd's graph, and has to be fetched in each call."""
-    return isinstance(found, str) or all([type(x) is torch.nn.Parameter for x in found.layer.tensors])  # noqa: C419
+    return isinstance(found, str) or all([type(x) is torch.nn.Parameter for x in found.layer.tensors])
 
 
 def _parameters_of(module: Module) -> list[str]:

@@ -82,18 +82,21 @@ class Body:
             told = {mixer.KEYWORD: documents.in_one_row()} if self.has_mixers else {}
             return _as_one_row(module, given | {"use_cache": False} | told, documents)
         if documents is not None:
-            args, kwargs = args[len(self.parameters) :], given | {"use_cache": False, mixer.KEYWORD: documents}
+            args = args[len(self.parameters) :]
+            kwargs = given | {"use_cache": False, mixer.KEYWORD: documents}
         elif self.has_mixers and marks.cu_seq_lens_q is not None:  # Each row is one document, as mixers take it to be.
             kwargs = mixer.without_boundaries(kwargs)
         with marked(module.config.get_text_config(), marks, documents is not None):
             return stock(module, *args, **kwargs)
 
     def _documents(self, module: Any, marks: Marks, given: dict[str, Any]) -> "mixer.Documents | None":
-        name, tokens = type(module).__name__, given.get("input_ids")
+        name = type(module).__name__
+        tokens = given.get("input_ids")
         tokens = given.get("inputs_embeds") if tokens is None else tokens
-        has_cache, mask = any([given.get(x) is not None for x in CACHES]), given.get("attention_mask")  # noqa: C419
+        has_cache, mask = any([given.get(x) is not None for x in CACHES]), given.get("attention_mask")
         if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
-            mask, marks = None, marks._replace(position_ids=None) if has_cache else marks
+            mask = None
+            marks = marks._replace(position_ids=None) if has_cache else marks
         if tokens is None or (documents := mixer.documents_of(name, tokens, marks, mask)) is None:
             return None
         cause = self.refusal or (has_cache and "it was given a cache, which has one state for each row")
@@ -128,7 +131,8 @@ def _as_one_row(module: Any, given: dict[str, Any], documents: mixer.Documents) 
 
 def _marks_of(config: Any, given: dict[str, Any]) -> Marks | None:
     """Of several positions for each token, as images have, only a document's first token has all at 0."""
-    name, positions = config._attn_implementation, given.get("position_ids")
+    name = config._attn_implementation
+    positions = given.get("position_ids")
     if name not in (names.NAME, names.WITHOUT_PACKING) or "read_index" in given:
         return None
     if name != names.NAME or not getattr(config, "is_causal", True) or not isinstance(positions, Tensor):

@@ -48,7 +48,8 @@ class Deferred:
     """A subclass follows what models usually do on the way to that part. Anything else computes the real tensor."""
 
     def __init__(self, compute: Callable[[], Tensor]) -> None:
-        self.compute, self.with_gradients = compute, torch.is_grad_enabled()
+        self.compute = compute
+        self.with_gradients = torch.is_grad_enabled()
         self.value: Tensor | None = None
 
     def computed(self) -> Tensor:

@@ -74,7 +74,9 @@ def recognise(module: Any) -> GatedNorm | str:
     if reason := probe.why_not(module):
         return reason
     if is_candidate(module) and [name for name, _ in module.named_parameters()] == ["weight"]:
-        twin, (width,), eps = bare_copy(module), shape_of(module.weight), module.variance_epsilon
+        twin = bare_copy(module)
+        (width,) = shape_of(module.weight)
+        eps = module.variance_epsilon
         sizes = torch.tensor([eps**0.5, 1.0, 1e4], dtype=torch.float32)[:, None]
         inputs = probe.random(width), probe.random(2, 3, width) * sizes, 3 * probe.random(2, 3, width)
 

@@ -59,7 +59,7 @@ def _as_pytorchs(
     logits: Logits, target: Tensor, ignore_index: int = -100, reduction: str = "mean", **rest: Any
 ) -> Tensor | None:
     """For a model such as BERT, whose own code gives the logits to a `CrossEntropyLoss`."""
-    is_plain = all([x is None or (isinstance(x, float) and not x) for x in rest.values()]) and reduction != "none"  # noqa: C419
+    is_plain = all([x is None or (isinstance(x, float) and not x) for x in rest.values()]) and reduction != "none"
     if not is_plain or target.is_floating_point() or target.shape != (logits.x.shape[:-1].numel(),):
         return None
     options = {"reduction": reduction, "ignore_index": ignore_index}
@@ -68,7 +68,8 @@ def _as_pytorchs(
 
 class _DeferringHead(Proxy):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        head, x = self._module, only_input(args, kwargs)
+        head = self._module
+        x = only_input(args, kwargs)
         if x is None:
             return head(*args, **kwargs)
         self._made.append(logits := Logits(lambda: head(x), head, x))
@@ -85,7 +86,8 @@ class _Holder(Proxy):
 
 def way_to_head(model: Any) -> list[tuple[Module, str]]:
     """Each module from the model down to the output layer's parent, with the name of the next. Its base is left out."""
-    head, base = model.get_output_embeddings(), model.base_model
+    head = model.get_output_embeddings()
+    base = model.base_model
     ways: list[tuple[list[tuple[Module, str]], Module]] = [([], model)]
     for way, module in ways:
         for name, child in module._modules.items():

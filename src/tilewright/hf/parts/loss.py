@@ -47,7 +47,9 @@ class Loss:
     ran = False  # whether a training step has called it
 
     def __init__(self, model: Any, stock: Callable[..., Tensor], was_its_own: bool, shifts: bool = True) -> None:
-        self.model, self.stock, self.code = weakref.ref(model), stock, code_of(stock)
+        self.model = weakref.ref(model)
+        self.stock = stock
+        self.code = code_of(stock)
         self.was_its_own = was_its_own  # whether `stock` was set on the model, and not its class's
         self.shifts = shifts
 
@@ -127,7 +129,8 @@ class WithoutLogits:
         labels = args[self.labels] if len(args) > self.labels else kwargs.get("labels")
         made: list[Logits] = []
         reason = "the model was called without labels" if labels is None else reason
-        given, read = dict(zip(("input_ids",), args, strict=False)) | kwargs, None
+        given = dict(zip(("input_ids",), args, strict=False)) | kwargs
+        read = None
         if not reason and len(args) <= 1:
             if getattr(model.loss_function, "shifts", False) and padding.returns_only_its_loss(model, given):
                 read = padding.predicting(labels)
@@ -136,7 +139,7 @@ class WithoutLogits:
         with body.within_head(), padding.reading_only(model.base_model, read), checked_once(model):
             is_declined = why_declined(model) is not None
             returned = type(model).forward(model if reason else deferring(model, made, labels), *args, **kwargs)
-        if not reason and (not made or any([x.value is not None for x in made])):  # noqa: C419
+        if not reason and (not made or any([x.value is not None for x in made])):
             reason = linear.why_not_weight(model.get_output_embeddings().weight) or "the model's own code reads them"
         if torch.is_grad_enabled():
             note(model, reason)
@@ -157,11 +160,12 @@ class WithoutLogits:
         return why_not_stock(model) or self
 
     def _why_apart(self, model: Any) -> str | None:
-        head, loss = model.get_output_embeddings(), model.loss_function
+        head = model.get_output_embeddings()
+        loss = model.loss_function
         if _calls_loss_function(type(model)) and (reason := loss.why_not() if isinstance(loss, Loss) else USERS_OWN):
             return reason
         way = way_to_head(model)
-        if not way or any([has_hooks(x) or _is_foreign(type(x)) for x, _ in way[1:]]):  # noqa: C419
+        if not way or any([has_hooks(x) or _is_foreign(type(x)) for x, _ in way[1:]]):
             return "the output layer is inside a module that has hooks, or code that is not Transformers' own"
         reason = linear.why_not_plain(head) or ("has hooks" if has_users_hooks(head) else None)
         return reason and f"the output layer {reason}"
@@ -206,7 +210,8 @@ def recognise(model: Any) -> Loss | str:
     variants.append({"labels": labels.clamp(min=0), "ignore_index": 3})
 
     def agrees(shifts: bool, options: dict[str, Any]) -> bool:
-        logits, options = 5 * probe.random(2, 4, 7), {"labels": labels, "vocab_size": 7, **options}
+        logits = 5 * probe.random(2, 4, 7)
+        options = {"labels": labels, "vocab_size": 7, **options}
         both = found, functools.partial(token_loss, found, shifts)
         return probe.agree(*(probe.outcome(functools.partial(x, **options), logits) for x in both))
 

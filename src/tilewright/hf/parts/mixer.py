@@ -55,7 +55,9 @@ class Documents:
             for start, end in self.spans:
                 size = 0 if at_once else (max(end - start, SHORTEST) - 1).bit_length()
                 groups.setdefault(size, []).append((start, end))
-            sources, places, filled = [], torch.empty(self.spans[-1][1], dtype=torch.long, device="cpu"), 0
+            sources = []
+            places = torch.empty(self.spans[-1][1], dtype=torch.long, device="cpu")
+            filled = 0
             for group in groups.values():
                 starts, ends = torch.tensor(group, device="cpu").T[..., None]
                 tokens = starts + torch.arange(max(int((ends - starts).max()), 2), device="cpu")
@@ -150,7 +152,8 @@ def by_document(forward: Callable[..., Any], module: Module, args: tuple[Any, ..
         return forward(module, *args, **kwargs)
     # ZeRO-3 and FSDP gather a child's weights in its hooks, which must then run equally often on every rank.
     sources, places = documents.calls(any(has_hooks(x) for x in module.modules() if x is not module))
-    given, results = (args, without_boundaries(kwargs)), []
+    given = (args, without_boundaries(kwargs))
+    results = []
     for source in sources:
         rows, keywords = tree_map_only(Tensor, lambda x: documents.gathered(x, source), given)  # noqa: B023
         results.append(forward(module, *rows, **keywords))

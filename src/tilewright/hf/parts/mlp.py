@@ -31,13 +31,14 @@ class MLP:
         return [name for name, _ in self.others]
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        x, fp8 = only_input(args, kwargs), self._is_fp8(module)
+        x = only_input(args, kwargs)
+        fp8 = self._is_fp8(module)
         if x is None or self.why_stock(module):
             note(module, self.why_stock(module) or "it was not given one plain tensor")
             return stock(module, *args, **kwargs)
         if not (reason := self.why_only_the_gate(module)):
             weights = [getattr(module, name).weight for name in self.projections]
-            if not all([linear.takes(x, weight) for weight in weights]):  # noqa: C419
+            if not all([linear.takes(x, weight) for weight in weights]):
                 reason = "its weights are quantized, or differ from its input in type"
             elif not fp8:
                 reason = linear.why_unpaid(module, x, weights[-1])
@@ -96,7 +97,8 @@ def is_candidate(module: Module) -> bool:
 
 
 def recognise(module: Any) -> MLP | str:
-    names, twin = _projections(module), bare_copy(module)
+    names = _projections(module)
+    twin = bare_copy(module)
     others = {name: child for name, child in module.named_children() if name not in names}
     if len(others) > 1 or any(list(x.children()) or isinstance(x, torch.nn.Dropout) for x in others.values()):
         return "it has more than its projections and an activation"

@@ -31,7 +31,9 @@ class Norm:
     is_one_kernel: bool = False  # Whether its own code is PyTorch's `layer_norm`.
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        x, weight, bias = only_input(args, kwargs), getattr(module, "weight", None), getattr(module, "bias", None)
+        x = only_input(args, kwargs)
+        weight = getattr(module, "weight", None)
+        bias = getattr(module, "bias", None)
         reason = "it was not given one plain tensor" if x is None else self._why_stock(module, x, weight, bias)
         note(module, reason)
         if x is None or reason:
@@ -89,7 +91,8 @@ def recognise(module: Any) -> Norm | str:
     code = code_of(type(module), "forward")
     if not shapes and any(type(x) is int for name, x in vars(module).items() if name in code.names):
         return "it may work on groups of channels"
-    twin, vectors = bare_copy(module), [probe.random(*shape) for _ in shapes]
+    twin = bare_copy(module)
+    vectors = [probe.random(*shape) for _ in shapes]
 
     def theirs(x: Tensor, *vectors: Tensor) -> Any:
         twin._parameters.update(zip(shapes, vectors, strict=True))  # type: ignore[arg-type]

@@ -81,7 +81,7 @@ class _NotServed(Exception):
 
 
 def _call(ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    is_told_of_documents = any([isinstance(kwargs.get(name), Tensor) for name in ("seq_idx", "cu_seqlens")])  # noqa: C419
+    is_told_of_documents = any([isinstance(kwargs.get(name), Tensor) for name in ("seq_idx", "cu_seqlens")])
     if not is_told_of_documents and (found := ours(*args, **kwargs)) is not NotImplemented:
         return found
     if recurrences.packing.offsets is not None:

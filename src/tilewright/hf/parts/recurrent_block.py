@@ -22,7 +22,7 @@ class RecurrentBlock(Block):
         documents, mask = keywords.get(mixer.KEYWORD), keywords.get("attention_mask")
         if cache_in(keywords) is not None:
             return "it was given a cache"
-        if documents is None and (current.is_packed or any([keywords.get(x) is not None for x in mixer.BOUNDARIES])):  # noqa: C419
+        if documents is None and (current.is_packed or any([keywords.get(x) is not None for x in mixer.BOUNDARIES])):
             return "it was not told of the packed documents"
         if mask is not None and not (type(mask) is Tensor and mask.shape == x.shape[:2]):
             return "its mask is not one of padding"

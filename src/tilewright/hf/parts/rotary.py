@@ -39,7 +39,7 @@ class Form:
     def call(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         axis = kwargs.get("unsqueeze_dim", 1)
         known = len(args) == self.tensors + 2 and len(kwargs) == (axis in self.axes and "unsqueeze_dim" in kwargs)
-        if not known or not all([is_ordinary(x) for x in args]) or not self._fits(args, axis):  # noqa: C419
+        if not known or not all([is_ordinary(x) for x in args]) or not self._fits(args, axis):
             return stock(*args, **kwargs)
         pairs = self._pairs(args[-1])
         cos, sin = [(x[..., :pairs] if self.table == "first half" else x).unsqueeze(axis) for x in args[-2:]]
@@ -79,7 +79,9 @@ class Rotary:
     relies_on = "code"
 
     def __init__(self, code: Code, forms: tuple[tuple[str, Form], ...]) -> None:
-        self.kind, self.forms, stock = code.owner, forms, _functions(code.owner.forward)
+        self.kind = code.owner
+        self.forms = forms
+        stock = _functions(code.owner.forward)
         ours = {name: functools.partial(form.call, stock[name]) for name, form in forms if name in stock}
         self.forward = rebound(code.owner.forward, ours)
 

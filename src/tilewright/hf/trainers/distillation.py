@@ -41,7 +41,8 @@ def divergence(
 
     def layer(x: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None) -> OutputLayer:
         if vocab_size is not None:
-            weight, bias = weight[:vocab_size], None if bias is None else bias[:vocab_size]
+            weight = weight[:vocab_size]
+            bias = None if bias is None else bias[:vocab_size]
         return OutputLayer(x[counts], weight, bias, scale / temperature, cap and cap / temperature)
 
     student = student_hidden_states, student_lm_head_weight, student_lm_head_bias, student_logit_scale
@@ -60,8 +61,10 @@ def _is_known(theirs: Any) -> bool:
     if list(inspect.signature(theirs).parameters) != list(inspect.signature(divergence).parameters):
         return False
     with probe.probing():
-        teacher, biases = (probe.random(2, 3, 4), probe.random(7, 4)), probe.random(2, 7)
-        mask, inputs = torch.tensor([[1, 1, 0], [0, 1, 1]]), (probe.random(2, 3, 8), probe.random(7, 8))
+        teacher = (probe.random(2, 3, 4), probe.random(7, 4))
+        biases = probe.random(2, 7)
+        mask = torch.tensor([[1, 1, 0], [0, 1, 1]])
+        inputs = (probe.random(2, 3, 8), probe.random(7, 8))
 
         def results(function: Any, beta: float, x: Tensor, weight: Tensor) -> Tensor:
             found = function(x, teacher[0], weight, teacher[1], mask, beta, 3, *biases, 0.8, 1.3, 4.0, 3.0, 0.7, 6)

@@ -43,7 +43,8 @@ def log_probs(
 ) -> tuple[Tensor | None, ...]:
     """With the arguments and results of TRL's function."""
     if vocab_size is not None:
-        weight, bias = weight[:vocab_size], None if bias is None else bias[:vocab_size]
+        weight = weight[:vocab_size]
+        bias = None if bias is None else bias[:vocab_size]
 
     def at(temperature: float, with_mean: bool) -> Any:
         softcap = final_logit_softcapping and final_logit_softcapping / temperature

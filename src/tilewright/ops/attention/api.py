@@ -311,7 +311,8 @@ def _key_range(key_range: tuple[Tensor, Tensor], q: Tensor) -> tuple[Tensor, Ten
 
 def _keep(layout: BlockLayout, q: Tensor, k: Tensor) -> Tensor:
     check_layout(layout)
-    keep, block = layout.keep_on(q.device), layout.block
+    keep = layout.keep_on(q.device)
+    block = layout.block
     keep = keep[(None,) * (4 - keep.ndim)]
     if 1 < keep.shape[1] == k.shape[1] < q.shape[1]:
         keep = keep.repeat_interleave(q.shape[1] // k.shape[1], 1)

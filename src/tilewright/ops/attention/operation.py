@@ -68,7 +68,9 @@ def with_global_settings(options: Options) -> Options:
 
 
 def check_pages(t: Tensors, table_name: str = "page_table", lengths_name: str = "key_lengths") -> None:
-    table, lengths, room = t.page_table, t.key_lengths, key_count(t)
+    table = t.page_table
+    lengths = t.key_lengths
+    room = key_count(t)
     assert table is not None and lengths is not None
     if len(bad := lengths[(lengths < 0) | (lengths > room)]):
         raise ValueError(f"{lengths_name} holds {bad[0].item()}, and a row of {table_name} has room for {room} keys")
@@ -106,7 +108,8 @@ def _forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor, Tens
 
 
 def _forward_fake(t: Tensors, options: Options) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    out, lse = empty_like(t.q, options.out_dtype, t.v.shape[3]), t.q.new_empty(t.q.shape[:3], dtype=sum_type(t.q.dtype))
+    out = empty_like(t.q, options.out_dtype, t.v.shape[3])
+    lse = t.q.new_empty(t.q.shape[:3], dtype=sum_type(t.q.dtype))
     stats = t.q.new_empty((2, *lse.shape), dtype=sum_type(options.tile))
     if options.saved_dtype != options.out_dtype:
         return out, lse, stats, empty_like(t.q, options.saved_dtype, t.v.shape[3])

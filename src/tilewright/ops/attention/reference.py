@@ -112,7 +112,8 @@ def _score_mod(text: str, scores: Scores) -> tuple[Tensor, Tensor | float]:
 
 
 def _functions(t: Tensors, options: Options, chunk: Chunk, q: Tensor, k: Tensor) -> dict[str, Evaluation]:
-    heads, keys = torch.arange(q.shape[1], device=q.device).view(-1, 1, 1), torch.arange(k.shape[2], device=q.device)
+    heads = torch.arange(q.shape[1], device=q.device).view(-1, 1, 1)
+    keys = torch.arange(k.shape[2], device=q.device)
     inputs = {"batch": chunk.sequences, "head": heads, "query": chunk.queries, "key": keys}
     texts = {"score_mod": options.score_mod, "mask_mod": options.mask_mod}
     return {name: Evaluation(parsed(x), inputs, *captured_by(t, options), q.dtype) for name, x in texts.items() if x}
@@ -140,9 +141,11 @@ def _scores(
     t: Tensors, options: Options, chunk: Chunk, q: Tensor, k: Tensor
 ) -> tuple[Tensor, dict[str, Any], dict[str, Evaluation]]:
     """The scores, with -inf where a key does not count, each term's derivative, and the user's functions."""
-    scores, derivatives = _times(q, k.mT) * scale_of(t, options), {}
+    scores = _times(q, k.mT) * scale_of(t, options)
+    derivatives = {}
     keys = torch.arange(k.shape[2], device=k.device)
-    ahead, functions = keys - (chunk.queries + chunk.offset), _functions(t, options, chunk, q, k)
+    ahead = keys - (chunk.queries + chunk.offset)
+    functions = _functions(t, options, chunk, q, k)
     for name, argument in terms_of(t, options).items():
         scores, derivatives[name] = TERMS[name](argument, Scores(scores, ahead, chunk, functions))
     if run := functions.get("mask_mod"):
@@ -175,7 +178,9 @@ def _softmax(t: Tensors, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _share(b: Backward, options: Options, rows: tuple[slice, ...], scores: Tensor) -> Tensor:
     """The same probabilities where these keys are only some of a row's, from its statistics."""
     t = b.inputs
-    row_max, log_sum, scale = b.stats[0][rows], b.stats[1][rows], scale_of(t, options) if is_plain(t, options) else 1
+    row_max = b.stats[0][rows]
+    log_sum = b.stats[1][rows]
+    scale = scale_of(t, options) if is_plain(t, options) else 1
     exponents = (scores / scale - row_max[..., None]) * (scale / math.log(2)) - log_sum[..., None]
     return torch.nn.functional.pad(exponents.exp2(), (0, 1))
 
@@ -196,7 +201,8 @@ def _operands(t: Tensors, options: Options, chunk: Chunk) -> list[Tensor]:
     if t.page_table is None:
         k, v = (x[chunk.batches, :, chunk.keys] for x in (t.k, t.v))
     else:
-        keys, size = torch.arange(chunk.keys.stop, device=t.q.device), max(t.k.shape[2], 1)
+        keys = torch.arange(chunk.keys.stop, device=t.q.device)
+        size = max(t.k.shape[2], 1)
         pages = t.page_table[chunk.sequences.flatten(), keys // size]
         k, v = (x[pages, :, keys % size].transpose(0, 1)[None] for x in (t.k, t.v))
     parts = t.q[chunk.batches, :, chunk.rows], k, v
@@ -230,7 +236,8 @@ def forward(t: Tensors, options: Options) -> Forward:
     for chunk in _chunks(t, options):
         q, k, v = _operands(t, options, chunk)
         probabilities, largest, total = _softmax(t, _scores(t, options, chunk, q, k)[0])
-        probabilities, rows = probabilities[..., :-1], (chunk.batches, slice(None), chunk.rows)
+        probabilities = probabilities[..., :-1]
+        rows = (chunk.batches, slice(None), chunk.rows)
         out[rows] = result = _times(probabilities * _dropout_factor(t, options, chunk, probabilities), v)
         if remainder is not None:
             remainder[rows] = remainder_of(result, out.dtype)
@@ -242,15 +249,18 @@ def forward(t: Tensors, options: Options) -> Forward:
 
 def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
     t, needs = b.inputs, options.needs_grad
-    wide, key_heads = reference_type(options.tile, t.q.device), t.k.shape[1]
+    wide = reference_type(options.tile, t.q.device)
+    key_heads = t.k.shape[1]
     dq, dk, dv = (empty_like(x, wide).zero_() for x in (t.q, t.k, t.v))
     dbias = t.bias.new_zeros(t.bias.shape, dtype=wide) if t.bias is not None and needs.bias else None
     dsinks = t.q.new_zeros(t.q.shape[1], dtype=wide)
-    first, captured = first_captured(t, options), captured_by(t, options)[0]
+    first = first_captured(t, options)
+    captured = captured_by(t, options)[0]
     dcaptured = {i: x.new_zeros(x.shape, dtype=wide) for i, x in enumerate(captured) if needs.extras[first + i]}
     for chunk in _chunks(t, options):
         rows, keys = (chunk.batches, slice(None), chunk.rows), (chunk.batches, slice(None), chunk.keys)
-        (q, k, v), grad = _operands(t, options, chunk), b.grad[rows].to(wide)
+        q, k, v = _operands(t, options, chunk)
+        grad = b.grad[rows].to(wide)
         scores, derivatives, functions = _scores(t, options, chunk, q, k)
         softmax = _share(b, options, rows, scores) if options.partial else _softmax(t, scores)[0]
         probabilities, sink = softmax.split([k.shape[2], 1], 3)

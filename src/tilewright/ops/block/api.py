@@ -81,7 +81,7 @@ def block(
 
 def block_around(x: Tensor, layer: Layer, rotation: Rotation | None, own: chained.Attend) -> Tensor:
     """The same with the caller's own attention, such as one that reads a cache."""
-    is_recorded = torch.is_grad_enabled() and any([y.requires_grad for y in (x, *layer.tensors)])  # noqa: C419
+    is_recorded = torch.is_grad_enabled() and any([y.requires_grad for y in (x, *layer.tensors)])
     if is_recorded or not is_fused(x, layer):
         return chained.block(x, layer, rotation, own)
     options = _options(layer, rotation)
@@ -103,7 +103,7 @@ def is_fused(x: Tensor, layer: Layer) -> bool:
     if x.is_meta:
         return state.rehearsal is not None
     device, forced = x.device, state.forced
-    if not all([memory_is_value(y) and y.device == device for y in (x, *layer.tensors)]):  # noqa: C419
+    if not all([memory_is_value(y) and y.device == device for y in (x, *layer.tensors)]):
         return False
     return forced != "reference" and not backends.why_not_here(forced or "portable", device, bool(forced))
 
@@ -143,7 +143,7 @@ def _seed(x: Tensor, layer: Layer, dropout: float = 0.0) -> Tensor | None:
     """One serves all of the block's dropouts."""
     design = layer.design
     drops = dropout or design.attention.dropout or (design.mlp and design.mlp.dropout)
-    drops = drops or any([x.dropout for x in design.adapters])  # noqa: C419
+    drops = drops or any([x.dropout for x in design.adapters])
     return draw_seed(x.device) if drops else None
 
 

@@ -23,7 +23,8 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # It takes Q, K and V, and 
 
 
 def block(x: Tensor, layer: Layer, rotation: Rotation | None, attend: Attend) -> Tensor:
-    design, parts = layer.design, _Parts(layer, rotation)
+    design = layer.design
+    parts = _Parts(layer, rotation)
     assert not design.stored, "only a fused block decodes weights"
     entered = parts.normed(x, design.attention.before)
     projected = {name: parts.linear(entered, name) for name in design.projections}
@@ -35,7 +36,8 @@ def block(x: Tensor, layer: Layer, rotation: Rotation | None, attend: Attend) ->
 
 
 def recurrent_block(x: Tensor, layer: Layer, attending: Attending) -> Tensor:
-    design, parts = layer.design, _Parts(layer, None)
+    design = layer.design
+    parts = _Parts(layer, None)
     assert not design.stored, "only a fused block decodes weights"
     entered = parts.normed(x, design.attention.before)
     entered = entered if attending.mask is None else (entered * attending.mask[:, 0].mT).to(entered.dtype)
@@ -49,7 +51,8 @@ def mixed(design: Design, projected: dict[str, Tensor], given: dict[str, Tensor]
     assert own is not None and design.gate is not None
     for whole in own.interleaved:
         projected = projected | {name: y.flatten(2) for name, y in whole.views(projected[whole.layer]).items()}
-    x, taps = torch.cat([projected[name] for name in design.convolved], 2), given[f"{own.conv}.weight"][:, 0]
+    x = torch.cat([projected[name] for name in design.convolved], 2)
+    taps = given[f"{own.conv}.weight"][:, 0]
     sizes = [(heads.number, heads.step) for heads in (design.q, design.k, design.v)]
     convolved = causal_conv(x, taps, activation="silu", cu_seqlens=offsets).split([n * size for n, size in sizes], 2)
     q, k, v = [y.unflatten(2, shape) for y, shape in zip(convolved, sizes, strict=True)]
@@ -59,16 +62,20 @@ def mixed(design: Design, projected: dict[str, Tensor], given: dict[str, Tensor]
     )
     beta = own.beta_scale * projected[own.beta].to(wide).sigmoid()
     out = delta_rule(q, k, v, log_decay, beta, normalize=True, cu_seqlens=offsets)
-    gate, weight = projected[design.gate.layer].reshape(out.shape), given[f"{own.norm.name}.weight"]
+    gate = projected[design.gate.layer].reshape(out.shape)
+    weight = given[f"{own.norm.name}.weight"]
     return rms_norm(out, weight, eps=own.norm.eps, gate=gate, gate_activation=own.gate_activation).flatten(2)
 
 
 class _Parts:
     def __init__(self, layer: Layer, rotation: Rotation | None) -> None:
-        self.layer, self.rotation, self.given = layer, rotation, dict(zip(layer.names, layer.tensors, strict=True))
+        self.layer = layer
+        self.rotation = rotation
+        self.given = dict(zip(layer.names, layer.tensors, strict=True))
 
     def linear(self, x: Tensor, name: str, activation: str | None = None) -> Tensor:
-        weight, bias = self.given[f"{name}.weight"], self.given.get(f"{name}.bias")
+        weight = self.given[f"{name}.weight"]
+        bias = self.given.get(f"{name}.bias")
         return linear(x, weight, bias, activation=activation, fp8=self.layer.fp8, lora=self.adapter(name))
 
     def adapter(self, name: str) -> LoRA | None:
@@ -88,11 +95,13 @@ class _Parts:
 
     def heads(self, projected: dict[str, Tensor], heads: Heads, rotated: bool = False) -> Tensor:
         design, norm = self.layer.design, heads.norm
-        x, first = projected[heads.layer], heads.start % heads.step if heads.step > design.head_size else 0
+        x = projected[heads.layer]
+        first = heads.start % heads.step if heads.step > design.head_size else 0
         x = x.narrow(2, heads.start - first, heads.number * heads.step).unflatten(2, (heads.number, heads.step))
         x = x.narrow(3, first, design.head_size)
         if heads.norm_spans_heads:
-            x, norm = self.normed(x.flatten(2), norm).view(x.shape), None
+            x = self.normed(x.flatten(2), norm).view(x.shape)
+            norm = None
         x = x.transpose(1, 2)
         if not rotated or self.rotation is None:
             return self.normed(x, norm)
@@ -111,7 +120,7 @@ class _Parts:
     def mlp(self, x: Tensor, down: str) -> Tensor:
         design = self.layer.design
         more = [f"{design.up[0]}.bias", f"{down}.bias", f"{design.up[0]}.lora_a"]
-        if design.activation not in GATES or (len(design.up) == 1 and any([x in self.given for x in more])):  # noqa: C419
+        if design.activation not in GATES or (len(design.up) == 1 and any([x in self.given for x in more])):
             return self.linear(self.linear(x, design.up[0], design.activation), down)
         *first, last = [self.given[f"{name}.weight"] for name in (*design.up, down)]
         gate, up = first if len(first) == 2 else first[0].chunk(2)

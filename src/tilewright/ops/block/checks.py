@@ -15,7 +15,9 @@ class Misfit(ValueError):
 
 def _shapes_of(design: Design, hidden: int, up: int, ranks: dict[str, int]) -> dict[str, tuple[int, ...]]:
     """Of every tensor that the design could have, if each of the MLP's first layers has `up` rows."""
-    size, distinct, own = design.head_size, {x[:4] for x in design.heads.values()}, design.recurrence
+    size = design.head_size
+    distinct = {x[:4] for x in design.heads.values()}
+    own = design.recurrence
     widths = [(layer, number * (size if own is None else step)) for layer, number, _, step in distinct]
     widths += [] if own is None else [(own.forgetting, design.v.number), (own.beta, design.v.number)]
     layers = {name: (sum(width for x, width in widths if layer_of(x) == name), hidden) for name in design.projections}
@@ -44,12 +46,13 @@ def why_not(design: Design, hidden: int, shapes: dict[str, torch.Size]) -> str |
         if name in shapes and len(shape) == 1 and shape[0] > WIDEST:
             return f"its {name} has more than {WIDEST} elements"
     if design.recurrence is not None:
-        channels, conv = sum(x.number * x.step for x in (design.q, design.k, design.v)), design.recurrence.tensors[0]
+        channels = sum(x.number * x.step for x in (design.q, design.k, design.v))
+        conv = design.recurrence.tensors[0]
         if shapes[conv][:2] != (channels, 1) or not 1 <= shapes[conv][2] <= MOST_TAPS:
             return f"its {conv} has shape {list(shapes[conv])}"
-        if any([f"{name}.bias" in shapes for name in design.projections]):  # noqa: C419
+        if any([f"{name}.bias" in shapes for name in design.projections]):
             return "the projections of its recurrence have biases"
-    if len(design.up) == 2 and any([f"{name}.bias" in shapes for name in (*design.up, design.branches[-1].last)]):  # noqa: C419
+    if len(design.up) == 2 and any([f"{name}.bias" in shapes for name in (*design.up, design.branches[-1].last)]):
         return "its gated MLP has biases"
     return None
 

@@ -65,7 +65,8 @@ class DecoderBlock(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor | None, k_grad: Any = None, v_grad: Any = None) -> tuple[Tensor | None, ...]:
         saved, needs_grad = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        names, extras = ctx.options.names + ctx.kept, saved[OTHERS:]
+        names = ctx.options.names + ctx.kept
+        extras = saved[OTHERS:]
         if ctx.may_add and (grads := grads_to_add_to(ctx.next_functions[1:])):
             names += tuple([grad_of(name) for name, needed in zip(names, needs_grad, strict=False) if needed])
             extras += grads

@@ -63,8 +63,11 @@ def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | 
 
 
 def backward(plan: Plan, b: Backward, options: Options) -> Gradients[Tensor | None]:
-    t, needs, (inputs, config) = b.inputs, options.needs_grad, _inputs(plan, b.inputs, options)
-    x_grad, initial_grad = plan.empty(t.x.shape, t.x.dtype), t.initial_state and plan.empty(state_shape(t), t.x.dtype)
+    t = b.inputs
+    needs = options.needs_grad
+    inputs, config = _inputs(plan, b.inputs, options)
+    x_grad = plan.empty(t.x.shape, t.x.dtype)
+    initial_grad = t.initial_state and plan.empty(state_shape(t), t.x.dtype)
     chunks = inputs.sequences.chunks + (0 if t.initial_state is None else inputs.sequences.count)
     shares = plan.empty((chunks, config.taps + 1, config.channels), sum_type(t.x.dtype)) if any(needs[1:3]) else None
     incoming = strided(_with_channels_last(plan, b.grad)), optional(b.state_grad)
@@ -72,10 +75,8 @@ def backward(plan: Plan, b: Backward, options: Options) -> Gradients[Tensor | No
     plan.launch(conv_backward_kernel, chunks * config.blocks, *arguments, enable_fp_fusion=False)
     if shares is None:
         return Gradients(x_grad, None, None, initial_grad)
-    weight_grad, bias_grad = (
-        plan.empty(t.weight.shape, t.weight.dtype),
-        t.bias and plan.empty(t.bias.shape, t.bias.dtype),
-    )
+    weight_grad = plan.empty(t.weight.shape, t.weight.dtype)
+    bias_grad = t.bias and plan.empty(t.bias.shape, t.bias.dtype)
     plan.call(_add_up, shares, weight_grad, bias_grad)
     return Gradients(x_grad, weight_grad, bias_grad, initial_grad)
 
@@ -86,7 +87,8 @@ def _inputs(plan: Plan, t: Tensors, options: Options) -> tuple[Inputs, Config]:
     block = min(max(next_power_of_two(channels), 32), 32 * per_thread)
     runs = THREADS * per_thread // block
     config = Config(channels, taps, block, cdiv(channels, block), runs, RUN, runs * RUN, options.silu)
-    x, bias = strided(_with_channels_last(plan, t.x)), None if t.bias is None else table(t.bias)
+    x = strided(_with_channels_last(plan, t.x))
+    bias = None if t.bias is None else table(t.bias)
     cut = sequences.cut(plan, t.x, t.offsets, config.chunk)
     return Inputs(cut, x, optional(t.initial_state), table(t.weight), bias), config
 

@@ -29,7 +29,8 @@ def _preact(inputs: Tensor, t: Tensors) -> Tensor:
 
 
 def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    out, states = t.x.new_zeros(t.x.shape), t.x.new_empty(state_shape(t))
+    out = t.x.new_zeros(t.x.shape)
+    states = t.x.new_empty(state_shape(t))
     for numbers, tokens, inputs in _sequences(t):
         out[:, tokens] = F.silu(_preact(inputs, t)) if options.silu else _preact(inputs, t)
         states[numbers] = inputs[:, tokens.stop - tokens.start :]
@@ -37,11 +38,15 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
 
 
 def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
-    t, wide = b.inputs, reference_type(b.inputs.x.dtype, b.inputs.x.device)
-    x_grad, state_grads = t.x.new_zeros(t.x.shape), t.x.new_empty(state_shape(t))
+    t = b.inputs
+    wide = reference_type(b.inputs.x.dtype, b.inputs.x.device)
+    x_grad = t.x.new_zeros(t.x.shape)
+    state_grads = t.x.new_empty(state_shape(t))
     weight_grad, bias_grad = t.x.new_zeros(t.weight.shape, dtype=wide), t.x.new_zeros(t.x.shape[2], dtype=wide)
     for numbers, tokens, inputs in _sequences(t):
-        grad, length, input_grads = b.grad[:, tokens].to(wide), tokens.stop - tokens.start, torch.zeros_like(inputs)
+        grad = b.grad[:, tokens].to(wide)
+        length = tokens.stop - tokens.start
+        input_grads = torch.zeros_like(inputs)
         if options.silu:
             sigmoid = (preact := _preact(inputs, t)).sigmoid()
             grad = grad * sigmoid * (1 + preact * (1 - sigmoid))

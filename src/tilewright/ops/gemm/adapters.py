@@ -42,7 +42,8 @@ class Adapter(NamedTuple):
     def of(
         given: lora.LoRA, seed: Tensor | None, stream: int, a_grad: Tensor | None, b_grad: Tensor | None
     ) -> "Adapter":
-        scale, dropout = given.scale / (1 - given.dropout), dropout_of(given.dropout, seed, stream)
+        scale = given.scale / (1 - given.dropout)
+        dropout = dropout_of(given.dropout, seed, stream)
         return Adapter(given.a, given.b, scale, dropout, a_grad, b_grad)
 
 
@@ -64,7 +65,8 @@ class Adapters:
     ) -> None:
         """Casts the adapters. A gate's halves share a segment, so each of their `b`s spans all of `low`."""
         self.thin, self.format, self.adapters, self.is_gate = thin, number_format, adapters, is_gate
-        ranks, some = [0 if x is None else int(x.a.shape[-2]) for x in adapters], next(filter(None, adapters))
+        ranks = [0 if x is None else int(x.a.shape[-2]) for x in adapters]
+        some = next(filter(None, adapters))
         self.widths = [
             x and (max(next_power_of_two(x), NARROWEST) if x <= WIDEST else round_up(x, WIDEST)) for x in ranks
         ]
@@ -91,7 +93,8 @@ class Adapters:
 
     def project(self, x: Tokens) -> Tensor:
         """Works out `low`. A backward pass that is given it saves a pass over `x`."""
-        pieces, y = list(self._pieces()), self._input(x)
+        pieces = list(self._pieces())
+        y = self._input(x)
         with self.thin.together():
             parts = self.thin.along_rows(y, [self._of_a(z) for z in pieces], [z.adapter.dropout for z in pieces])
         self.low = self._added_up(pieces, parts)
@@ -106,10 +109,14 @@ class Adapters:
 
     def backward(self, grads: Sequence[Tokens]) -> None:
         """Takes the gradient of each weight's result, and works out that of `low`. It comes before their dgrad."""
-        pieces, parts, each = list(self._pieces()), list[Tensor](), [self.format.for_adapters(x) for x in grads]
+        pieces = list(self._pieces())
+        parts = list[Tensor]()
+        each = [self.format.for_adapters(x) for x in grads]
         with self.thin.together():
             for piece in pieces:
-                grad, b, learns = each[piece.part], self._of_b(piece), piece.adapter.b_grad is not None
+                grad = each[piece.part]
+                b = self._of_b(piece)
+                learns = piece.adapter.b_grad is not None
                 if learns and self.low is not None and piece.width <= ONE_PASS:
                     parts += self._b_gradient(piece, grad, b)
                     continue
@@ -140,7 +147,8 @@ class Adapters:
                 self._add_later(parts, piece.adapter.a_grad.mT, piece)  # type: ignore[union-attr]
 
         if self.read_input:
-            pieces, y = [piece for piece in self._pieces() if piece.adapter.a_grad is not None], self._input(x)
+            pieces = [piece for piece in self._pieces() if piece.adapter.a_grad is not None]
+            y = self._input(x)
             if self._owed:
                 self.project(x)
             self.thin.later.append(launch)
@@ -187,7 +195,8 @@ class GivenAdapters:
     """Those among an operation's extras. Its backward pass works out each `low` again, so nothing is kept for them."""
 
     def __init__(self, number_format: Format, t: Any, options: Any) -> None:
-        self.format, self.given = number_format, extras.named(t, options)
+        self.format = number_format
+        self.given = extras.named(t, options)
         self.thin = Thin(number_format.plan, number_format.dtype, options.tf32, offsets=number_format.offsets)
         self.found = {
             name: number_format.plan.empty(x.shape, x.dtype) if needed else None
@@ -205,5 +214,6 @@ class GivenAdapters:
         return tuple(self.found.values())
 
     def _adapter(self, weight: str) -> Adapter | None:
-        given, grads = lora.among(self.given, weight), (self.found.get(f"{weight}.lora_{x}") for x in "ab")
+        given = lora.among(self.given, weight)
+        grads = (self.found.get(f"{weight}.lora_{x}") for x in "ab")
         return given and Adapter.of(given, self.given.get(lora.SEED), lora.stream_of(self.given, weight), *grads)

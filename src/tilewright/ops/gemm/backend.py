@@ -85,7 +85,8 @@ class Gemm:
 
     def _weight(self, plan: Plan, t: Linear, options: LinearOptions) -> tuple[Weight, GivenAdapters]:
         number_format = format_for(options.fp8)(plan, t.x.dtype, math.prod(t.x.shape[:-1]), t.offsets)
-        multiply, adapters = Multiplier(self.loop, plan, options.tf32), GivenAdapters(number_format, t, options)
+        multiply = Multiplier(self.loop, plan, options.tf32)
+        adapters = GivenAdapters(number_format, t, options)
         (own,) = adapters.beside(["weight"])
         return Weight(multiply, number_format, [t.weight], t.bias, options.activation, own), adapters
 
@@ -103,7 +104,8 @@ class Gemm:
             return gradients(functools.partial(_add_matmul, multiply), t, options)
 
     def activation_backward(self, plan: Plan, t: Activated, options: Options) -> Tensor:
-        out, halves = plan.empty(t.preact.shape, options.dtype), halves_of(options.activation)
+        out = plan.empty(t.preact.shape, options.dtype)
+        halves = halves_of(options.activation)
         rowwise.activate(plan, t.preact.chunk(halves, 1), out.chunk(halves, 1), options.activation, t.grad)
         return out
 
@@ -117,7 +119,8 @@ class Gemm:
 
 
 def _add_matmul(multiply: Multiplier, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    plan, shape = multiply.plan, product_shape(t.a, right_factor(t, options))
+    plan = multiply.plan
+    shape = product_shape(t.a, right_factor(t, options))
     out = t.out or plan.empty((*shape[:-1], width_after(options.activation, shape[-1])), options.out_dtype)
     preact = plan.empty(shape, options.out_dtype) if options.keep_preact else None
     if not out.numel():

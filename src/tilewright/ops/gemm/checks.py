@@ -55,7 +55,7 @@ def width_before(activation: str | None, width: int) -> int:
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])  # noqa: C419
+    return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ def check_out(out: Tensor, shape: tuple[int, ...], inputs: tuple[Tensor | None, 
     check_tensor("out", out, FLOATS, inputs[0])
     if out.shape != shape:
         raise ValueError(f"out must have shape {list(shape)}, got {list(out.shape)}")
-    if any([step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)]) and out.numel():  # noqa: C419
+    if any([step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)]) and out.numel():
         raise ValueError(f"out has elements that share memory: shape {list(out.shape)}, strides {list(out.stride())}")
     if needs_gradient(out, *inputs):
         raise ValueError("out cannot be used with a tensor that requires a gradient; call this under torch.no_grad()")

@@ -96,7 +96,8 @@ def _save(t: Linear, options: LinearOptions, results: Any) -> Saved[Linear]:
     if step_gradients.need_values(options):
         return t, (preact,)
     t = lora.apart(t, options)[0][0] if options.extra_names else t
-    x, values = kept_input(t, t.weight, fp8=t.values is not None), None if t.values is None else t.x.new_empty(0)
+    x = kept_input(t, t.weight, fp8=t.values is not None)
+    values = None if t.values is None else t.x.new_empty(0)
     return Linear(t.weight, x, None, t.offsets, values, None, t.kept_values, t.kept_scales, t.extras), (preact,)
 
 

@@ -57,7 +57,8 @@ def as_extras(x: Tensor, adapted: Mapping[str, tuple[Any, Tensor]]) -> dict[str,
 def check(name: str, adapter: Any, x: Tensor, weight: Tensor) -> None:
     if not isinstance(adapter, LoRA):
         raise TypeError(f"{name} must be a tw.LoRA or None, got {type(adapter).__name__}")
-    (*experts, rows, columns), axis = weight.shape, "E, " * (weight.ndim - 2)
+    *experts, rows, columns = weight.shape
+    axis = "E, " * (weight.ndim - 2)
     for part, factor in (("a", adapter.a), ("b", adapter.b)):
         check_tensor(f"{name}.{part}", factor, FLOATS, x)
         checks.operand_type("x", x, f"{name}.{part}", factor, master_weight=True)
@@ -90,7 +91,9 @@ def stream_of(extras: Mapping[str, Any], weight: str) -> int:
 
 def apart(t: Any, options: Any) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
     """The call with only its adapters' extras, and the call with only the others."""
-    names, held, numbers = options.extra_names.split(), t.extras or (), options.extra_numbers
+    names = options.extra_names.split()
+    held = t.extras or ()
+    numbers = options.extra_numbers
     own, others = ([x for x in names if is_adapters(x) == wanted] for wanted in (True, False))
     count = sum(map(is_adapters, names[: len(names) - len(numbers)]))
 

@@ -161,7 +161,8 @@ def _gradients(
     bias_grad = grad.sum(tuple(range(grad.ndim - 1)), dtype=sum_type(grad.dtype)) if needs.bias else None
     if not needs.a and not needs.b:
         return Gradients(None, None, bias_grad, of_steps)
-    a, grad = t.a, grad if grad.dtype == options.dtype else grad.to(options.dtype)
+    a = t.a
+    grad = grad if grad.dtype == options.dtype else grad.to(options.dtype)
     if t.b.ndim == 2:
         a, grad = as_one_axis(a), as_one_axis(grad)
     of_factors = Gradients(needs.a, needs.b, False)

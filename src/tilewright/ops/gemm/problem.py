@@ -176,7 +176,7 @@ def quantized_input(t: Any) -> Quantized:
 
 def kept_input(t: Any, *weights: Tensor, fp8: bool = False) -> Tensor:
     """A layer's `x` if its backward pass reads the elements, which only adapters and a plain wgrad do."""
-    is_read = t.extras or (not fp8 and any([weight.requires_grad for weight in weights]))  # noqa: C419
+    is_read = t.extras or (not fp8 and any([weight.requires_grad for weight in weights]))
     x: Tensor = t.x if is_read else t.x.new_empty(0)
     return x
 
@@ -197,7 +197,8 @@ def empty_preact(x: Tensor, rows: int, width: int, activation: str, fp8: bool) -
 
 def preact_halves(preact: Tensor, rows: int, width: int, activation: str) -> list[Scaled]:
     """Views of those bytes, for each half of a gate."""
-    halves, blocks = halves_of(activation), blocks_of(width_after(activation, width))
+    halves = halves_of(activation)
+    blocks = blocks_of(width_after(activation, width))
     count = halves * blocks * rows
     values = preact.narrow(0, 0, count * BLOCK).view(FP8).unflatten(0, (halves, rows, blocks * BLOCK))
     scales = preact.narrow(0, count * BLOCK, count * 4).view(torch.float32).unflatten(0, (halves, blocks, rows))

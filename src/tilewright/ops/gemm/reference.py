@@ -105,7 +105,9 @@ def _each_group(t: Linear) -> Iterator[tuple[Any, slice]]:
 
 def linear(t: Linear, options: LinearOptions) -> tuple[Tensor, Tensor | None]:
     adapted, (t, options) = lora.apart(t, options)
-    seen, width, adapters = format_for(options.fp8, t.x), t.weight.shape[-2], Adapters(*adapted)
+    seen = format_for(options.fp8, t.x)
+    width = t.weight.shape[-2]
+    adapters = Adapters(*adapted)
     x = seen.input_rowwise(t.x, quantized_input(t))
     preact, out = x.new_zeros(len(x), width), x.new_zeros(len(x), width_after(options.activation, width))
     for group, rows in _each_group(t):
@@ -119,14 +121,18 @@ def linear(t: Linear, options: LinearOptions) -> tuple[Tensor, Tensor | None]:
 
 
 def linear_backward(b: LinearBackward, options: LinearOptions) -> LinearGradients[Tensor | None]:
-    t, needs, halves = b.inputs, options.needs_grad, halves_of(options.activation)
-    seen, adapters = format_for(options.fp8, t.x), Adapters(t, options)
+    t = b.inputs
+    needs = options.needs_grad
+    halves = halves_of(options.activation)
+    seen = format_for(options.fp8, t.x)
+    adapters = Adapters(t, options)
     grad = as_rows(b.grad).to(seen.wide)
     if b.preact is not None:
         preact = seen.recalled(b.preact, len(grad), t.weight.shape[-2], options.activation)
         grad = differentiate(grad, preact, options.activation)
     x = seen.input_columnwise(t.x, quantized_input(t), t.offsets) if needs.weight else None
-    x_grad, weight_grad = t.x.new_zeros(len(grad), t.x.shape[-1]), empty_like_weight(t.weight)
+    x_grad = t.x.new_zeros(len(grad), t.x.shape[-1])
+    weight_grad = empty_like_weight(t.weight)
     bias_grad = grad.new_empty(t.weight.shape[:-1], dtype=sum_type(t.x.dtype))
     for group, rows in _each_group(t):
         through_weight = seen.rowwise(grad[rows], halves) @ seen.weight(t.weight[group].tensor_split(halves))

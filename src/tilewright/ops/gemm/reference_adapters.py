@@ -15,7 +15,9 @@ class Adapters:
     """Those among a call's extras. An `x` is a matrix: the rows from `first` on, of one `expert`."""
 
     def __init__(self, t: Any, options: Any) -> None:
-        self.given, self.dtype, self.needs = extras.named(t, options), t.x.dtype, options.needs_grad.extras
+        self.given = extras.named(t, options)
+        self.dtype = t.x.dtype
+        self.needs = options.needs_grad.extras
         self.found = {
             name: x.new_zeros(x.shape) for name, x in zip(self.given, t.extras or (), strict=False) if self.needs
         }
@@ -31,8 +33,10 @@ class Adapters:
         """What it adds to the gradient of `x`. Its own gradients are noted."""
         if (adapter := self._rounded(weight, expert)) is None:
             return 0
-        mask, grad = self._mask(weight, x, first), grad.to(adapter.b.dtype)
-        dropped, low_grad = operand(x, self.dtype) * mask, self._low(adapter, grad @ adapter.b)
+        mask = self._mask(weight, x, first)
+        grad = grad.to(adapter.b.dtype)
+        dropped = operand(x, self.dtype) * mask
+        low_grad = self._low(adapter, grad @ adapter.b)
         self.found[f"{weight}.lora_a"][expert] = low_grad.T @ dropped
         self.found[f"{weight}.lora_b"][expert] = grad.T @ self._low(adapter, dropped @ adapter.a.T)
         return low_grad @ adapter.a * mask
@@ -52,7 +56,8 @@ class Adapters:
     def _mask(self, weight: str, x: Tensor, first: int) -> Tensor | int:
         if not (rate := self.given[f"{weight}.lora_dropout"]):
             return 1
-        seed, stream = self.given[lora.SEED], lora.stream_of(self.given, weight)
+        seed = self.given[lora.SEED]
+        stream = lora.stream_of(self.given, weight)
         low, high = seed & WORD, seed >> 32 & WORD
         one, other = scramble(stream, high, low + 2), scramble(stream, low + 3, high)
         rows, columns = (torch.arange(size, device=x.device) for size in x.shape)

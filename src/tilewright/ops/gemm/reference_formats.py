@@ -41,7 +41,8 @@ class Plain:
     """For layers whose tokens are like this one. Only they and the weights are rounded."""
 
     def __init__(self, x: Tensor) -> None:
-        self.dtype, self.wide = x.dtype, reference_type(x.dtype, x.device)
+        self.dtype = x.dtype
+        self.wide = reference_type(x.dtype, x.device)
 
     def rowwise(self, x: Tensor, halves: int = 1) -> Tensor:
         return x.to(self.wide)
@@ -81,7 +82,8 @@ class Fp8(Plain):
         return widened(quantized.rowwise, self.wide)[:, : x.shape[-1]]
 
     def input_columnwise(self, x: Tensor, quantized: Quantized, offsets: Tensor | None = None) -> Tensor:
-        moved, rows = widened(quantized.columnwise, self.wide).T, x.new_zeros(as_rows(x).shape, dtype=self.wide)
+        moved = widened(quantized.columnwise, self.wide).T
+        rows = x.new_zeros(as_rows(x).shape, dtype=self.wide)
         for own, places in _spans(len(rows), offsets):
             rows[own] = moved[places]
         return rows
@@ -105,7 +107,8 @@ def format_for(fp8: bool, x: Tensor) -> Plain:
 
 def scaled(x: Tensor, height: int = 1) -> Scaled:
     """`x` quantized by row, with one scale for each `height` rows of a block."""
-    rows, blocks = x.shape[0], blocks_of(x.shape[1])
+    rows = x.shape[0]
+    blocks = blocks_of(x.shape[1])
     padded = F.pad(x.float(), (0, blocks * BLOCK - x.shape[1], 0, -rows % height)).contiguous()
     tiles = padded.view(padded.shape[0] // height, height, blocks, BLOCK)
     amax = tiles.abs().amax((1, 3), keepdim=True).clamp(min=LEAST_AMAX).expand(-1, height, -1, -1)

@@ -97,7 +97,8 @@ class Weight:
             Segment(_made(x.rowwise), (self.format.dgrad_operand(part, self._halves_in_part),))
             for x, part in zip(grad, self.parts, strict=True)
         ]
-        rows, chain = self.format.plan.as_rows(out), chain or Chain()
+        rows = self.format.plan.as_rows(out)
+        chain = chain or Chain()
         low_rank = self.adapters.dgrad_segments(rows) if self.adapters else []
         if self.adapters and not low_rank:
             chain = dataclasses.replace(chain, steps=[residual.step(rows), *chain.steps])
@@ -125,7 +126,8 @@ class Weight:
 
     def bias_grad(self, grad: Tokens, gather: Tensor | None = None, row_weights: Tensor | None = None) -> Tensor:
         """It is not rounded. An expert's rows may be gathered and weighted."""
-        (plan, offsets), rows = (self.format.plan, self.format.offsets), grad.unquantized
+        plan, offsets = (self.format.plan, self.format.offsets)
+        rows = grad.unquantized
         assert rows is not None
         if offsets is not None:
             return rowwise.group_sum(plan, rows, offsets, sum_type(self.format.dtype), gather, row_weights)

@@ -24,7 +24,8 @@ MARK = tl.constexpr(
 
 
 def check(plan: Plan, t: Tensors, options: Options) -> None:
-    indices, blocks = without_broadcast(t.indices, 3), block_count(t, options)
+    indices = without_broadcast(t.indices, 3)
+    blocks = block_count(t, options)
     if plan.target.interpreted or torch.version.hip:
         return plan.call(lambda *given: assert_on_device(~bad_entries(*given).any(), RULE), indices, blocks)
     batch, heads, queries, count = indices.shape

@@ -83,7 +83,8 @@ def programs(t: Tensors, config: Config) -> int:
 def begin_forward(plan: Plan, t: Tensors, options: Options) -> Forward:
     """Checks the indices, and allocates the results."""
     distinct.check(plan, t, options)
-    out, stats = allocate_like(plan, t.q, t.q.dtype, t.v.shape[3]), plan.empty((2, *t.q.shape[:3]), sum_type(t.q.dtype))
+    out = allocate_like(plan, t.q, t.q.dtype, t.v.shape[3])
+    stats = plan.empty((2, *t.q.shape[:3]), sum_type(t.q.dtype))
     return out, stats, allocate_like(plan, t.q, torch.int8, t.v.shape[3]) if keeps_remainder(t, options) else None
 
 

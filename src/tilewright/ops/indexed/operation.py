@@ -98,7 +98,8 @@ def _backward_fake(b: Backward, options: Options) -> tuple[Tensor, Tensor, Tenso
 
 def _as_mask(t: Tensors, options: Options) -> Tensor:
     _check_entries(t, options)
-    keys, blocks = t.k.shape[2], block_count(t, options)
+    keys = t.k.shape[2]
+    blocks = block_count(t, options)
     chosen = t.indices.new_zeros((*t.indices.shape[:3], blocks + 1), dtype=torch.bool)
     chosen.scatter_(3, t.indices.long().clamp(-1, blocks) % (blocks + 1), True)
     assert_on_device(chosen[..., :-1].count_nonzero() == (t.indices >= 0).count_nonzero(), RULE)

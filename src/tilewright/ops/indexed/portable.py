@@ -37,7 +37,9 @@ def _launch_largest(plan: Plan, t: Tensors, options: Options, backward: bool, la
     keys, stages = 64 if row_bytes <= 256 else 32 if row_bytes <= 1152 else 16, 2 if backward else 3
     warps = 8 if rows * row_bytes > 2**14 else 4
     if rows * row_bytes <= 2**12:  # A small tile waits for L2, and does best with many programs on an SM.
-        keys, warps, stages = 16 if backward else keys, 2, 2
+        keys = 16 if backward else keys
+        warps = 2
+        stages = 2
     while True:
         try:
             with plan.building_at_once():
@@ -70,12 +72,14 @@ def forward(plan: Plan, t: Tensors, options: Options) -> Forward:
 def backward(plan: Plan, b: Backward, options: Options) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     t = b.inputs
     wide, units = sum_type(t.q.dtype), None
-    dq, delta = allocate_like(plan, t.q, t.q.dtype), plan.empty(t.q.shape[:3], wide)
+    dq = allocate_like(plan, t.q, t.q.dtype)
+    delta = plan.empty(t.q.shape[:3], wide)
     if options.deterministic and t.k.numel() and delta.numel():
         units = plan.empty([2], torch.float64)
         plan.call(_fixed_point_units, units, t.q, t.k, t.v, b.grad, b.lse_grad, options.scale)
     sums = [plan.zeros(x.shape, wide if units is None else torch.int64) for x in (t.k, t.v)]
-    work, views = kernels.work_of(t, options, b.stats), [view(x) for x in (t.q, t.k, t.v, b.out, b.grad, dq, *sums)]
+    work = kernels.work_of(t, options, b.stats)
+    views = [view(x) for x in (t.q, t.k, t.v, b.out, b.grad, dq, *sums)]
 
     def launch(config: Config, **settings: int) -> None:
         arguments = work, *views, optional_view(b.remainder), optional(b.lse_grad), delta, units, config

@@ -48,7 +48,8 @@ def _chunks(t: Tensors, options: Options) -> Iterator[Chunk]:
         keys = (entries * options.block + torch.arange(options.block, device=device)).flatten(3)
         positions = torch.arange(queries, device=device)[rows, None] + length - queries
         counts = (keys >= 0) & (keys <= (positions if options.causal else length - 1))
-        places, q = (*lanes, torch.where(counts, keys, length)), _grouped(t.q[:, :, rows].to(wide), key_heads)
+        places = (*lanes, torch.where(counts, keys, length))
+        q = _grouped(t.q[:, :, rows].to(wide), key_heads)
         scores = (q @ k[places].mT * options.scale).masked_fill(~counts[..., None, :], -math.inf)
         sinks = q.new_full((t.q.shape[1],), -math.inf) if t.sinks is None else t.sinks.to(wide)
         scores = torch.cat([scores, sinks.view(key_heads, 1, -1, 1).expand(*scores.shape[:4], 1)], 4)
@@ -60,7 +61,8 @@ def _chunks(t: Tensors, options: Options) -> Iterator[Chunk]:
 
 
 def forward(t: Tensors, options: Options) -> Forward:
-    out, stats = empty_like(t.q, width=t.v.shape[3]), t.q.new_empty(2, *t.q.shape[:3], dtype=sum_type(t.q.dtype))
+    out = empty_like(t.q, width=t.v.shape[3])
+    stats = t.q.new_empty(2, *t.q.shape[:3], dtype=sum_type(t.q.dtype))
     remainder = empty_like(t.q, torch.int8, t.v.shape[3]) if keeps_remainder(t, options) else None
     for chunk in _chunks(t, options):
         out[:, :, chunk.rows] = result = _ungrouped(chunk.probabilities @ chunk.v)
@@ -72,8 +74,10 @@ def forward(t: Tensors, options: Options) -> Forward:
 
 def backward(b: Backward, options: Options) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     t = b.inputs
-    wide, key_heads = reference_type(t.q.dtype, t.q.device), t.k.shape[1]
-    dq, deltas = empty_like(t.q), t.q.new_empty(t.q.shape[:3], dtype=sum_type(t.q.dtype))
+    wide = reference_type(t.q.dtype, t.q.device)
+    key_heads = t.k.shape[1]
+    dq = empty_like(t.q)
+    deltas = t.q.new_empty(t.q.shape[:3], dtype=sum_type(t.q.dtype))
     dk, dv = (x.new_zeros(*x.shape[:2], x.shape[2] + 1, x.shape[3], dtype=wide) for x in (t.k, t.v))
     for chunk in _chunks(t, options):
         grad = _grouped(b.grad[:, :, chunk.rows].to(wide), key_heads)

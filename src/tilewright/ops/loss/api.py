@@ -280,10 +280,8 @@ def _loss(t: Tensors, options: Options, reduction: str, target: Tensor, class_we
         t = t._replace(smoothing_weights=of_classes / _or_one(of_classes.mean()))
     log_prob, lse, mean, _, _ = operation.token_statistics(t, options)
     mean = mean * of_classes.mean() if options.label_smoothing else None
-    weighted, drift = (
-        token_losses(log_prob * of_tokens, lse, mean, options._replace(z_loss=0.0)),
-        options.z_loss * lse.square(),
-    )
+    weighted = token_losses(log_prob * of_tokens, lse, mean, options._replace(z_loss=0.0))
+    drift = options.z_loss * lse.square()
     if reduction == "none":
         return (weighted + drift).view(target.shape)
     return _reduced(weighted.sum(), t, options, reduction, of_tokens) + _reduced(drift.sum(), t, options, reduction)

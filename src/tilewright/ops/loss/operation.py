@@ -206,7 +206,8 @@ def _distilled_gradients(
     """Unless the forward pass has found them, it is repeated with a weight for each token."""
     if not any(options.needs_grad):
         t = t._replace(token_weights=grads[0].where(t.target == 0, 0))
-        kept, grads = distillation_backward(t, options._replace(needs_grad=needs))[2:], [grads[0].new_ones(())]
+        kept = distillation_backward(t, options._replace(needs_grad=needs))[2:]
+        grads = [grads[0].new_ones(())]
     return _summed_gradients(t, options, kept, grads, needs)
 
 

@@ -30,7 +30,8 @@ TOKENS = 512
 
 def _chunks(t: Tensors, options: Options) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | float]]:
     """The tokens that are not ignored: their indices, rows of `x`, logits, and the logits' slopes."""
-    live, weight = (t.target != options.ignore_index).nonzero()[:, 0], _weight(t)
+    live = (t.target != options.ignore_index).nonzero()[:, 0]
+    weight = _weight(t)
     for tokens in live.split(TOKENS) if len(live) and vocabulary(t) else ():
         if weight is None:
             logits = operand(t.x[tokens // t.x.shape[1], tokens % t.x.shape[1]], t.x.dtype)
@@ -66,7 +67,8 @@ def statistics(t: Tensors, options: Options) -> Statistics:
     log_prob, lse, mean, entropy = (t.x.new_zeros(t.target.shape, dtype=sum_type(t.x.dtype)) for _ in range(4))
     top1 = torch.full_like(t.target, -1, dtype=torch.int64)
     for tokens, _, logits, _ in _chunks(t, options):
-        log_probs, is_target = logits.log_softmax(1), _is_target(logits, t.target[tokens])
+        log_probs = logits.log_softmax(1)
+        is_target = _is_target(logits, t.target[tokens])
         picked = torch.where(is_target.any(1), torch.where(is_target, log_probs, 0).sum(1), torch.nan)
         found = picked, logits.logsumexp(1), (log_probs * _smoothing(t, logits.dtype)).mean(1), _entropy(log_probs)
         log_prob[tokens], lse[tokens], mean[tokens], entropy[tokens] = (x.to(lse.dtype) for x in found)
@@ -78,7 +80,8 @@ def _gradients(
     t: Tensors, options: Options, chunks: Iterator[tuple[Tensor, Tensor, Tensor]]
 ) -> Gradients[Tensor | None]:
     """From some tokens at a time: their indices, their rows of `x`, and the gradient of their logits."""
-    wide, weight = reference_type(t.x.dtype, t.x.device), _weight(t)
+    wide = reference_type(t.x.dtype, t.x.device)
+    weight = _weight(t)
     x_grad = t.x.new_zeros(len(t.target), t.x.shape[-1])
     weight_grad = t.x.new_zeros(0 if weight is None else weight.shape, dtype=wide)
     bias_grad = t.x.new_zeros(vocabulary(t), dtype=wide)
@@ -93,7 +96,8 @@ def _gradients(
 
 def _logits_gradient(b: Backward, tokens: Tensor, logits: Tensor) -> Tensor:
     log_probs = logits.log_softmax(1)
-    probs, grad = log_probs.exp(), torch.zeros_like(logits)
+    probs = log_probs.exp()
+    grad = torch.zeros_like(logits)
     if b.log_prob_grad is not None:
         grad += b.log_prob_grad[tokens, None] * (_is_target(logits, b.inputs.target[tokens]).to(probs.dtype) - probs)
     if b.lse_grad is not None:
@@ -118,7 +122,8 @@ def _widened(t: Tensors) -> Tensors:
 
 
 def summed(t: Tensors, options: Options) -> tuple[Statistics, Gradients[Tensor | None]]:
-    found, smoothing = statistics(t, options), options.label_smoothing
+    found = statistics(t, options)
+    smoothing = options.label_smoothing
     unit = (torch.ones_like(found.lse) if t.token_weights is None else t.token_weights) * (gain(t.x) / options.scale)
     grads = (smoothing - 1) * unit, 2 * options.z_loss * found.lse * unit, -smoothing * unit
     return found, backward(Backward(found.normalizer, None, *grads, None, _widened(t)), options)
@@ -141,10 +146,8 @@ def _compared(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, Te
 
 def distilled(t: Distilled, options: Distilling) -> Divergences:
     (student, settings), teacher = both_models(t, options)
-    student, (losses, entropy) = (
-        _widened(student),
-        (t.x.new_zeros(len(t.x), dtype=sum_type(t.x.dtype)) for _ in range(2)),
-    )
+    student = _widened(student)
+    losses, entropy = (t.x.new_zeros(len(t.x), dtype=sum_type(t.x.dtype)) for _ in range(2))
 
     def chunks() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         for (tokens, x, logits, slopes), theirs in zip(_chunks(student, settings), _chunks(*teacher), strict=True):

@@ -62,10 +62,8 @@ def gated_mlp(
     check_shape("gate", gate, "[I, H]", (None, x.shape[-1]))
     check_shape("up", up, "[I, H]", tuple(gate.shape))
     check_shape("down", down, "[H, I]", (x.shape[-1], gate.shape[0]))
-    name, adapters = (
-        _gate_name(activation),
-        {} if lora is None else as_extras(x, one_for_each(lora, gate=gate, up=up, down=down)),
-    )
+    name = _gate_name(activation)
+    adapters = {} if lora is None else as_extras(x, one_for_each(lora, gate=gate, up=up, down=down))
     keep_preact = checks.needs_gradient(x, gate, up, down) or needs_gradient(adapters)
     options = Options(forced_backend(), name, keep_preact=keep_preact, fp8=bool(fp8))
     x = x if x.dtype == dtype else x.to(dtype)

@@ -37,7 +37,8 @@ class Layer:
     def backward(self, plan: Plan, b: Backward, options: Options) -> Gradients[Tensor | None]:
         t, needs = b.inputs, options.needs_grad
         up, down, adapters = self._weights(plan, t, options)
-        x, grad = up.format.layer_input(t.x, quantized_input(t)), down.format.tokens(b.grad, Forms(True, needs.down))
+        x = up.format.layer_input(t.x, quantized_input(t))
+        grad = down.format.tokens(b.grad, Forms(True, needs.down))
         forms = Forms(needs.x, needs.gate or needs.up, bool(up.adapters)), Forms(down.adapters_read_input, needs.down)
         down.project_backward([grad])
         preact_grad, activated, _ = down.dgrad_through(grad, up.kept(b.preact), *forms)

@@ -11,7 +11,8 @@ from tilewright.ops.mlp.problem import Backward, GateAndUp, GateBackward, Gradie
 
 
 def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    seen, adapters = format_for(options.fp8, t.x), Adapters(t, options)
+    seen = format_for(options.fp8, t.x)
+    adapters = Adapters(t, options)
     preact = seen.input_rowwise(t.x, quantized_input(t)) @ seen.weight([t.gate, t.up]).T
     for name, half in zip(("gate", "up"), preact.tensor_split(2, 1), strict=True):
         half += adapters.term(name, as_rows(t.x))
@@ -21,16 +22,17 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
 
 
 def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
-    t, needs, grad = b.inputs, options.needs_grad, as_rows(b.grad)
-    seen, adapters = format_for(options.fp8, t.x), Adapters(t, options)
+    t = b.inputs
+    needs = options.needs_grad
+    grad = as_rows(b.grad)
+    seen = format_for(options.fp8, t.x)
+    adapters = Adapters(t, options)
     preact = seen.recalled(b.preact, len(grad), 2 * len(t.up), options.activation)
     activated = activate(preact, options.activation)
     through_down = seen.rowwise(grad) @ seen.weight([t.down]) + adapters.backward("down", grad, seen.rowwise(activated))
     preact_grad = differentiate(through_down, preact, options.activation)
-    x_grad, (gate_grad, up_grad) = (
-        seen.rowwise(preact_grad, 2) @ seen.weight([t.gate, t.up]),
-        preact_grad.tensor_split(2, 1),
-    )
+    x_grad = seen.rowwise(preact_grad, 2) @ seen.weight([t.gate, t.up])
+    gate_grad, up_grad = preact_grad.tensor_split(2, 1)
     x_grad += adapters.backward("gate", gate_grad, as_rows(t.x)) + adapters.backward("up", up_grad, as_rows(t.x))
 
     def weight_grad(weight: Tensor, grad: Tensor, x: Tensor) -> Tensor:

@@ -51,7 +51,8 @@ def moe(
     if fp8:
         checks.check_fp8(x.device)
     adapted = {} if lora is None else one_for_each(lora, up=up, down=down)
-    x, options = x.to(dtype), Options(forced_backend(), name)
+    x = x.to(dtype)
+    options = Options(forced_backend(), name)
     offsets, tokens, rows = route(expert_ids, up.shape[0])
     if callable(activation) or expert_ids.numel() == 0 or up.numel() == 0:
         preact = grouped_linear(
@@ -81,7 +82,8 @@ def moe_of_stored(
     lora: Sequence[LoRA | None] | None,
 ) -> Tensor:
     """`moe` for frozen weights in FP8, whose shapes the caller has checked."""
-    x, (up, down, *scales, block) = x.to(autocast_type(x) or x.dtype), experts
+    x = x.to(autocast_type(x) or x.dtype)
+    up, down, *scales, block = experts
     if not expert_ids.numel():
         return x * 0
     like_up, like_down = (x.new_empty(()).expand(codes.shape) for codes in (up, down))

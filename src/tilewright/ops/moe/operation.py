@@ -58,7 +58,8 @@ def _forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
 
 
 def _forward_fake(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    out, sizes = t.x.new_empty(t.x.shape), (t.tokens.shape[0], t.up.shape[1])
+    out = t.x.new_empty(t.x.shape)
+    sizes = (t.tokens.shape[0], t.up.shape[1])
     return out, empty_preact(t.x, *sizes, options.activation, options.fp8) if options.keep_preact else None
 
 

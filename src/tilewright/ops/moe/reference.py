@@ -55,7 +55,8 @@ def _decoded(t: Tensors, options: Options) -> Tensors:
 
 def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
     t = _decoded(t, options)
-    seen, adapters = format_for(options.fp8, t.x), Adapters(t, options)
+    seen = format_for(options.fp8, t.x)
+    adapters = Adapters(t, options)
     by_slot = t.x.new_zeros(*t.ids.shape, t.x.shape[1], dtype=seen.wide)
     preact = by_slot.new_zeros(t.ids.numel(), t.up.shape[1])
 
@@ -74,10 +75,14 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
 
 
 def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
-    t, halves = _decoded(b.inputs, options), halves_of(options.activation)
-    seen, adapters = format_for(options.fp8, t.x), Adapters(t, options)
+    t = _decoded(b.inputs, options)
+    halves = halves_of(options.activation)
+    seen = format_for(options.fp8, t.x)
+    adapters = Adapters(t, options)
     x_by_slot = t.x.new_zeros(*t.ids.shape, t.x.shape[1], dtype=seen.wide)
-    weights, up, down = t.weights.new_zeros(t.weights.shape), empty_like_weight(t.up), empty_like_weight(t.down)
+    weights = t.weights.new_zeros(t.weights.shape)
+    up = empty_like_weight(t.up)
+    down = empty_like_weight(t.down)
     up_bias, down_bias = (x.new_empty(x.shape[:2], dtype=sum_type(t.x.dtype)) for x in (t.up, t.down))
     preact = seen.recalled(b.preact, t.ids.numel(), t.up.shape[1], options.activation)
     for expert, tokens, choices, rows in _experts(t):
@@ -99,7 +104,8 @@ def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
 
 
 def _weights(t: Combined | CombineBackward) -> Tensor:
-    used, wide = t.rows < t.offsets[-1], reference_type(t.values.dtype, t.rows.device)
+    used = t.rows < t.offsets[-1]
+    wide = reference_type(t.values.dtype, t.rows.device)
     return (used.to(wide) if t.weights is None else torch.where(used, t.weights.to(wide), 0))[..., None]
 
 
@@ -108,7 +114,8 @@ def combine(t: Combined, options: Options) -> Tensor:
 
 
 def combine_backward(t: CombineBackward, options: Options) -> tuple[Tensor, Tensor]:
-    used, grad = t.rows < t.offsets[-1], operand(t.grad, t.grad.dtype)[:, None]
+    used = t.rows < t.offsets[-1]
+    grad = operand(t.grad, t.grad.dtype)[:, None]
     values_grad = t.values.new_empty(t.values.shape)
     values_grad[t.rows] = (grad * _weights(t)).to(t.values.dtype)
     return values_grad, torch.where(used, (grad * t.values[t.rows]).sum(2), 0).to(t.weights.dtype)
@@ -116,7 +123,8 @@ def combine_backward(t: CombineBackward, options: Options) -> tuple[Tensor, Tens
 
 def clamped_gate(t: Gated, gate: Gate) -> Tensor:
     x, y = operand(t.preact, t.preact.dtype).unflatten(1, (t.preact.shape[1] // 2, 2)).unbind(2)
-    capped, linear = x.clamp(max=gate.limit), y.clamp(-gate.limit, gate.limit) + 1
+    capped = x.clamp(max=gate.limit)
+    linear = y.clamp(-gate.limit, gate.limit) + 1
     opening = torch.sigmoid(gate.alpha * capped)
     if t.grad is None:
         return (linear * capped * opening).to(t.preact.dtype)

@@ -155,7 +155,9 @@ def _with_heads(t: Tensors) -> Tensors:
 
 
 def _with_gates(t: Tensors) -> Tensors:
-    log_decay, beta, heads = t.log_decay, t.beta, tuple(t.v.shape[:3])
+    log_decay = t.log_decay
+    beta = t.beta
+    heads = tuple(t.v.shape[:3])
     if beta is not None:
         check_tensor("beta", beta, FLOATS, t.v)
         check_shape("beta", beta, "[B, T, H]", heads)

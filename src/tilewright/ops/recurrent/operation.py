@@ -63,7 +63,8 @@ def _flop(t: Tensors) -> int:
 def _gradients(
     t: Tensors, options: Options, kept: object, grads: Sequence[Any], needs: Gradients[bool]
 ) -> Gradients[Tensor | None]:
-    grad, state_grad = torch.zeros_like(t.v) if grads[0] is None else grads[0], grads[1]
+    grad = torch.zeros_like(t.v) if grads[0] is None else grads[0]
+    state_grad = grads[1]
     b = Backward(grad, state_grad if options.return_state else None, t)
     found = recurrence_backward(b, options._replace(needs_grad=needs))
     return Gradients(*[x if needed else None for x, needed in zip(found, needs, strict=True)])

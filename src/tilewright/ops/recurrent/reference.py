@@ -31,13 +31,12 @@ def _inverse_norm(x: Tensor, options: Options) -> Tensor | float:
 
 
 def _tokens(t: Tensors, options: Options) -> Tokens:
-    wide, group = reference_type(t.v.dtype, t.v.device), t.v.shape[2] // max(t.k.shape[2], 1)
+    wide = reference_type(t.v.dtype, t.v.device)
+    group = t.v.shape[2] // max(t.k.shape[2], 1)
     q, k = ((x * _inverse_norm(x, options)).repeat_interleave(group, 2) for x in (t.q.to(wide), t.k.to(wide)))
     ones = t.v.new_ones((*t.v.shape[:3], 1), dtype=wide)
-    decay, beta = (
-        ones if t.log_decay is None else t.log_decay.to(wide).exp(),
-        ones if t.beta is None else t.beta.to(wide),
-    )
+    decay = ones if t.log_decay is None else t.log_decay.to(wide).exp()
+    beta = ones if t.beta is None else t.beta.to(wide)
     return Tokens(
         options.scale * q[..., None], k[..., None], t.v.to(wide)[..., None, :], decay[..., None], beta[..., None]
     )
@@ -64,7 +63,8 @@ def _step(state: Tensor, x: Tokens, corrects: bool) -> tuple[Tensor, Tensor, Ten
 
 
 def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    tokens, out = _tokens(t, options), t.v.new_zeros(t.v.shape)
+    tokens = _tokens(t, options)
+    out = t.v.new_zeros(t.v.shape)
     states = _states(t.initial_state, t, tokens.v)
     for numbers, span in _sequences(t):
         state = states[numbers]
@@ -78,7 +78,8 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
 def _steps_backwards(
     state: Tensor, tokens: Tokens, span: range, corrects: bool
 ) -> Iterator[tuple[int, tuple[Tensor, Tensor, Tensor]]]:
-    stretches, starts = [span[i : i + STRETCH] for i in range(0, len(span), STRETCH)], [state]
+    stretches = [span[i : i + STRETCH] for i in range(0, len(span), STRETCH)]
+    starts = [state]
     for stretch in stretches[:-1]:
         for token in stretch:
             state = _step(state, tokens.at(token), corrects)[2]
@@ -92,9 +93,11 @@ def _steps_backwards(
 
 
 def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
-    t, corrects = b.inputs, b.inputs.beta is not None
+    t = b.inputs
+    corrects = b.inputs.beta is not None
     tokens = _tokens(t, options)
-    found, incoming = Tokens(*(x.new_zeros(x.shape) for x in tokens)), b.grad.to(tokens.v.dtype)[..., None, :]
+    found = Tokens(*(x.new_zeros(x.shape) for x in tokens))
+    incoming = b.grad.to(tokens.v.dtype)[..., None, :]
     states, state_grads = _states(t.initial_state, t, tokens.v), _states(b.state_grad, t, tokens.v)
     is_real = t.v.new_zeros((*t.v.shape[:2], 1, 1), dtype=torch.bool)
     for numbers, span in _sequences(t):

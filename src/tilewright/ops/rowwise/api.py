@@ -129,7 +129,8 @@ def _norm(
     residual, gate = _beside("residual", t.residual, x), _beside("gate", t.gate, x)
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"out_dtype must be a float type of 16 to 64 bits, got {out_dtype}")
-    numbers, activation = _numbers(eps, offset, t.weight is not None, x), "" if gate is None else gate_activation
+    numbers = _numbers(eps, offset, t.weight is not None, x)
+    activation = "" if gate is None else gate_activation
     options = Options(
         forced_backend(), out_dtype or x.dtype, True, *numbers, centred=centred, gate_activation=activation
     )

@@ -63,10 +63,8 @@ def _save(t: Tensors, options: Options, results: Any) -> Saved[Tensors]:
 
 
 def _register(name: str) -> Operation[Tensors, Options]:
-    forward, backward = (
-        Operation(name, _forward, _forward_fake),
-        Operation(f"{name}_backward", _backward, _backward_fake),
-    )
+    forward = Operation(name, _forward, _forward_fake)
+    backward = Operation(f"{name}_backward", _backward, _backward_fake)
 
     def gradients(
         t: Tensors, options: Options, kept: object, grads: Sequence[Any], needs: Gradients[bool]

@@ -43,7 +43,8 @@ def _rotated(x: Tensor, t: Tensors, options: Options, backwards: bool = False) -
 
 def _gate(gate: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """Its activation, and that one's derivative."""
-    sigmoid, slope = gate.sigmoid(), gate.sigmoid() * (-gate).sigmoid()
+    sigmoid = gate.sigmoid()
+    slope = gate.sigmoid() * (-gate).sigmoid()
     return (gate * sigmoid, sigmoid + gate * slope) if options.gate_activation == "silu" else (sigmoid, slope)
 
 
@@ -64,7 +65,9 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
 
 def backward(b: Backward, options: Options) -> Found:
     t = b.inputs
-    grad, weight_grad, gate_grad = _rotated(_wide(b.grad, t, options), t, options, backwards=True), None, None
+    grad = _rotated(_wide(b.grad, t, options), t, options, backwards=True)
+    weight_grad = None
+    gate_grad = None
     bias_grad = _column_sums(grad, t.bias) if t.bias is not None and options.bias_grad else None
     if options.normalise:
         x = _centred(_wide(t.x, t, options), options)

@@ -18,7 +18,8 @@ MASKS = (torch.bool, torch.uint8)
 
 def sdd(a: Tensor, b: Tensor, layout: BlockLayout) -> Tensor:
     """The kept blocks of `a [B, H, M, K] @ b [B, H, K, N]`, as values `[B, nnz, block, block]`."""
-    dtype, layout = operand_type("a", a, "b", b, master_weight=False), _repeated(layout, a)
+    dtype = operand_type("a", a, "b", b, master_weight=False)
+    layout = _repeated(layout, a)
     heads, rows, columns = _sides(layout, a, False)
     _check_dense(layout, "a", a, "[B, H, M, K]", (None, heads, rows, None))
     _check_dense(layout, "b", b, "[B, H, K, N]", (a.shape[0], heads, a.shape[3], columns))
@@ -89,7 +90,8 @@ def softmax(
         raise ValueError("q_offset has no meaning without causal=True")
     q_offset, q_offsets = check_q_offset(q_offset, values.shape[0], values)
     values = values.to(autocast_type(values) or values.dtype)
-    keep, (packed, cuts) = layout.by_head(values.device), _tables(layout, values.device)
+    keep = layout.by_head(values.device)
+    packed, cuts = _tables(layout, values.device)
     offset = columns - rows if q_offset is None else q_offset
     options = Normalisation(real("scale", scale, values.dtype), forced_backend(), causal, offset, cuts)
     return operation.softmax(

@@ -135,7 +135,9 @@ def _biases(t: Logits) -> list[Tensor]:
 
 
 def _softmax_backward(b: SoftmaxBackward, options: Normalisation) -> list[Tensor]:
-    t, biases, nnz = b.inputs, _biases(b.inputs), b.inputs.values.shape[1]
+    t = b.inputs
+    biases = _biases(b.inputs)
+    nnz = b.inputs.values.shape[1]
     packed = _given_or_new(t.tables, t.keep, t.values.shape[2], nnz)
     probabilities = Probabilities(t.values, b.grad, t.keep, packed)
     result, unscaled = _through_softmax(probabilities, options._replace(for_bias=bool(biases)))

@@ -46,7 +46,8 @@ def product(t: Factors, mode: Mode) -> Tensor:
 
 
 def softmax(t: Logits, options: Normalisation) -> Tensor:
-    block, out = t.values.shape[2], t.values.new_empty(t.values.shape)
+    block = t.values.shape[2]
+    out = t.values.new_empty(t.values.shape)
     whole = (t.values.shape[0], t.keep.shape[0], t.keep.shape[1] * block, t.keep.shape[2] * block)
     offset = options.q_offset if t.q_offsets is None else t.q_offsets[:, None, None]
     for head, rows, columns, place in _strips(t.keep, block):

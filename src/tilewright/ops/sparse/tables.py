@@ -93,7 +93,8 @@ def _lines(owners: Tensor, heads: int, each: int, entries: Tensor, may_read: boo
     """`owners` has each entry's line, in order."""
     device, lines = owners.device, max(each, 1)
     starts = torch.searchsorted(owners, torch.arange(heads * each + 1, device=device))
-    counts, average = starts.diff(), max(len(entries) / max(heads * each, 1), 2)
+    counts = starts.diff()
+    average = max(len(entries) / max(heads * each, 1), 2)
     order = counts.view(heads, each).argsort(dim=1, descending=True, stable=True)
     short = (order + lines * torch.arange(heads, device=device)[:, None]).flatten()
     parts, long = entries.new_empty(0, 5), entries.new_empty(0, 4)
@@ -109,7 +110,8 @@ def _cut(long: Tensor, starts: Tensor, lines: int, shortest: int) -> tuple[Tenso
     part_counts = (counts[long] // (counts[long].sum() // PARTS).clamp(min=shortest)).clamp(min=1)
     first_parts = part_counts.cumsum(0) - part_counts
     owner = torch.repeat_interleave(part_counts)
-    part, line = torch.arange(len(owner), device=counts.device), long[owner]
+    part = torch.arange(len(owner), device=counts.device)
+    line = long[owner]
     first, end = ((part - first_parts[owner] + i) * counts[line] // part_counts[owner] for i in (0, 1))
     parts = _table(line // lines, 0 * part, part, starts[line] + first, end - first)
     return parts, _table(long // lines, long % lines, first_parts, part_counts)

@@ -25,13 +25,17 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 
 def attention(draw: Draw) -> Drawn:
-    (heads, key_heads), d = draw.choice(HEADS), draw.size(HEAD_SIZES)
-    kind, queries = draw.choice(["causal"] * 5 + ["full"] * 3 + ["window", "cross"]), draw.tokens(128, 8192)
-    batch, keys = max(draw.tokens() // queries, 1), draw.between(64, 1500) if kind == "cross" else queries
+    heads, key_heads = draw.choice(HEADS)
+    d = draw.size(HEAD_SIZES)
+    kind = draw.choice(["causal"] * 5 + ["full"] * 3 + ["window", "cross"])
+    queries = draw.tokens(128, 8192)
+    batch = max(draw.tokens() // queries, 1)
+    keys = draw.between(64, 1500) if kind == "cross" else queries
     width = min(draw.size((128, 512, 1024, 4096)), keys) if kind == "window" else keys
 
     def build(make: Make) -> Work:
-        q, (k, v) = make.heads(batch, queries, heads, d), (make.heads(batch, keys, key_heads, d) for _ in range(2))
+        q = make.heads(batch, queries, heads, d)
+        k, v = (make.heads(batch, keys, key_heads, d) for _ in range(2))
         ours: dict[str, Any] = {"causal": kind in ("causal", "window")}
         theirs: dict[str, Any] = {"is_causal": ours["causal"]}
         if width < keys:
@@ -46,8 +50,11 @@ def attention(draw: Draw) -> Drawn:
 
 def as_flash_attention_2(draw: Draw) -> Drawn:
     """Shapes that it takes, with odd lengths and numbers of heads among them."""
-    (heads, key_heads), d, length = draw.choice(HEADS), draw.size(HEAD_SIZES), draw.tokens(256, 8192)
-    batch, causal = max(draw.tokens() // length, 1), draw.random() < 0.7
+    heads, key_heads = draw.choice(HEADS)
+    d = draw.size(HEAD_SIZES)
+    length = draw.tokens(256, 8192)
+    batch = max(draw.tokens() // length, 1)
+    causal = draw.random() < 0.7
 
     def build(make: Make) -> Work:
         q, k, v = (make.heads(batch, length, x, d) for x in (heads, key_heads, key_heads))
@@ -59,7 +66,9 @@ def as_flash_attention_2(draw: Draw) -> Drawn:
 
 
 def attention_varlen(draw: Draw) -> Drawn:
-    (heads, key_heads), d, tokens = draw.choice(HEADS), draw.size(HEAD_SIZES), draw.tokens()
+    heads, key_heads = draw.choice(HEADS)
+    d = draw.size(HEAD_SIZES)
+    tokens = draw.tokens()
     cuts = [0, *sorted(draw.sample(range(1, tokens), draw.randint(1, 15))), tokens]
     lengths = [end - start for start, end in itertools.pairwise(cuts)]
 
@@ -85,13 +94,17 @@ def attention_varlen(draw: Draw) -> Drawn:
 
 def attention_paged(draw: Draw) -> Drawn:
     """The peer's cache is in one piece."""
-    (heads, key_heads), d, page = draw.choice(HEADS), draw.size(HEAD_SIZES), draw.size((16, 32, 64, 256))
-    batch, pages = draw.choice((1, 2, 8, 24)), max(draw.tokens() // page, 1)
+    heads, key_heads = draw.choice(HEADS)
+    d = draw.size(HEAD_SIZES)
+    page = draw.size((16, 32, 64, 256))
+    batch = draw.choice((1, 2, 8, 24))
+    pages = max(draw.tokens() // page, 1)
 
     def build(make: Make) -> Work:
         q, pool = make.constant(batch, heads, d), make.constant(2, batch * pages, page, key_heads, d)
         table = torch.randperm(batch * pages, device=make.device).view(batch, pages)
-        lengths, (k, v) = torch.full_like(table[:, 0], pages * page), pool[:, table].flatten(2, 3).transpose(2, 3)
+        lengths = torch.full_like(table[:, 0], pages * page)
+        k, v = pool[:, table].flatten(2, 3).transpose(2, 3)
         k_pages, v_pages = pool
         peers = {"SDPA": lambda: sdpa(q[:, :, None], k, v)[:, :, 0]}
         return Work(lambda: tw.attention_paged(q, k_pages, v_pages, table, lengths), peers)
@@ -100,15 +113,19 @@ def attention_paged(draw: Draw) -> Drawn:
 
 
 def attention_indexed(draw: Draw) -> Drawn:
-    heads, d, block = draw.choice((4, 16, 32, 64)), draw.size((64, 128)), draw.choice((1, 16, 64))
+    heads = draw.choice((4, 16, 32, 64))
+    d = draw.size((64, 128))
+    block = draw.choice((1, 16, 64))
     blocks = max(draw.tokens(2048, 16384) // block, 2)
-    length, count = blocks * block, max(round(blocks * draw.uniform(0.03, 0.25)), 1)
+    length = blocks * block
+    count = max(round(blocks * draw.uniform(0.03, 0.25)), 1)
 
     def build(make: Make) -> Work:
         q, k, v = (make.heads(1, length, x, d) for x in (heads, 1, 1))
         indices = torch.rand(1, length, blocks, device=make.device).topk(count).indices
         mask = torch.zeros(1, length, blocks, dtype=torch.bool, device=make.device).scatter(2, indices, True)
-        mask, flop = mask.repeat_interleave(block, 2)[:, None], 4 * heads * length * count * block * d
+        mask = mask.repeat_interleave(block, 2)[:, None]
+        flop = 4 * heads * length * count * block * d
         peers = {"SDPA": lambda: sdpa(q, k, v, attn_mask=mask)}
         return Work(lambda: tw.attention_indexed(q, k, v, indices, block=block), peers, {}, flop, BACKWARD)
 
@@ -116,20 +133,25 @@ def attention_indexed(draw: Draw) -> Drawn:
 
 
 def sparse_attention(draw: Draw) -> Drawn:
-    heads, d, block = draw.choice((8, 12, 16)), draw.size((64, 128)), draw.choice((16, 32, 64, 128))
-    blocks, density = max(draw.tokens(2048, 16384) // block, 1), draw.choice((0.05, 0.1, 0.25, 0.5))
+    heads = draw.choice((8, 12, 16))
+    d = draw.size((64, 128))
+    block = draw.choice((16, 32, 64, 128))
+    blocks = max(draw.tokens(2048, 16384) // block, 1)
+    density = draw.choice((0.05, 0.1, 0.25, 0.5))
 
     def build(make: Make) -> Work:
         from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
         q, k, v = (make.heads(1, blocks * block, heads, d) for _ in range(3))
         keep = kept_blocks(make, blocks, blocks, density).fill_diagonal_(True)
-        layout, mask = tw.BlockLayout(keep, block), keep.repeat_interleave(block, 0).repeat_interleave(block, 1)
+        layout = tw.BlockLayout(keep, block)
+        mask = keep.repeat_interleave(block, 0).repeat_interleave(block, 1)
         counts, indices = keep[None, None].sum(3).int(), (~keep)[None, None].argsort(dim=3, stable=True).int()
         kept = BlockMask.from_kv_blocks(torch.zeros_like(counts), torch.zeros_like(indices), counts, indices, block)
         tiles: Any = {"BLOCK_M": block, "BLOCK_N": block} if block < 128 else None
         flex = partial(torch.compile(flex_attention, dynamic=False), q, k, v, block_mask=kept, kernel_options=tiles)
-        peers, flop = {"SDPA": lambda: sdpa(q, k, v, attn_mask=mask)}, 4 * heads * layout.nnz * block**2 * d
+        peers = {"SDPA": lambda: sdpa(q, k, v, attn_mask=mask)}
+        flop = 4 * heads * layout.nnz * block**2 * d
         return Work(lambda: tw.attention(q, k, v, layout=layout), peers, {"Flex": flex}, flop, BACKWARD)
 
     return f"{heads}-{blocks}-blocks-of-{block}-d{d}-{density:.0%}", build

@@ -27,10 +27,13 @@ def like_pytorchs(draw: Draw, name: str) -> Drawn:
 
 
 def activated_linear(draw: Draw) -> Drawn:
-    m, n, k = draw.tokens(), draw.size(), draw.size(HIDDEN)
+    m = draw.tokens()
+    n = draw.size()
+    k = draw.size(HIDDEN)
 
     def build(make: Make) -> Work:
-        x, layer = make.input(m, k), make.module(tw.nn.ActivatedLinear(k, n, activation="gelu"))
+        x = make.input(m, k)
+        layer = make.module(tw.nn.ActivatedLinear(k, n, activation="gelu"))
         peers = {"eager": lambda: F.gelu(F.linear(x, layer.weight, cast(Tensor, layer.bias)))}
         return Work(lambda: layer(x), peers, flop=2 * m * n * k)
 
@@ -38,10 +41,13 @@ def activated_linear(draw: Draw) -> Drawn:
 
 
 def gated_mlp(draw: Draw) -> Drawn:
-    m, hidden, inner = draw.tokens(), draw.size(HIDDEN), draw.size()
+    m = draw.tokens()
+    hidden = draw.size(HIDDEN)
+    inner = draw.size()
 
     def build(make: Make) -> Work:
-        x, layer = make.input(m, hidden), make.module(tw.nn.GatedMLP(hidden, inner))
+        x = make.input(m, hidden)
+        layer = make.module(tw.nn.GatedMLP(hidden, inner))
 
         def plain() -> Tensor:
             gate, up = layer.up.weight.chunk(2)
@@ -53,11 +59,15 @@ def gated_mlp(draw: Draw) -> Drawn:
 
 
 def moe(draw: Draw) -> Drawn:
-    experts, m, hidden, inner = draw.size(EXPERTS), draw.tokens(), draw.size(HIDDEN), draw.size(HIDDEN[:7])
+    experts = draw.size(EXPERTS)
+    m = draw.tokens()
+    hidden = draw.size(HIDDEN)
+    inner = draw.size(HIDDEN[:7])
     top_k = draw.choice((2, 4, 8))
 
     def build(make: Make) -> Work:
-        x, layer = make.input(m, hidden), make.module(tw.nn.MoE(hidden, inner, experts, top_k, device=make.device))
+        x = make.input(m, hidden)
+        layer = make.module(tw.nn.MoE(hidden, inner, experts, top_k, device=make.device))
         theirs = transformers_experts(experts, top_k, hidden, inner)
 
         def plain() -> tuple[Tensor, Tensor]:
@@ -70,12 +80,15 @@ def moe(draw: Draw) -> Drawn:
 
 
 def sparse_linear(draw: Draw) -> Drawn:
-    m, block, density = draw.tokens(), draw.choice((16, 32, 64, 128)), draw.choice(DENSITIES)
+    m = draw.tokens()
+    block = draw.choice((16, 32, 64, 128))
+    density = draw.choice(DENSITIES)
     rows, columns = (max(draw.size() // block, 1) for _ in range(2))
 
     def build(make: Make) -> Work:
         layout = tw.BlockLayout(kept_blocks(make, rows, columns, density), block)
-        x, layer = make.input(m, columns * block), make.module(tw.nn.SparseLinear(layout))
+        x = make.input(m, columns * block)
+        layer = make.module(tw.nn.SparseLinear(layout))
         dense = make.leaf(layout.unpack(layer.values[None])[0, 0])
         return Work(lambda: layer(x), {"dense cuBLAS": lambda: F.linear(x, dense, layer.bias)})
 
@@ -83,7 +96,10 @@ def sparse_linear(draw: Draw) -> Drawn:
 
 
 def transformer_block(draw: Draw) -> Drawn:
-    (heads, key_heads), d, hidden, inner = draw.choice(HEADS), draw.size((64, 128)), draw.size(HIDDEN), draw.size()
+    heads, key_heads = draw.choice(HEADS)
+    d = draw.size((64, 128))
+    hidden = draw.size(HIDDEN)
+    inner = draw.size()
     length = draw.tokens(256, 4096)
     batch = max(draw.tokens() // length, 1)
 
@@ -91,7 +107,8 @@ def transformer_block(draw: Draw) -> Drawn:
         layer = make.module(
             tw.nn.TransformerBlock(hidden, heads, inner, key_heads=key_heads, head_size=d, head_norms=True)
         )
-        x, (cos, sin) = make.input(batch, length, hidden), make.constant(2, length, d // 2)
+        x = make.input(batch, length, hidden)
+        cos, sin = make.constant(2, length, d // 2)
         peers = {"eager": lambda: plain_block(layer, (heads, key_heads), x, cos, sin)}
         return Work(lambda: layer(x, cos, sin), peers)
 

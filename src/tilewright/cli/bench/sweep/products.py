@@ -13,30 +13,43 @@ EXPERTS, DENSITIES = (8, 16, 32, 64, 128), (0.05, 0.1, 0.2, 0.4, 0.7, 1.0)
 
 
 def linear(draw: Draw, fewest: int = 512, most: int = 32768) -> Drawn:
-    m, n, k = draw.tokens(fewest, most), draw.size(), draw.size()
+    m = draw.tokens(fewest, most)
+    n = draw.size()
+    k = draw.size()
 
     def build(make: Make) -> Work:
-        x, weight = make.input(m, k), make.weight(n, k)
+        x = make.input(m, k)
+        weight = make.weight(n, k)
         return Work(lambda: tw.linear(x, weight), {"cuBLAS": lambda: F.linear(x, weight)}, flop=2 * m * n * k)
 
     return f"{m}x{n}x{k}", build
 
 
 def matmul(draw: Draw) -> Drawn:
-    batch, m, n, k = draw.choice((1, 1, 4, 32)), draw.tokens(256, 4096), draw.size(HIDDEN), draw.between(64, 16384)
+    batch = draw.choice((1, 1, 4, 32))
+    m = draw.tokens(256, 4096)
+    n = draw.size(HIDDEN)
+    k = draw.between(64, 16384)
 
     def build(make: Make) -> Work:
-        a, b = make.weight(batch, m, k), make.input(batch, k, n)
+        a = make.weight(batch, m, k)
+        b = make.input(batch, k, n)
         return Work(lambda: tw.matmul(a, b), {"cuBLAS": lambda: a @ b}, flop=2 * batch * m * n * k)
 
     return f"b{batch}-{m}x{n}x{k}", build
 
 
 def lora(draw: Draw) -> Drawn:
-    m, n, k, rank = draw.tokens(), draw.size(), draw.size(), draw.choice((4, 8, 16, 32, 64, 128))
+    m = draw.tokens()
+    n = draw.size()
+    k = draw.size()
+    rank = draw.choice((4, 8, 16, 32, 64, 128))
 
     def build(make: Make) -> Work:
-        x, weight, a, b = make.input(m, k), make.constant(n, k) / k**0.5, make.weight(rank, k), make.weight(n, rank)
+        x = make.input(m, k)
+        weight = make.constant(n, k) / k**0.5
+        a = make.weight(rank, k)
+        b = make.weight(n, rank)
         peers = {"cuBLAS": lambda: torch.addmm(F.linear(x, weight), F.linear(x, a), b.T, alpha=0.5)}
         return Work(lambda: tw.linear(x, weight, lora=tw.LoRA(a, b, 0.5)), peers)
 
@@ -44,7 +57,9 @@ def lora(draw: Draw) -> Drawn:
 
 
 def gated_mlp(draw: Draw) -> Drawn:
-    m, hidden, inner = draw.tokens(), draw.size(HIDDEN), draw.size()
+    m = draw.tokens()
+    hidden = draw.size(HIDDEN)
+    inner = draw.size()
 
     def build(make: Make) -> Work:
         inputs = (
@@ -59,16 +74,21 @@ def gated_mlp(draw: Draw) -> Drawn:
 
 
 def grouped(draw: Draw, only_wgrad: bool = False) -> Drawn:
-    experts, m, n, k = draw.size(EXPERTS), draw.tokens(8192, 131072), draw.size(HIDDEN), draw.size(HIDDEN)
+    experts = draw.size(EXPERTS)
+    m = draw.tokens(8192, 131072)
+    n = draw.size(HIDDEN)
+    k = draw.size(HIDDEN)
 
     def build(make: Make) -> Work:
         offsets = uneven_offsets(experts, m, make.device)
-        ends, flop = offsets[1:].clone(), 2 * m * n * k
+        ends = offsets[1:].clone()
+        flop = 2 * m * n * k
         if only_wgrad:
             x, grad = make.constant(m, k), make.constant(m, n)
             peers = {"grouped_mm": lambda: F.grouped_mm(grad.T, x, offs=ends)}
             return Work(lambda: tw.grouped_weight_grad(x, grad, offsets, out_dtype=x.dtype), peers, flop=flop)
-        x, weight = make.input(m, k), make.weight(experts, n, k)
+        x = make.input(m, k)
+        weight = make.weight(experts, n, k)
         peers = {"grouped_mm": lambda: F.grouped_mm(x, weight.mT, offs=ends)}
         return Work(lambda: tw.grouped_linear(x, weight, offsets), peers, flop=flop)
 
@@ -76,12 +96,16 @@ def grouped(draw: Draw, only_wgrad: bool = False) -> Drawn:
 
 
 def moe(draw: Draw) -> Drawn:
-    experts, m, hidden, inner = draw.size(EXPERTS), draw.tokens(), draw.size(HIDDEN), draw.size(HIDDEN[:7])
+    experts = draw.size(EXPERTS)
+    m = draw.tokens()
+    hidden = draw.size(HIDDEN)
+    inner = draw.size(HIDDEN[:7])
     top_k = draw.choice((1, 2, 4, 8))
 
     def build(make: Make) -> Work:
         weights, ids = make.constant(m, experts).float().softmax(1).topk(top_k)
-        x, weights = make.input(m, hidden), make.leaf(weights.to(make.dtype))
+        x = make.input(m, hidden)
+        weights = make.leaf(weights.to(make.dtype))
         up, down = make.weight(experts, 2 * inner, hidden), make.weight(experts, hidden, inner)
         theirs = transformers_experts(experts, top_k, hidden, inner)
         peers = {"Transformers": lambda: theirs(ids, x, weights, up, down)}
@@ -99,7 +123,9 @@ def kept_blocks(make: Make, rows: int, columns: int, density: float) -> Tensor:
 
 def sparse(draw: Draw, mode: str) -> Drawn:
     """The peer works on the dense matrix, which it need not unpack or pack."""
-    block, density, other = draw.choice((16, 32, 64, 128)), draw.choice(DENSITIES), draw.tokens(2048, 8192)
+    block = draw.choice((16, 32, 64, 128))
+    density = draw.choice(DENSITIES)
+    other = draw.tokens(2048, 8192)
     rows, columns = (max(draw.tokens(2048, 8192) // block, 1) for _ in range(2))
     m, n = rows * block, columns * block
 
@@ -107,7 +133,8 @@ def sparse(draw: Draw, mode: str) -> Drawn:
         layout = tw.BlockLayout(kept_blocks(make, rows, columns, density), block)
         flop = 2 * layout.nnz * block**2 * other
         if mode == "sdd":
-            a, b = make.weight(1, 1, m, other), make.input(1, 1, n, other)
+            a = make.weight(1, 1, m, other)
+            b = make.input(1, 1, n, other)
             return Work(lambda: tw.sparse.sdd(a, b.mT, layout), {"dense cuBLAS": lambda: a @ b.mT}, flop=flop)
         values = make.weight(1, layout.nnz, block, block)
         if mode == "softmax":

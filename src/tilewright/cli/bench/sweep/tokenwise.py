@@ -38,10 +38,14 @@ def layer_norm(draw: Draw) -> Drawn:
 
 
 def rope(draw: Draw) -> Drawn:
-    (heads, key_heads), d, m = draw.choice(HEADS), draw.size((64, 96, 128, 256)), draw.tokens()
+    heads, key_heads = draw.choice(HEADS)
+    d = draw.size((64, 96, 128, 256))
+    m = draw.tokens()
 
     def build(make: Make) -> Work:
-        q, k, (cos, sin) = make.heads(1, m, heads, d), make.heads(1, m, key_heads, d), make.constant(2, m, d // 2)
+        q = make.heads(1, m, heads, d)
+        k = make.heads(1, m, key_heads, d)
+        cos, sin = make.constant(2, m, d // 2)
         return Work(lambda: tw.rope(q, k, cos, sin), {"eager": lambda: (rotated(q, cos, sin), rotated(k, cos, sin))})
 
     return f"{heads}:{key_heads}-{m}-d{d}", build
@@ -58,10 +62,12 @@ def gated(draw: Draw) -> Drawn:
 
 
 def cross_entropy(draw: Draw) -> Drawn:
-    m, vocabulary = draw.tokens(2048, 8192), draw.size(VOCABULARIES)
+    m = draw.tokens(2048, 8192)
+    vocabulary = draw.size(VOCABULARIES)
 
     def build(make: Make) -> Work:
-        logits, target = make.input(m, vocabulary), make.integers(vocabulary, m)
+        logits = make.input(m, vocabulary)
+        target = make.integers(vocabulary, m)
         peers = {"eager": lambda: F.cross_entropy(logits.float(), target)}
         return Work(lambda: tw.cross_entropy(logits, target), peers)
 
@@ -69,15 +75,15 @@ def cross_entropy(draw: Draw) -> Drawn:
 
 
 def output_layer(draw: Draw, loss: str) -> Drawn:
-    m, hidden, vocabulary, wider = (
-        draw.tokens(2048, 8192),
-        draw.size(HIDDEN),
-        draw.size(VOCABULARIES),
-        draw.size(HIDDEN),
-    )
+    m = draw.tokens(2048, 8192)
+    hidden = draw.size(HIDDEN)
+    vocabulary = draw.size(VOCABULARIES)
+    wider = draw.size(HIDDEN)
 
     def build(make: Make) -> Work:
-        x, weight, target = make.input(m, hidden), make.weight(vocabulary, hidden), make.integers(vocabulary, m)
+        x = make.input(m, hidden)
+        weight = make.weight(vocabulary, hidden)
+        target = make.integers(vocabulary, m)
 
         def log_probs(x: Tensor = x, weight: Tensor = weight) -> Tensor:
             return F.linear(x, weight).float().log_softmax(1)
@@ -98,10 +104,14 @@ def output_layer(draw: Draw, loss: str) -> Drawn:
 
 
 def causal_conv(draw: Draw) -> Drawn:
-    batch, m, channels, taps = draw.choice((1, 2, 8)), draw.tokens(512, 8192), draw.size(), draw.choice((2, 3, 4, 4))
+    batch = draw.choice((1, 2, 8))
+    m = draw.tokens(512, 8192)
+    channels = draw.size()
+    taps = draw.choice((2, 3, 4, 4))
 
     def build(make: Make) -> Work:
-        x, weight = make.input(batch, m, channels), make.weight(channels, taps)
+        x = make.input(batch, m, channels)
+        weight = make.weight(channels, taps)
 
         def library() -> Any:
             return imported("causal_conv1d", "causal_conv1d_fn")(x.mT, weight, activation="silu").mT
@@ -116,7 +126,9 @@ def causal_conv(draw: Draw) -> Drawn:
 
 def recurrence(draw: Draw, kind: str) -> Drawn:
     """PyTorch has no way to write it that is worth timing."""
-    batch, m, key_heads = draw.choice((1, 2, 8)), draw.tokens(1024, 8192), draw.size((4, 8, 16))
+    batch = draw.choice((1, 2, 8))
+    m = draw.tokens(1024, 8192)
+    key_heads = draw.size((4, 8, 16))
     heads = key_heads * (1 if kind == "kda" else draw.choice((1, 2, 3, 4)))
     key_size, value_size = draw.size((64, 96, 128, 128)), draw.size((64, 128, 128, 192))
 

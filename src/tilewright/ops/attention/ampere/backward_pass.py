@@ -51,7 +51,8 @@ class Tiles(NamedTuple):
 
 def differentiate(plan: Plan, b: Backward, options: Options, grads: Destinations, rows: Rows) -> None:
     t = b.inputs
-    config, dq_sum = tiling.backward_config(plan.target, t, options, grads.five_products), None
+    config = tiling.backward_config(plan.target, t, options, grads.five_products)
+    dq_sum = None
     if grads.five_products:
         dq_sum = query_sum.allocate(plan, t, config.queries, config.head_size, config.in_order, as_matrix)
     delta.compute(plan, b, options, rows, None if dq_sum is None else dq_sum.to_clear)

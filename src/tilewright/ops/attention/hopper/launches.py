@@ -50,7 +50,8 @@ def differentiate(plan: Plan, b: Backward, options: Options, grads: Destinations
     inputs = delta.inputs_of(b, options) if by_queries and tiling.finds_deltas(b) else None
     if inputs is None:
         delta.compute(plan, b, options, rows, None if dq_sum is None else dq_sum.to_clear)
-    loaded, grad = loadable(plan, t), descriptors.made_describable(plan, b.grad)
+    loaded = loadable(plan, t)
+    grad = descriptors.made_describable(plan, b.grad)
     if grads.q is not None and by_queries:
         work, config = planning.work_of(plan, t, options, tiling.queries_config(plan.target, t, options), bits=True)
         own = (*tiles(loaded.q, 64, config), value_tiles(grad, 64, config))
@@ -76,17 +77,21 @@ def differentiate(plan: Plan, b: Backward, options: Options, grads: Destinations
 
 
 def query_sum_for(plan: Plan, t: Tensors, options: Options) -> QuerySum:
-    config, width, line = tiling.keys_config(plan.target, t, options, True), tiling.padded(t.q.shape[3]), LINE.value
+    config = tiling.keys_config(plan.target, t, options, True)
+    width = tiling.padded(t.q.shape[3])
+    line = LINE.value
     dq_sum = query_sum.allocate(plan, t, config.queries, width, config.in_order, as_matrix)
     lines = dq_sum.pointer.unflatten(0, (dq_sum.pointer.shape[0] // line, line))
     return dq_sum._replace(lines=descriptors.describe(lines, (config.queries * width // 2 // line, line)))
 
 
 def differentiate_bias(plan: Plan, b: Backward, options: Options, out: Tensor, rows: Rows) -> None:
-    t, grad = b.inputs, descriptors.made_describable(plan, b.grad)
+    t = b.inputs
+    grad = descriptors.made_describable(plan, b.grad)
     work, config = planning.work_of(plan, t, options, tiling.bias_config(plan.target, t), lists=False)
     owned, summed = broadcast_gradient.extents(work, config, [size != 1 for size in out.shape])
-    terms, t = broadcast_gradient.terms_for_bias(t, options), loadable(plan, t)
+    terms = broadcast_gradient.terms_for_bias(t, options)
+    t = loadable(plan, t)
     work = work._replace(tiles=math.prod(owned), score=work.score._replace(terms=terms))
     qk, do_v = (
         (value_tiles(x, config.queries, config), value_tiles(y, config.keys, config))

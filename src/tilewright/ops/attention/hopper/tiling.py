@@ -125,7 +125,8 @@ def finds_deltas(b: Backward) -> bool:
 
 def keys_config(target: Target, t: Tensors, options: Options, with_queries: bool) -> HopperConfig:
     """For the kernel that sums dV, or dK, or both; `with_queries`, also dQ."""
-    (head, value), planes = head_sizes(t), 3 if t.key_start is None and options.left is None else 5
+    head, value = head_sizes(t)
+    planes = 3 if t.key_start is None and options.left is None else 5
     config = HopperConfig(64, 128, by_keys=True, planes=planes)
     if 64 < max(t.q.shape[3], t.v.shape[3]) <= 80:  # At these sizes the consumers have registers to spare.
         config = dataclasses.replace(config, producer_registers=40)
@@ -136,7 +137,8 @@ def keys_config(target: Target, t: Tensors, options: Options, with_queries: bool
     if with_queries:  # dQ's shares need room, and so do the blocks of dS, which double as staging buffers.
         stages = 2 if config.queries == 128 or bias_matrix(t) is not None else 3
         config = dataclasses.replace(config, in_order=not takes_any_order(t, options), score_stages=stages)
-        scratch, priority = config.queries * (4 * head + 2 * stages * config.keys), PRIORITY_WITHOUT_STAGING
+        scratch = config.queries * (4 * head + 2 * stages * config.keys)
+        priority = PRIORITY_WITHOUT_STAGING
     elif takes_a_pair(t, options):
         config, scratch = dataclasses.replace(config, keys=64), 4 * 64 * config.queries
     elif needs_small_tiles(t, options):
@@ -161,7 +163,8 @@ def takes_bias_gradient(target: Target, t: Tensors) -> bool:
 
 def bias_config(target: Target, t: Tensors) -> HopperConfig:
     assert t.bias is not None
-    keys, width = 256 // t.bias.element_size(), max(head_sizes(t))
+    keys = 256 // t.bias.element_size()
+    width = max(head_sizes(t))
     stages = (target.shared_memory - BOOKKEEPING_BYTES - 128 * 256) // (2 * (128 + keys) * width)
     return HopperConfig(128, keys, half_precision=True, value_size=width, pair_stages=stages, bias_stages=1)
 
@@ -172,7 +175,8 @@ def needs_small_tiles(t: Tensors, options: Options) -> bool:
 
 def rates(t: Tensors, options: Options) -> Rates:
     """Fitted to both ways' times on about 120 shapes, none of them of the published sweep."""
-    width, rows = (used(t.q.shape[3]) + used(t.v.shape[3])) / 256, 64 if needs_small_tiles(t, options) else 128
+    width = (used(t.q.shape[3]) + used(t.v.shape[3])) / 256
+    rows = 64 if needs_small_tiles(t, options) else 128
     apart = Rates(rows, 0.19 + 2.03 * width, 0.65 * width, start=3.8)
     if takes_a_pair(t, options):
         return Rates(64, apart.keys / 2, apart.queries / 2, start=apart.start)
@@ -182,7 +186,8 @@ def rates(t: Tensors, options: Options) -> Rates:
         return apart
     if ordered and not query_sum.can_be_ordered(t, options):
         return apart
-    head, five = head_sizes(t)[0], apart._replace(together=0.42 + 1.71 * width, block=queries_with_shares(t, options))
+    head = head_sizes(t)[0]
+    five = apart._replace(together=0.42 + 1.71 * width, block=queries_with_shares(t, options))
     return five._replace(turn=2.3, sum_bytes=12 * head) if ordered else five._replace(drift=0.11, sum_bytes=17 * head)
 
 

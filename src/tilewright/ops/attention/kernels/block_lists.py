@@ -49,7 +49,8 @@ def with_lists(plan: Plan, work: Work, config: Config, mask_mod: str, takes_bits
         summaries = summaries._replace(mask=table(found))
     if mask_mod:
         program = parsed(mask_mod)
-        used, kept = program.operations_in(program.value), (1, 1) if keep is None else keep.pointer.shape
+        used = program.operations_in(program.value)
+        kept = (1, 1) if keep is None else keep.pointer.shape
         lanes = work.sequences if "batch" in used else kept[0], work.heads if "head" in used else kept[1]
         found = plan.empty((*lanes, query_blocks, key_blocks), torch.int8)
         bits = mask_bits.allocate(plan, program, found, config) if takes_bits else None

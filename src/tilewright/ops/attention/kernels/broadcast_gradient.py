@@ -72,7 +72,8 @@ class Gradients:
                 "pass deterministic=False, detach the tensor, or give its values as bias"
             )
         wider = torch.float32 if self.options.tile in HALVES else torch.float64  # each atomic rounds the whole sum
-        text, total = self.options.score_mod, self.plan.zeros([out.numel()], wider)
+        text = self.options.score_mod
+        total = self.plan.zeros([out.numel()], wider)
         for read, partial in parsed(text).partials if text else ():
             if parsed(text).nodes[read].slot == slot:
                 *earlier, last = terms_for(self.b.inputs, self.options) or ()
@@ -90,7 +91,9 @@ class Gradients:
 
     def _sum(self, terms: tuple[Term, ...], varies: list[bool], goal_for: Callable[[int], Goal]) -> Goal | None:
         """Along the axes on which it does not vary. What is small is summed in parts."""
-        plan, t, goals = self.plan, self.b.inputs, list[Goal]()
+        plan = self.plan
+        t = self.b.inputs
+        goals = list[Goal]()
         operands = t.q, t.k, t.v, self.b.grad
 
         def launch(config: TritonConfig, compile_options: dict[str, int]) -> None:
@@ -126,7 +129,8 @@ def extents(work: Work, config: Config, varies: Sequence[bool]) -> tuple[Extents
 
 
 def terms_for_bias(t: Tensors, options: Options) -> tuple[Term, ...]:
-    terms, before = terms_for(t, options) or (), list(terms_of(t, options)).index("bias")
+    terms = terms_for(t, options) or ()
+    before = list(terms_of(t, options)).index("bias")
     return _without_derivatives(terms[:before]) + terms[before:]
 
 

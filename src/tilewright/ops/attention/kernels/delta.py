@@ -33,7 +33,9 @@ class Inputs(NamedTuple):
 
 
 def prepare(plan: Plan, b: Backward, options: Options) -> tuple[Backward, Rows]:
-    grad, grad_scale, count = b.grad, None, b.stats[0].numel()
+    grad = b.grad
+    grad_scale = None
+    count = b.stats[0].numel()
     if grad.dtype != options.tile and options.tile == torch.float16:
         grad, grad_scale = plan.empty(grad.shape, options.tile), plan.empty([], torch.float32)
         plan.call(_scale_into_float16, grad, grad_scale, b.grad, b.lse_grad)
@@ -52,9 +54,11 @@ def inputs_of(b: Backward, options: Options) -> Inputs:
 
 def compute(plan: Plan, b: Backward, options: Options, rows: Rows, to_clear: Tensor | None = None) -> None:
     """The same launch can fill a contiguous tensor with zeros."""
-    (batch, heads, length), width = b.grad.shape[:3], max(next_power_of_two(b.grad.shape[3]), 16)
+    batch, heads, length = b.grad.shape[:3]
+    width = max(next_power_of_two(b.grad.shape[3]), 16)
     cleared = None if to_clear is None else (to_clear, Stride(cdiv(to_clear.numel(), CLEARED.value)))
-    tensors, height = (inputs_of(b, options), planning.view(b.grad), rows, cleared), 4096 // width
+    tensors = (inputs_of(b, options), planning.view(b.grad), rows, cleared)
+    height = 4096 // width
     sizes = heads, length, Constant(height), Constant(width)
     early_launch.launch(plan, delta_kernel, batch * heads * cdiv(length, height), *tensors, *sizes)
 

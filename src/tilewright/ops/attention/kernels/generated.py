@@ -61,7 +61,8 @@ def state_of(text: str, t: Tensors, options: Options) -> tuple[Any, ...]:
             x = tensors[node.slot]
             items.append((x.view(torch.uint8) if x.dtype == torch.bool else x, _strides(x), tuple(x.shape)))
         elif node.operation == "number":
-            number, dtype = numbers[node.slot], torch.float64 if node.kind == "double" else options.tile
+            number = numbers[node.slot]
+            dtype = torch.float64 if node.kind == "double" else options.tile
             items.append(scalar(number, dtype) if node.kind in REALS else computed(int, number))
     return tuple(items)
 
@@ -110,7 +111,8 @@ def _indices(program: Program, read: int) -> list[str]:
 
 
 def _expression(program: Program, index: int) -> str:
-    node, item = program.nodes[index], _item(program, index)
+    node = program.nodes[index]
+    item = _item(program, index)
     if node.operation == "number":
         return item
     if node.operation == "read":

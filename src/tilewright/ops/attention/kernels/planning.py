@@ -162,10 +162,15 @@ def work_of(
     plan: Plan, t: Tensors, options: Options, config: AnyConfig, share: int = 1, lists: bool = True, bits: bool = False
 ) -> tuple[Work, AnyConfig]:
     """Completes `config`, which needs only its tile shape and orientation. With `bits`, see `mask_bits`."""
-    (_, heads, q_len, _), key_heads, k_len = t.q.shape, t.k.shape[1], key_count(t)
-    sequences, group, packed = sequence_count(t), heads // key_heads, t.cu_q is not None
+    _, heads, q_len, _ = t.q.shape
+    key_heads = t.k.shape[1]
+    k_len = key_count(t)
+    sequences = sequence_count(t)
+    group = heads // key_heads
+    packed = t.cu_q is not None
     config = dataclasses.replace(config, packed=packed, plain=is_plain(t, options), shared=share > 1)
-    config, parts = dataclasses.replace(config, split=int(options.split)), split_parts(t, options)
+    config = dataclasses.replace(config, split=int(options.split))
+    parts = split_parts(t, options)
     own_len, own_block = (k_len, config.keys) if config.by_keys else (q_len, config.queries // config.pack_gqa)
     tile_heads = heads // share if config.by_keys else key_heads * cdiv(group, config.pack_gqa)
     blocks = (
@@ -180,7 +185,9 @@ def work_of(
             k_groups = plan.once(ragged.cut, t.cu_q if t.cu_k is None else t.cu_k, k_len, own_block)
     if blocks * tile_heads >= 2**30:
         raise ValueError(f"this attention has {blocks * tile_heads} tiles, and the limit is 2^30")
-    together, last, lanes = 1, 0, tile_heads * (1 if packed else sequences * parts)
+    together = 1
+    last = 0
+    lanes = tile_heads * (1 if packed else sequences * parts)
     if is_uneven(t, options) or config.in_order:
         together = side_by_side(t, options, config, share) * (1 if config.by_keys else tile_heads // key_heads)
     if options.right is not None and options.left is None and not packed:  # the longest tiles are twice the mean

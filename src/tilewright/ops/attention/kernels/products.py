@@ -27,7 +27,8 @@ def operand(plan: Plan, x: Tensor, parts: int) -> View:
 
 def divided(plan: Plan, x: Tensor, parts: int) -> View:
     rows = plan.empty((*x.shape[:3], parts * round_up(x.shape[3], 8)), torch.bfloat16)
-    out, width = planning.view(rows)._replace(width=Size(x.shape[3])), max(next_power_of_two(x.shape[3]), 16)
+    out = planning.view(rows)._replace(width=Size(x.shape[3]))
+    width = max(next_power_of_two(x.shape[3]), 16)
     programs = x.shape[0] * x.shape[1] * cdiv(x.shape[2], 2048 // width)
     plan.launch(divide_kernel, programs, planning.view(x), out, *x.shape[1:3], Constant(2048 // width), Constant(width))
     return out

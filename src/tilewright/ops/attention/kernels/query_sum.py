@@ -48,7 +48,8 @@ def can_be_ordered(t: Tensors, options: Options) -> bool:
 
 
 def allocate(plan: Plan, t: Tensors, queries: int, width: int, ordered: bool, as_matrix: Function) -> QuerySum:
-    sequences, (_, heads, length, _) = sequence_count(t), t.q.shape
+    sequences = sequence_count(t)
+    _, heads, length, _ = t.q.shape
     blocks = sequences * cdiv(length, queries) if t.cu_q is None else length // queries + sequences + 1
     semaphores = delta.cleared_later(plan, heads * blocks * SEMAPHORES.value, torch.int32) if ordered else None
     dq_sum = delta.cleared_later(plan, heads * blocks * queries * width, torch.float32)

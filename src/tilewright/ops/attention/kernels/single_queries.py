@@ -21,7 +21,8 @@ from tilewright.runtime.plan import Plan
 
 def attend(whole: Attend, plan: Plan, t: Tensors, options: Options, out: Tensor, rows: Rows) -> None:
     assert t.cu_q is not None and t.key_lengths is not None
-    batch, (_, heads, tokens, _) = sequence_count(t), t.q.shape
+    batch = sequence_count(t)
+    _, heads, tokens, _ = t.q.shape
     if not batch:
         return
     groups = plan.once(ragged.cut, t.cu_q, tokens, 128, 2)

@@ -32,7 +32,8 @@ def attend(whole: Attend, plan: Plan, t: Tensors, options: Options, out: Tensor,
     if t.cu_q is not None or t.q.shape[2] > FEW_QUERIES or key_count(t) <= KEYS:
         return whole(plan, t, options, out, rows)
     options = options._replace(split=KEYS)
-    (batch, heads, length, width), parts = out.shape, planning.split_parts(t, options)
+    batch, heads, length, width = out.shape
+    parts = planning.split_parts(t, options)
     partial = plan.empty((batch * parts, heads, length, width), rows.stats.dtype)
     stats = plan.empty((3, *partial.shape[:3]), partial.dtype)
     of_parts = Rows(stats, Stride(stats[0].numel()), stats[2], None, None, None)

@@ -49,7 +49,8 @@ class _Shape(NamedTuple):
 
 def choose(plan: Plan, t: Tensors, options: Options, rates: Rates) -> tuple[bool, int]:
     """Whether to make five products, and the parts of a group. Packed sequences count as equally long."""
-    sequences, key_heads = sequence_count(t), t.k.shape[1]
+    sequences = sequence_count(t)
+    key_heads = t.k.shape[1]
     q_len, k_len = (x.shape[2] if t.cu_q is None else x.shape[2] // (sequences or 1) for x in t[:2])
     offset = k_len - q_len if options.q_offset is None else options.q_offset
     behind = q_len if options.left is None else options.left - offset

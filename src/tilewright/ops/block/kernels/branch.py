@@ -29,7 +29,9 @@ class Residual:
         The norm also copies the stream, and the last layer's stores then add to that copy. On Hopper TMA does those,
         which costs the GEMM nothing, where loading the residual would keep it from its largest tiles.
         """
-        p, norm, forms = self.p, self.branch.before, Forms(True, self.p.trains(*self.first))
+        p = self.p
+        norm = self.branch.before
+        forms = Forms(True, self.p.trains(*self.first))
         if norm is None:
             return p.tokens(self.x, Forms(rowwise=True))
         if isinstance(p.format, Fp8):
@@ -64,7 +66,9 @@ class Residual:
     ) -> Tensor:
         """The gradient of `x`, from those of the first layers' results. Their products share a launch with `more`
         wgrads."""
-        p, norm, x = self.p, self.branch.before, self._recalled_input()
+        p = self.p
+        norm = self.branch.before
+        x = self._recalled_input()
         p.project_backward(self.first, grads)
         out = self._like_the_stream() if norm is None else p.empty(self.x.shape[2])
         adding = [residual.step(p.plan.as_rows(residual_grad))] if norm is None and residual_grad is not None else []
@@ -83,7 +87,9 @@ class Residual:
 
     def _recalled_input(self) -> Tokens:
         """Beside frozen weights a norm's result is not kept. It is worked out again if adapters need it."""
-        p, trains, trains_adapters = self.p, self.p.trains(*self.first), self.p.trains_adapters(*self.first)
+        p = self.p
+        trains = self.p.trains(*self.first)
+        trains_adapters = self.p.trains_adapters(*self.first)
         if p.has_kept(self._name("scales")):
             kept = Operand(p.recalled(self._name("input")), scales=p.recalled(self._name("scales")))
             return Tokens(None, kept, self._normed() if trains_adapters else None)
@@ -94,7 +100,9 @@ class Residual:
 
     def joined(self, tokens: Tokens, is_needed: bool = True) -> Tensor | None:
         """Runs the last layer, and gives the stream after the branch. A recomputation may not need that."""
-        p, b, weight = self.p, self.branch, self.p.weight(self.branch.last)
+        p = self.p
+        b = self.branch
+        weight = self.p.weight(self.branch.last)
         p.project([b.last], tokens)
         if not (is_needed or b.after or b.of_sum):
             return None

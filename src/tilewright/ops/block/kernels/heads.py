@@ -82,7 +82,8 @@ class Projections:
         if heads.layer not in results:
             results[heads.layer] = self.merged(grad)
             return
-        x, out = self._projected(heads), self.heads_in(results[heads.layer], heads)
+        x = self._projected(heads)
+        out = self.heads_in(results[heads.layer], heads)
         if heads.norm_spans_heads:
             self.p.rowwise_backward(self.merged(grad), self.merged(x), self.merged(out), heads.norm)
         else:
@@ -99,7 +100,8 @@ class Projections:
     def gated_backward(self, grad: Tensor, attended: Tensor, results: dict[str, Tensor]) -> Tensor:
         if (gate := self.p.options.design.gate) is None:
             return grad
-        gate_grad, out = self.heads_in(results[gate.layer], gate), self.p.empty(*grad.shape[2:])
+        gate_grad = self.heads_in(results[gate.layer], gate)
+        out = self.p.empty(*grad.shape[2:])
         *matrices, incoming = _as_matrices(self["gate"], self._dense(attended), gate_grad, out, grad)
         activate(self.p.plan, matrices[:2], matrices[2:], "sigmoid", incoming)
         return out

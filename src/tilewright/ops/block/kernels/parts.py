@@ -96,12 +96,14 @@ class Parts:
 
     def adapt(self, *inputs: Sequence[str]) -> None:
         """Readies the adapters of the layers that read each of these inputs, in one launch."""
-        design, known = self.options.design, {x.layer: x for x in self.options.design.adapters}
+        design = self.options.design
+        known = {x.layer: x for x in self.options.design.adapters}
 
         def adapter(layer: str) -> Adapter | None:
             if (x := known.get(layer)) is None:
                 return None
-            names, stream = [f"{layer}.lora_{part}" for part in "ab"], BRANCHES + design.layers.index(layer)
+            names = [f"{layer}.lora_{part}" for part in "ab"]
+            stream = BRANCHES + design.layers.index(layer)
             a_grad, b_grad = (self.destination(name) if self.is_backward else None for name in names)
             given = LoRA(self.given[names[0]], self.given[names[1]], x.scale, x.dropout)
             return Adapter.of(given, self.t.seed, stream, a_grad, b_grad)

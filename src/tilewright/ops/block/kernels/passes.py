@@ -91,12 +91,15 @@ class _Block:
         return self.after_mixing(self.projections.gated(swapped(attended)), is_needed)
 
     def after_mixing(self, mixed: Tensor, is_needed: bool) -> Tensor | None:
-        p, design, tokens = self.p, self.design, self.p.tokens(mixed, Forms(rowwise=True))
+        p = self.p
+        design = self.design
+        tokens = self.p.tokens(mixed, Forms(rowwise=True))
         middle = self.attention.joined(tokens, is_needed or design.mlp is not None)
         if design.mlp is None or middle is None:
             return middle
         p.cast(*design.up, design.mlp.last)
-        mlp, up = Residual(p, design.mlp, design.up, p.keep("middle", middle)), self._up()
+        mlp = Residual(p, design.mlp, design.up, p.keep("middle", middle))
+        up = self._up()
         preact = p.keep("preact", up.empty_preact()) if p.options.keeps or not is_needed else None
         p.project(design.up, x := mlp.entered(is_needed))
         return mlp.joined(up.forward_to_next(x, preact), is_needed)
@@ -143,7 +146,8 @@ class _Block:
         return grad, residual_grad
 
     def _through_attention(self, b: Backward, grad: Tensor) -> dict[str, Tensor]:
-        p, (backend, t, options) = self.p, self._attending()
+        p = self.p
+        backend, t, options = self._attending()
         remainder = p.recalled("remainder") if p.has_kept("remainder") else None
         given = attention.Backward(swapped(grad), None, p.recalled("attended"), remainder, p.recalled("stats"), t)
         needs = attention.Gradients(True, True, True, False, p.needs(self.design.sinks))

@@ -41,7 +41,8 @@ class Mixer:
         p, own, design = self.p, self.own, self.p.options.design
         results = {name: self._empty_gradient(name) for name in design.projected if name not in design.convolved}
         t, options = self._norm()
-        mixed_grad, gate_grad = p.empty(*t.x.shape[2:]), results[design.heads["gate"].layer].unflatten(2, t.x.shape[2:])
+        mixed_grad = p.empty(*t.x.shape[2:])
+        gate_grad = results[design.heads["gate"].layer].unflatten(2, t.x.shape[2:])
         given = row_problem.Backward(grad.unflatten(2, t.x.shape[2:]), t)
         p.rows.backward(given, options, mixed_grad, p.destination(f"{own.norm.name}.weight"), None, gate_grad=gate_grad)
 
@@ -51,10 +52,8 @@ class Mixer:
         found = recurrent.backward(p.plan, recurrent_problem.Backward(mixed_grad, None, inputs), settings, into)
 
         assert found.log_decay is not None and found.beta is not None
-        incoming, out = (
-            (found.log_decay[:, :, :, 0], found.beta[:, :, :, 0]),
-            (results[own.forgetting], results[own.beta]),
-        )
+        incoming = (found.log_decay[:, :, :, 0], found.beta[:, :, :, 0])
+        out = (results[own.forgetting], results[own.beta])
         shares = gates.backward(p.plan, self._gates(), incoming, out)
         for index, name in enumerate((own.log_rate, own.rate_bias)):
             if (destination := p.destination(name)) is not None:
@@ -86,7 +85,9 @@ class Mixer:
         return found
 
     def _through_convolution(self, grads: dict[str, Tensor]) -> dict[str, Tensor]:
-        p, taps_grad, found = self.p, self.p.destination(f"{self.own.conv}.weight"), {}
+        p = self.p
+        taps_grad = self.p.destination(f"{self.own.conv}.weight")
+        found = {}
         needs = conv_problem.Gradients(True, taps_grad is not None, False, False)
         for layer, start, t, options in self._convolutions():
             own = conv.backward(

@@ -40,7 +40,8 @@ class Chain(Epilogue):
         **settings: Any,
     ) -> "Chain":
         """A bias, an activation whose result is of this type, and then the other steps."""
-        function, steps = Activation.named(name, dtype), []
+        function = Activation.named(name, dtype)
+        steps = []
         if biases is not None:
             steps.append(
                 bias.step(as_4d(biases[None] if biases.ndim == 1 else biases[:, None]).chunk(function.halves, 3))

@@ -69,7 +69,8 @@ class Plain(Format):
         parts, halves = self._empty_preact_grad(preact)
         result = self.plan.empty([self.rows, preact.width], self.dtype)
         row_dots = None if row_weights is None else empty_row_sums(self.plan, result)
-        activation, kept = Activation.named(preact.activation, self.dtype), preact.values.chunk(len(halves), 1)
+        activation = Activation.named(preact.activation, self.dtype)
+        kept = preact.values.chunk(len(halves), 1)
         dgrad(result, Chain([activation_backward.step(activation, kept, halves, row_weights, row_dots)]))
         return Backwards(parts, self.tokens(result, result_forms), row_dots)
 

@@ -53,7 +53,8 @@ def multiply(plan: Plan, product: Product, only: Tiling | None = None) -> Epilog
 
 def launch_alone(plan: Plan, product: Product, chosen: Choice) -> EpilogueParams:
     if plan.is_standby:
-        largest, supported = tilings_for(plan.target, product)[0], decompositions_for([product])
+        largest = tilings_for(plan.target, product)[0]
+        supported = decompositions_for([product])
         chosen = choice.as_planned(plan, product, chosen, largest, step_of(product), supported)
     return launch(plan, [product], [chosen])[0]
 
@@ -84,7 +85,8 @@ def step_of(product: Product) -> int:
 
 def launch(plan: Plan, products: Sequence[Product], choices: Sequence[Choice]) -> list[EpilogueParams]:
     assembled = [assemble(plan, product, *chosen) for product, chosen in zip(products, choices, strict=True)]
-    items, split = sum(x.work.items for x in assembled), choices[0].decomposition
+    items = sum(x.work.items for x in assembled)
+    split = choices[0].decomposition
     one_wave = items <= plan.target.sms
     evened_out = isinstance(split, SplitK) and split.parts > 1 and split.whole < assembled[0].work.tiles
     counter = plan.counter(needed=not (one_wave or (len(products) == 1 and evened_out)))
@@ -107,7 +109,8 @@ def assemble(plan: Plan, product: Product, tiling: Tiling, decomposition: Decomp
 
 
 def configure(target: Target, product: Product, tiling: Tiling, element_bytes: int) -> HopperConfig:
-    consumers, paired_steps = min(tiling.tile_m // 64, 2), product.schedule.paired_steps
+    consumers = min(tiling.tile_m // 64, 2)
+    paired_steps = product.schedule.paired_steps
     free = target.shared_memory - consumers * STAGING_BYTES - BOOKKEEPING_BYTES
     stage_bytes = ROW_BYTES * (tiling.tile_m + tiling.tile_n)
     stages = min(free // stage_bytes, MOST_PAIRED_STAGES if paired_steps else MOST_STAGES)
@@ -127,7 +130,8 @@ def configure(target: Target, product: Product, tiling: Tiling, element_bytes: i
 def problem_of(
     plan: Plan, product: Product, decomposition: Decomposition, built: Assembly, counter: Tensor, defers: bool
 ) -> Problem:
-    config, number_format = cast(HopperConfig, built.config), format_of(product.dtype)
+    config = cast(HopperConfig, built.config)
+    number_format = format_of(product.dtype)
     halves = isinstance(decomposition, HalfTiles)
     loads = tuple(loads_of(*x, product, config, halves) for x in zip(product.segments, product.spans(), strict=True))
     work = fixup.added_to(built.work, plan, config, counter) if isinstance(decomposition, StreamK) else built.work

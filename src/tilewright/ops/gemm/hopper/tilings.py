@@ -63,7 +63,8 @@ def in_whole_rows(product: Product) -> bool:
 
 
 def suits(tiling: Tiling, product: Product) -> bool:
-    epilogue, width = product.epilogue, tiling.tile_n // product.halves
+    epilogue = product.epilogue
+    width = tiling.tile_n // product.halves
     if product.a.scales is not None:  # A wave has one scale of the weight, and a quantized result one for each row.
         return width >= BLOCK
     ordinary = product.halves == 1 and not epilogue.heavy and product.b.gather is None

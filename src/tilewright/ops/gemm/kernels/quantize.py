@@ -69,7 +69,8 @@ class Quantizer:
         """
         forms, outputs = self._allocate(parts[0], len(parts), rowwise, columnwise)
         config = WEIGHT if weight else BY_COLUMN if columnwise else BY_ROW
-        grid, batches = self._grid(parts[0], config), _batched(parts[0]).shape[0]
+        grid = self._grid(parts[0], config)
+        batches = _batched(parts[0]).shape[0]
         for part, out in zip(parts, outputs if rowwise or columnwise else (), strict=False):
             arguments = grid, strided(_batched(part)), gather, factors and tuple(map(table, factors)), out, config
             self.plan.launch(quantize_kernel, batches * grid.down * grid.across, *arguments, num_warps=config.warps)
@@ -90,11 +91,9 @@ class Quantizer:
         The gradient of `preact` comes in this many `parts`, each in the `forms` rowwise, columnwise and unquantized.
         It is followed by the activation's result, and by the dot products.
         """
-        activation, grid, (rowwise, columnwise, unquantized) = (
-            Activation.named(name, FP8),
-            self._grid(grad, BACKWARDS),
-            forms,
-        )
+        activation = Activation.named(name, FP8)
+        grid = self._grid(grad, BACKWARDS)
+        rowwise, columnwise, unquantized = forms
         each = activation.halves // parts
         grads, outputs = zip(*(self._allocate(grad, each, rowwise, columnwise) for _ in range(parts)), strict=True)
         wide = [self.plan.empty((self.rows, each * grad.shape[1]), grad.dtype) for _ in range(parts * unquantized)]
@@ -104,12 +103,14 @@ class Quantizer:
         halves = tuple(Written(strided(half.values[None]), table(half.scales[None])) for half in kept)
         plain = tuple(strided(half[None]) for part in wide for half in part.chunk(each, 1)) or None
         arguments = grid, strided(grad[None]), halves, row_weights, sum(outputs, ()), plain, out, dots, activation
-        programs, settings = (activation.halves + 1) * grid.down * grid.across, {"num_warps": BACKWARDS.warps}
+        programs = (activation.halves + 1) * grid.down * grid.across
+        settings = {"num_warps": BACKWARDS.warps}
         self.plan.launch(through_activation_kernel, programs, *arguments, BACKWARDS, **settings, maxnreg=128)
         return list(itertools.zip_longest(grads, wide)), activated, dots
 
     def _grid(self, like: Tensor, config: Config) -> Grid:
-        columns, whole = like.shape[-1], config.rows == problem.BLOCK
+        columns = like.shape[-1]
+        whole = config.rows == problem.BLOCK
         return Grid(
             Size(self.rows) if like.stride(-2) == 1 else self.rows,
             Size(columns),

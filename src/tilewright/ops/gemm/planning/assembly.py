@@ -46,14 +46,16 @@ def assemble(
     memory_for: Callable[[Tensor], Memory],
 ) -> Assembly:
     """`memory_for` takes the tensor that the main loop's epilogue will have as its `out`."""
-    work, split = product.schedule.scheduler(plan, product, tiling, config), None
+    work = product.schedule.scheduler(plan, product, tiling, config)
+    split = None
     if isinstance(decomposition, StreamK):
         work = stream_k.divided(work, decomposition)
         plan.config["stream_k"] = True
     elif isinstance(decomposition, HalfTiles):
         work = halves.divided(work, decomposition)
     elif decomposition:
-        work, split = split_k.divided(work, decomposition), decomposition
+        work = split_k.divided(work, decomposition)
+        split = decomposition
     if work.items >= 2**30:
         raise ValueError(f"this product has {work.items} tiles, and the limit is 2^30")
     plan.config |= {"tile": (config.rows, config.columns, config.block_k), "stages": config.stages}

@@ -95,7 +95,8 @@ def as_planned(
     """The choice itself, or for a standby one with the same bits in the `largest` tiles."""
     if not plan.is_standby:
         return chosen
-    split, whole = chosen.decomposition, Choice(largest, HalfTiles(0) if supported.halves_of(largest.tile_m) else None)
+    split = chosen.decomposition
+    whole = Choice(largest, HalfTiles(0) if supported.halves_of(largest.tile_m) else None)
 
     def evenly(parts: int, steps: int) -> Choice:
         return Choice(largest, SplitK(parts, steps, product.schedule.tile_count(product, largest), 1, steps))

@@ -57,10 +57,8 @@ class Schedule(NamedTuple):
     def then(self, tiles: Tiles, decomposition: Decomposition) -> "Schedule":
         found = work_tiles(decomposition, tiles, waves.total(self.sms))
         runs = [waves.Run(count, (steps + 1) * tiles.step_time) for count, steps in found if count]
-        halved, spare = (
-            decomposition.tiles if isinstance(decomposition, HalfTiles) else 0,
-            decomposition.spare if isinstance(decomposition, StreamK) else 0,
-        )
+        halved = decomposition.tiles if isinstance(decomposition, HalfTiles) else 0
+        spare = decomposition.spare if isinstance(decomposition, StreamK) else 0
         fields = *self.fields, halved, spare, *(decomposition if isinstance(decomposition, SplitK) else (0,) * 5)
         return Schedule(
             functools.reduce(waves.after, runs, self.sms), fields, self.overhead + overhead(decomposition, tiles)
@@ -137,10 +135,8 @@ def work_tiles(decomposition: Decomposition, tiles: Tiles, sms: int) -> list[tup
     if isinstance(decomposition, StreamK):
         return [(decomposition.shares, (DRIFT * (count + decomposition.spare) * steps + count) / decomposition.shares)]
     if isinstance(decomposition, SplitK):
-        last, pieces = (
-            steps - (decomposition.parts - 1) * decomposition.steps,
-            (count - decomposition.whole) * decomposition.pieces,
-        )
+        last = steps - (decomposition.parts - 1) * decomposition.steps
+        pieces = (count - decomposition.whole) * decomposition.pieces
         return [
             (decomposition.whole, last),
             ((decomposition.parts - 1) * count, decomposition.steps),

@@ -26,7 +26,8 @@ def loadable(plan: Plan, product: Product, fixed: Callable[[Plan, Tensor], Tenso
     def readable(x: Operand, transposed: bool, uses: int) -> Operand:
         if x.scales is not None:  # The quantizer has laid it out.
             return x
-        stored, gather = without_broadcast(x.matrix.mT if transposed else x.matrix, 2), x.gather
+        stored = without_broadcast(x.matrix.mT if transposed else x.matrix, 2)
+        gather = x.gather
         if gather is not None and (stored.shape[3] % 8 or not stored.numel() or uses >= ahead_from):
             rows = plan.empty((gather.shape[0], stored.shape[3]), stored.dtype)  # A thread gathers 16 bytes at a time.
             plan.call(lambda x, index, out: torch.index_select(x, 0, index, out=out), stored[0, 0], gather, rows)

@@ -34,7 +34,10 @@ class Thin(Launcher):
     ) -> None:
         """With `adds`, those gradients are added to what their tensors hold. `offsets` give each expert's rows."""
         super().__init__(plan, thin.thin_kernel)
-        self.dtype, self.precision, self.adds, self.offsets = dtype, "tf32" if tf32 else "ieee", adds, offsets
+        self.dtype = dtype
+        self.precision = "tf32" if tf32 else "ieee"
+        self.adds = adds
+        self.offsets = offsets
         self.later: list[Callable[[], None]] = []  # These passes wait for a launch that they can share.
         self.gradients: list[tuple[Tensor, Tensor]] = []  # Partial sums, each with the matrix that they add up to.
         self._groups: dict[int, Ragged | None] = {}  # The experts' rows, as cut into tiles of each height.
@@ -62,7 +65,8 @@ class Thin(Launcher):
 
     def split(self, source: Tensor, is_b: bool) -> Scaled:
         """A thin operand in FP8, with no loss: see the kernel."""
-        m, blocks = source.shape[-2], cdiv(int(source.shape[-1]), SPLIT_RANKS)
+        m = source.shape[-2]
+        blocks = cdiv(int(source.shape[-1]), SPLIT_RANKS)
         out = quantize.empty(self.plan, source.shape[:-2], m, blocks)
         problem = Split(factors.split, Side(is_b), _by_expert(source), m, source.shape[-1], *out)
         self.add(problem, _experts(source) * cdiv(m, BLOCK) * blocks, num_warps=8)
@@ -105,7 +109,8 @@ class Thin(Launcher):
     def add_parts(
         self, parts: Tensor, out: Tensor, scale: float, adds: bool = False, groups: Ragged | None = None
     ) -> None:
-        (number, m, rank), rows = parts.shape, 1024 // int(parts.shape[2])
+        number, m, rank = parts.shape
+        rows = 1024 // int(parts.shape[2])
         numbers = m, out.shape[-1], scalar(scale, self.dtype), int(adds)
         problem = Parts(factors.add_parts, Config(rows, rank), parts, number, groups, _by_expert(out), *numbers)
         self.add(problem, _experts(out) * cdiv(m, rows), num_warps=8)
@@ -128,7 +133,8 @@ class Thin(Launcher):
             self._add(run, y, terms[first : first + step], config, height, across)
 
     def _add(self, run: Any, y: Operand, terms: Sequence[Term], config: Config, height: int, across: int) -> None:
-        tiles, scales = self._tiles(y.size(2), height), None if y.scales is None else scales_of(y.scales)
+        tiles = self._tiles(y.size(2), height)
+        scales = None if y.scales is None else scales_of(y.scales)
         large = strided(y.matrix[0, 0]), y.gather, scales, self._groups[height], y.size(2), Size(y.size(3))
         self.add(Streamed(run, config, *large, tuple(terms)), tiles * across, num_warps=8)
 

@@ -15,7 +15,8 @@ class Run(NamedTuple):
 
 def after(sms: Sms, run: Run) -> Sms:
     rounds = max(int(run.tiles / total(sms) - (end(sms) - mean(sms)) / run.time), 0)
-    waiting, left = sorted((free + rounds * run.time, count) for free, count in sms), run.tiles - rounds * total(sms)
+    waiting = sorted((free + rounds * run.time, count) for free, count in sms)
+    left = run.tiles - rounds * total(sms)
     while left:  # This places only the tiles that even out the SMs, and the last wave.
         free, count = waiting[0]
         taken = min(count, left)

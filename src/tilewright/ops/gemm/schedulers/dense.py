@@ -47,7 +47,8 @@ class Dense:
     def scheduler(self, plan: Plan, matrices: Matrices, tiling: Tiling, config: Config) -> Scheduler:
         m = Size(matrices.m) if config.a_transposed else matrices.m
         k = Size(matrices.k) if not config.a_transposed or config.b_transposed else matrices.k
-        tiles, functions = self.tile_count(matrices, tiling), (item_count, tile_at, a_at, b_at)
+        tiles = self.tile_count(matrices, tiling)
+        functions = (item_count, tile_at, a_at, b_at)
         return Scheduler(
             m, Size(matrices.n), k, matrices.out.shape[1], tiling.raster_group, tiles, tiles, None, *functions
         )

@@ -36,7 +36,8 @@ class Blocks(NamedTuple):
 
 
 def decoding(storage: Storage, tensors: Mapping[str, Tensor], out: Tensor) -> tuple[Blocks, int]:
-    config, (m, n) = Config(*map(int, storage.block)), storage.shape
+    config = Config(*map(int, storage.block))
+    m, n = storage.shape
     problem = Blocks(decode, config, strided(tensors["weight"]), table(tensors["scales"]), strided(out), m, Size(n))
     return problem, cdiv(m, config.rows) * cdiv(n, config.columns)
 

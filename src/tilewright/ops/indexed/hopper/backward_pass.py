@@ -75,8 +75,10 @@ def stage_count(t: Tensors, options: Options) -> int:
 
 def backward(plan: Plan, b: Backward, options: Options) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     t = b.inputs
-    config, stages = gathering.config_of(t, options), stage_count(t, options)
-    dq, delta = allocate_like(plan, t.q, t.q.dtype), plan.empty(t.q.shape[:3], torch.float32)
+    config = gathering.config_of(t, options)
+    stages = stage_count(t, options)
+    dq = allocate_like(plan, t.q, t.q.dtype)
+    delta = plan.empty(t.q.shape[:3], torch.float32)
     sums = [plan.zeros(x.shape, torch.float32) for x in (t.k, t.v)]
     q, k, v, out, grad = (view(made_copyable(plan, x)) for x in (t.q, t.k, t.v, b.out, b.grad))
     accs = (view(x)._replace(width=Constant(x.shape[3])) for x in sums)

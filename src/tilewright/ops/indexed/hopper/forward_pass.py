@@ -49,7 +49,8 @@ def stage_count(t: Tensors, options: Options) -> int:
 
 
 def forward(plan: Plan, t: Tensors, options: Options) -> Forward:
-    config, stages = gathering.config_of(t, options), stage_count(t, options)
+    config = gathering.config_of(t, options)
+    stages = stage_count(t, options)
     out, stats, dropped = kernels.begin_forward(plan, t, options)
     plan.config |= {"tile": (config.rows, config.keys), "stages": stages}
     views = *(view(made_copyable(plan, x)) for x in t[:3]), Result(view(out), optional_view(dropped))

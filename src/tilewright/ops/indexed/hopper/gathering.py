@@ -16,7 +16,8 @@ from tilewright.ops.indexed.problem import Options, Tensors
 from tilewright.runtime.gluon_compat import async_load
 
 ROWS, KEYS, MOST_STAGES = 64, 64, 4
-SHARED_MEMORY, BOOKKEEPING_BYTES = 227 * 1024, 2048
+SHARED_MEMORY = 227 * 1024
+BOOKKEEPING_BYTES = 2048
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # Each thread copies 16 bytes.
 

@@ -46,7 +46,8 @@ def run(
     """The student comes first in each pair, and `out` is for the losses and the student's entropy."""
     (rows, size), dtype = sums[0].shape, sums[0].dtype
     student, teacher = (Model(head, strided(x)) for head, x in zip(heads, sums, strict=True))
-    weight, unit = scalar(beta, dtype) if 0 < beta < 1 else None, scalar(1.0 if grad is None else gain(grad), dtype)
+    weight = scalar(beta, dtype) if 0 < beta < 1 else None
+    unit = scalar(1.0 if grad is None else gain(grad), dtype)
     problem = Divergence(student, teacher, Size(size), weight, bool(beta == 1), unit, *out, optional(grad))
     plan.launch(divergence_kernel, rows, problem, num_warps=8)
 

@@ -17,7 +17,8 @@ TILE, WARPS = 4096, 4
 
 def run(plan: Plan, logits: Tensor, out: Tensor, epilogue: Epilogue) -> EpilogueParams:
     """`logits` is `[B, S, V]`, and `out` is `[B * S, V]`."""
-    (m, n), width = out.shape, min(max(next_power_of_two(out.shape[1]), 64), TILE)
+    m, n = out.shape
+    width = min(max(next_power_of_two(out.shape[1]), 64), TILE)
     config = Config(TILE // width, width, width)
     params = epilogue.params(plan, Matrices([], as_4d(out)), config, Memory())
     programs = cdiv(m, config.rows) * cdiv(n, width)

@@ -59,7 +59,8 @@ class Layer:
         return "the vocabulary is empty" if not vocabulary(t) else self.loop.why_not(t.x.dtype) or of_teacher
 
     def statistics(self, plan: Plan, t: Tensors, options: Options) -> Statistics:
-        products, found = _Products(self.loop, plan, t, options), _allocate(plan, t, options)
+        products = _Products(self.loop, plan, t, options)
+        found = _allocate(plan, t, options)
         for chunk in products.chunks():
             nowhere = plan.empty([1], t.x.dtype).as_strided((chunk.count, vocabulary(t)), (0, 0))
             epilogue = products.logits(chunk, nowhere, Reduce(chunk.head, options, keeps_exponentials=False))
@@ -89,7 +90,8 @@ class Layer:
         return grads
 
     def summed(self, plan: Plan, t: Tensors, options: Options) -> tuple[Statistics, Found]:
-        products, found = _Products(self.loop, plan, t, options), _allocate(plan, t, options)
+        products = _Products(self.loop, plan, t, options)
+        found = _allocate(plan, t, options)
         grads = products.allocate_gradients(sum_type(t.x.dtype))
         for chunk in products.chunks():
             values = products.allocate_logits(chunk)
@@ -118,7 +120,8 @@ class Layer:
 
 
 def _allocate(plan: Plan, t: Tensors, options: Options) -> Statistics:
-    tokens, dtype = t.target.shape[0], sum_type(t.x.dtype)
+    tokens = t.target.shape[0]
+    dtype = sum_type(t.x.dtype)
     mean = plan.empty([tokens], dtype) if options.label_smoothing else None
     entropy, top1 = (plan.empty([tokens], x) if options.with_entropy else None for x in (dtype, torch.int64))
     log_prob, lse = plan.empty([tokens], dtype), plan.empty([tokens], dtype)
@@ -141,7 +144,8 @@ class _Chunk:
 class _Products:
     def __init__(self, loop: MainLoop, plan: Plan, t: Tensors, options: Options) -> None:
         self.plan, self.t, self.options = plan, t, options
-        self.format, multiply = Plain(plan, t.x.dtype, t.target.shape[0]), Multiplier(loop, plan, options.tf32)
+        self.format = Plain(plan, t.x.dtype, t.target.shape[0])
+        multiply = Multiplier(loop, plan, options.tf32)
         self.weight = None if t.weight is None else Weight(multiply, self.format, [t.weight])
 
     def chunks(self, most: int | None = None) -> Iterator[_Chunk]:
@@ -150,7 +154,8 @@ class _Products:
         count = int(cdiv(tokens, most or CHUNK_TOKENS)) if self.weight is not None else int(tokens > 0)
         size = round_up(cdiv(tokens, count or 1), 128)
         for i in range(count):
-            start, length = i * size, size if i < count - 1 else tokens - i * size
+            start = i * size
+            length = size if i < count - 1 else tokens - i * size
             yield _Chunk(start, length, head_of(self.t, self.options, start, length))
 
     def allocate_logits(self, chunk: _Chunk) -> Tensor:

@@ -27,7 +27,8 @@ class Terms(NamedTuple):
 def settle(plan: Plan, exponentials: Tensor, state: State, merged: Merged, options: Options) -> Tensor:
     """Makes each row of `exponentials` the gradient of its logits over a factor, and returns those factors."""
     rows, dtype = exponentials.shape[0], exponentials.dtype
-    factors, always = plan.empty([rows], merged.lse.dtype), dtype == torch.float16 or bool(options.label_smoothing)
+    factors = plan.empty([rows], merged.lse.dtype)
+    always = dtype == torch.float16 or bool(options.label_smoothing)
     terms = Terms(*(scalar(x, dtype) for x in (options.z_loss, options.label_smoothing, gain(exponentials))))
     arguments = strided(exponentials), factors, state.head, state.partials, merged, terms
     plan.launch(settle_kernel, rows, *arguments, always, Constant(state.partials.width))
@@ -96,7 +97,8 @@ def weighted_kernel(
 
 
 def scaled(plan: Plan, t: Scaled, options: Scale) -> Tensor:
-    out, scale = plan.empty(t.values.shape, t.like.dtype), scalar(options.scale, t.values.dtype)
+    out = plan.empty(t.values.shape, t.like.dtype)
+    scale = scalar(options.scale, t.values.dtype)
     plan.launch(scaled_kernel, cdiv(out.numel(), 2048), t.values, t.factor, scale, out, Size(out.numel()), num_warps=8)
     return out
 

@@ -58,11 +58,14 @@ class Reduce(Epilogue):
         return True
 
     def params(self, plan: Plan, matrices: Matrices, config: Config, memory: Memory) -> EpilogueParams:
-        shape, dtype = (cdiv(matrices.n, config.width), matrices.m), sum_type(matrices.out.dtype)
-        entropy, smoothing = self.options.with_entropy, bool(self.options.label_smoothing)
+        shape = (cdiv(matrices.n, config.width), matrices.m)
+        dtype = sum_type(matrices.out.dtype)
+        entropy = self.options.with_entropy
+        smoothing = bool(self.options.label_smoothing)
         wanted = (dtype, dtype, entropy and dtype, entropy and torch.int32, smoothing and dtype)
         shift, total, weighted, best, plain = (plan.empty(shape, kind) if kind else None for kind in wanted)
-        picked, rows = plan.empty([matrices.m], dtype), Stride(matrices.m)
+        picked = plan.empty([matrices.m], dtype)
+        rows = Stride(matrices.m)
         partials = Partials(shift, total, weighted, best, plain, picked, shape[0], rows, config.width)
         out = memory.output(matrices.out)
         if not self.keeps_exponentials:
@@ -150,7 +153,8 @@ class Merged(NamedTuple):
 
 
 def merge(plan: Plan, state: State, found: Statistics, with_uneven: bool = False) -> Merged:
-    rows, block = found.lse.shape[0], 128 if plan.target.interpreted else 8
+    rows = found.lse.shape[0]
+    block = 128 if plan.target.interpreted else 8
     uneven = plan.empty([rows], torch.int8) if with_uneven else None
     merged = Merged(*found[:-1], found.normalizer[0], anywhere(found.normalizer[1]), uneven)
     plan.launch(merge_kernel, cdiv(rows, block), state.head, state.partials, merged, Constant(block), Constant(128))

@@ -16,10 +16,8 @@ PAIRS = tl.constexpr(1024)
 def clamped_gate(plan: Plan, t: Gated, gate: Gate) -> Tensor:
     rows, width = t.preact.shape
     out = plan.empty((rows, width // 2 if t.grad is None else width), t.preact.dtype)
-    sizes, numbers = (
-        (Size(rows * width // 2), Size(rows * width)),
-        (scalar(x, out.dtype) for x in (gate.alpha, gate.limit)),
-    )
+    sizes = (Size(rows * width // 2), Size(rows * width))
+    numbers = (scalar(x, out.dtype) for x in (gate.alpha, gate.limit))
     plan.launch(gate_kernel, cdiv(sizes[0], PAIRS.value), t.preact, t.grad, out, *sizes, *numbers)
     return out
 

@@ -71,7 +71,8 @@ class Layer:
         )
 
     def _weights(self, plan: Plan, t: Tensors, options: Options) -> tuple[Weight, Weight, GivenAdapters]:
-        t, multiply = _decoded(plan, t, options), Multiplier(self.loop, plan, options.tf32)
+        t = _decoded(plan, t, options)
+        multiply = Multiplier(self.loop, plan, options.tf32)
         number_format = format_for(options.fp8)(plan, t.x.dtype, t.tokens.shape[0], t.offsets)
         of_up, of_down = (adapters := GivenAdapters(number_format, t, options)).beside(["up"], ["down"])
         up = Weight(multiply, number_format, [t.up], t.up_bias, options.activation, of_up)
@@ -81,10 +82,8 @@ class Layer:
         return combining.combine(plan, t.values, combining.slots_of(t.rows, t.weights, t.offsets))
 
     def combine_backward(self, plan: Plan, b: CombineBackward, options: Options) -> tuple[Tensor, Tensor]:
-        values_grad, slots = (
-            plan.empty(b.values.shape, b.values.dtype),
-            combining.slots_of(b.rows, b.weights, b.offsets),
-        )
+        values_grad = plan.empty(b.values.shape, b.values.dtype)
+        slots = combining.slots_of(b.rows, b.weights, b.offsets)
         return values_grad, combining.weight_gradient(plan, slots, b.grad, values=b.values, values_grad=values_grad)
 
     def clamped_gate(self, plan: Plan, t: Gated, gate: Gate) -> Tensor:

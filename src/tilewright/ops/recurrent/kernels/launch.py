@@ -44,7 +44,8 @@ def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | 
 
 def backward(plan: Plan, b: Backward, options: Options, into: Sequence[Tensor] = ()) -> Gradients[Tensor | None]:
     """`into` may hold the tensors for the first few gradients."""
-    t, is_empty = b.inputs, not b.inputs.v.shape[2] * b.inputs.v.shape[3]
+    t = b.inputs
+    is_empty = not b.inputs.v.shape[2] * b.inputs.v.shape[3]
     found: Gradients[Tensor | None] = Gradients(
         *into, *[x and (plan.zeros if is_empty else plan.empty)(x.shape, x.dtype) for x in t[len(into) : 6]]
     )
@@ -52,7 +53,9 @@ def backward(plan: Plan, b: Backward, options: Options, into: Sequence[Tensor] =
         return found
     assert found.v is not None
     call = _Call(plan, t, options)
-    config, prepared, grad = call.config, call.prepare(), strided(b.grad)
+    config = call.config
+    prepared = call.prepare()
+    grad = strided(b.grad)
     states, state_grads = (call.workspace(config.value_blocks, config.value_block, config.key_span) for _ in range(2))
     errors = None if t.beta is None else strided(plan.empty(t.v.shape, t.v.dtype))
     call.scan(scan.scan_kernel, prepared, Scan(None, optional(t.initial_state), None, None, errors, states))
@@ -64,18 +67,22 @@ def backward(plan: Plan, b: Backward, options: Options, into: Sequence[Tensor] =
 
 class _Call:
     def __init__(self, plan: Plan, t: Tensors, options: Options) -> None:
-        self.plan, self.t, self.config = plan, t, _config(plan, t, options)
+        self.plan = plan
+        self.t = t
+        self.config = _config(plan, t, options)
         self.sequences = sequences.cut(plan, t.v, t.offsets, self.config.chunk)
         self.order = sequences.longest_first(plan, self.sequences)
         self.serial_programs = self.sequences.count * self.config.heads * self.config.value_blocks
-        heads, scale = map(strided, (t.q, t.k, t.v)), scalar(options.scale, t.v.dtype)
+        heads = map(strided, (t.q, t.k, t.v))
+        scale = scalar(options.scale, t.v.dtype)
         self.inputs = Inputs(self.sequences, *heads, self._gate(t.log_decay), self._gate(t.beta), scale)  # type: ignore[call-arg]
 
     def workspace(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.plan.empty((self.sequences.chunks, self.config.heads, *shape), dtype or self.t.v.dtype)
 
     def prepare(self) -> Prepared:
-        c, wide = self.config, sum_type(self.t.v.dtype)
+        c = self.config
+        wide = sum_type(self.t.v.dtype)
         prepared = Prepared(
             self.workspace(c.readers, c.chunk, c.chunk),
             self.workspace(FACTORS.value, c.chunk, dtype=wide),
@@ -86,7 +93,8 @@ class _Call:
         return prepared
 
     def scan(self, kernel: object, prepared: Prepared, tensors: Scan) -> None:
-        c, tensors = self.config, tensors._replace(order=self.order)
+        c = self.config
+        tensors = tensors._replace(order=self.order)
         loaded = c.chunk * ((3 if c.by_channel else 2) * c.key_span + c.value_block + 2 * c.chunk)
         stages = 2 if 2.5 * loaded * self.t.v.dtype.itemsize <= self.plan.target.shared_memory else 1
         self._launch(kernel, self.serial_programs, prepared, tensors, stages=stages)
@@ -102,7 +110,8 @@ class _Call:
         shares = self._found(q, k, log_decay, shares_of(found.beta, c.heads, c.key_blocks))
         self._for_each_chunk(gradients.pairs_kernel, c.heads, prepared, scanned, shares)
         self._for_each_chunk(gradients.shares_kernel, c.heads // c.run * c.key_blocks, prepared, scanned, shares)
-        finished, parts = self._found(found.q, found.k, found.log_decay, found.beta), c.chunk // FINISHED_ROWS
+        finished = self._found(found.q, found.k, found.log_decay, found.beta)
+        parts = c.chunk // FINISHED_ROWS
         self._for_each_chunk(
             gradients.finish_kernel, c.heads // c.group * parts, shares, finished, Constant(FINISHED_ROWS)
         )
@@ -139,7 +148,8 @@ def _config(plan: Plan, t: Tensors, options: Options) -> Config:
     heads, group, key_size, value_size = map(
         int, (t.v.shape[2], t.v.shape[2] // t.k.shape[2], t.k.shape[3], t.v.shape[3])
     )
-    itemsize, by_channel = t.v.dtype.itemsize, t.log_decay is not None and t.log_decay.shape[3] > 1
+    itemsize = t.v.dtype.itemsize
+    by_channel = t.log_decay is not None and t.log_decay.shape[3] > 1
     key_span = max(next_power_of_two(key_size), NARROWEST)
     chunk, key_block, value_block = _tiles(plan, itemsize, key_span, by_channel)
     key_block, value_block = min(key_block, key_span), min(value_block, max(next_power_of_two(value_size), NARROWEST))

@@ -160,7 +160,8 @@ def why_not(t: Tensors, options: Options) -> str | None:
 
 
 def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    out, total = _like(plan, t.x, options.out_dtype), None if t.residual is None else _like(plan, t.x, sum_dtype(t))
+    out = _like(plan, t.x, options.out_dtype)
+    total = None if t.residual is None else _like(plan, t.x, sum_dtype(t))
     return Rows(plan).forward(t, options, out, total), total
 
 

@@ -38,13 +38,12 @@ class BlockSparse:
 
     def product(self, plan: Plan, t: Factors, mode: Mode) -> Tensor:
         assert t.tables is not None
-        out, found = (
-            plan.empty(product_shape(t, mode), t.a.dtype),
-            tables.unpacked(t.tables, t.keep, mode.nnz, mode.cuts),
-        )
+        out = plan.empty(product_shape(t, mode), t.a.dtype)
+        found = tables.unpacked(t.tables, t.keep, mode.nnz, mode.cuts)
         if not out.numel():
             return out
-        on_left, block = mode.name == "dsd", int(mode.block)
+        on_left = mode.name == "dsd"
+        block = int(mode.block)
         a, b = t.a.mT if mode.transpose and on_left else t.a, t.b.mT if mode.transpose and not on_left else t.b
 
         def multiply(into: Tensor, schedule: Dense) -> None:
@@ -56,7 +55,8 @@ class BlockSparse:
         lines = found.columns if mode.transpose == on_left else found.rows
         multiply(out, SparseOperand(block, on_left, lines.entries, lines.work))
         if lines.parts.shape[0]:
-            length, width = lines.parts.shape[0] * block, out.shape[3 if on_left else 2]
+            length = lines.parts.shape[0] * block
+            width = out.shape[3 if on_left else 2]
             parts = plan.empty(
                 (out.shape[0], 1, *((length, width) if on_left else (width, length))), sum_type(out.dtype)
             )

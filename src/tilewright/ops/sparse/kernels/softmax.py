@@ -58,7 +58,8 @@ class Strip(NamedTuple):
 
 
 def _launch(plan: Plan, kernel: Any, t: Logits | Probabilities, options: Normalisation, *arguments: Any) -> None:
-    config, (heads, each, _) = Config(int(t.values.shape[2])), t.keep.shape
+    config = Config(int(t.values.shape[2]))
+    heads, each, _ = t.keep.shape
     programs = t.values.shape[0] * heads * each * config.block // config.rows if t.values.numel() else 0
     assert t.tables is not None
     rows = tables.unpacked(t.tables, t.keep, t.values.shape[1], options.cuts).rows
