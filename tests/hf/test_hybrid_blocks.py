@@ -10,6 +10,7 @@ from tests.hf import sweep, test_padding, tiny
 from tests.hf.test_blocks import nodes, on_the_portable_kernels, reasons  # noqa: F401
 from tests.support import DEVICE, identical, slow
 from tests.support.calls import Recorder
+from tests.support.process import run_python
 from tilewright.hf import compaction
 from tilewright.hf.parts import block
 
@@ -100,3 +101,24 @@ def test_with_adapters_in_bfloat16_it_is_as_accurate_as_its_chain(family, fp8):
         sum((x[name] - y).square().sum() for name, y in truth.items() if name != "logits") for x in (found, chained)
     ]
     assert blocks == 2 and errors[0] <= 2**2 * errors[1]
+
+
+BESIDE_FLA = """
+import sys, types
+def needs_a_gpu(*args, **kwargs):
+    raise RuntimeError("FLA was called")
+sys.modules["fla"] = fla = types.ModuleType("fla")
+fla.ops = types.SimpleNamespace(gated_delta_rule=types.SimpleNamespace(chunk_gated_delta_rule=needs_a_gpu))
+import tilewright as tw
+from tests.hf import sweep
+model = tw.hf.enable(sweep.build("qwen3_5_text"))
+with tw.backend("reference"):
+    sweep.step(model, sweep.batches()["plain"])
+    print({row.reason for row in tw.hf.explain(model) if row.part == "whole layer"})
+"""
+
+
+@pytest.mark.slow
+def test_it_is_a_block_where_fla_is_installed_too():
+    done = run_python("-c", BESIDE_FLA)
+    assert done.stdout == "{''}\n", done.stdout + done.stderr[-2000:]

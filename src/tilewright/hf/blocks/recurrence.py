@@ -3,6 +3,7 @@
 Its own code runs with random numbers in the place of its projections' results, beside each way to assign those.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -50,7 +51,10 @@ def design_of(mixer: Any, path: str) -> Design:
 def _watched(
     mixer: Any, path: str, results: dict[str, Tensor], weights: dict[str, Tensor]
 ) -> tuple[str, Tensor, list[str]]:
-    """Its last layer with that one's input, and the layers that read its own input."""
+    """Its last layer with that one's input, and the layers that read its own input.
+
+    Its code runs with our functions, which agree with the library's. Those may call FLA's, which need a GPU.
+    """
     given: dict[str, Tensor] = {}
 
     def twin_of(module: Module, path: str) -> Any:
@@ -59,7 +63,7 @@ def _watched(
         twin = bare_copy(module)
         vars(twin).update({name: weights[f"{path}.{name}"] for name, _ in module.named_parameters(recurse=False)})
         vars(twin).update({name: twin_of(x, f"{path}.{name}") for name, x in module.named_children()}, _hf_hook=None)
-        return Stub(twin, lambda *args, **kwargs: stock(twin, *args, **kwargs))
+        return Stub(twin, functools.partial(current_part(mixer).forward if module is mixer else stock, twin))
 
     x = probe.random(1, LENGTH, 1)
     returned = twin_of(mixer, path)(x)
