@@ -1,6 +1,7 @@
 """PEFT's LoRA gives PEFT's own results, whether a block does its work or not."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import tilewright as tw
 from tests.hf import tiny
 from tests.hf.test_blocks import assert_as_stock, blocks_in, on_the_portable_kernels, reasons  # noqa: F401
 from tests.support import relative_error, slow
+from tilewright.hf.parts.block import Block
+from tilewright.hf.unchanged import Unchanged
 
 peft = pytest.importorskip("peft")
 
@@ -85,6 +88,25 @@ def test_a_new_adapter_and_a_disabled_one_give_the_frozen_models_bits():
     with ours.disable_adapter():
         assert torch.equal(ours(tiny.tokens()).logits, frozen)
     assert torch.equal(ours(tiny.tokens()).logits, adapted)
+
+
+def test_flipping_between_policy_and_reference_finds_nothing_out_again():
+    """As a DPO trainer does in each step."""
+
+    def both(model):
+        model.gradient_checkpointing_enable()
+        with torch.no_grad(), model.disable_adapter():
+            reference = model(tiny.tokens(1, 4)).logits
+        return torch.stack([reference, model(tiny.tokens(1, 4)).logits])
+
+    ours, stock = pair()
+    with tw.backend("reference"):
+        both(ours)
+        with mock.patch.object(Unchanged, "__init__", side_effect=AssertionError), mock.patch.object(Block, "found"):
+            assert relative_error(both(ours), both(stock)) < 1e-4 and not Block.found.called
+        for model in (ours, stock):
+            model.get_input_embeddings().register_forward_hook(lambda *_, y=model: q_proj(y).set_scale("default", 3.0))
+        assert relative_error(both(ours), both(stock)) < 1e-4
 
 
 def test_a_batch_with_an_adapter_for_each_row():

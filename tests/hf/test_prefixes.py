@@ -124,6 +124,13 @@ def test_what_could_tell_the_rows_apart_stops_it(reason):
     assert step(ours, inputs)[1] == 36 and reason in reasons(ours)[0]
 
 
+def test_dropout_stops_it_only_in_training_whenever_explain_was_asked():
+    model, inputs = pair(attention_dropout=0.1)[0], batch(BATCHES["one prompt"][0])
+    model(inputs["input_ids"], use_cache=True)
+    tw.hf.explain(model.eval())
+    assert [step(model.train(x), inputs)[1] for x in (True, False, True)] == [36, 20, 36]
+
+
 def test_a_hybrid_says_that_it_does_not_share():
     assert "not forked" in reasons(tw.hf.enable(sweep.build("qwen3_5_text"), share_prefixes=True))[0]
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 
 from tilewright.hf.origin import code_of, comes_from, why_not_stock
-from tilewright.hf.switch import BASIS, current_call, has_hooks_beside, is_wrapped
+from tilewright.hf.switch import BASIS, basis_of, current_call, has_hooks_beside, is_wrapped
 from tilewright.hf.unchanged import Unchanged, inside
 from tilewright.runtime.torch_compat import hooks_of
 
@@ -20,8 +20,11 @@ def remembered(module: Module, key: object, find: Callable[[], T], lasts: Callab
     if torch.compiler.is_compiling():
         return find()
     basis = module.__dict__[BASIS]
-    if (found := basis.findings.get(key)) is None and lasts(found := find()):
-        basis.findings[key], basis.unchanged = found, basis.unchanged or Unchanged(module)
+    found: T | None = basis.unchanged and basis.unchanged.findings.get(key)
+    if found is None and lasts(found := find()):
+        basis = basis_of(module)  # It is filed under the present state of the flags, whoever has asked.
+        basis.unchanged = basis.unchanged or Unchanged(module)
+        basis.unchanged.findings[key] = found
     return found
 
 
@@ -36,7 +39,7 @@ def checked_once(model: Module) -> Iterator[None]:
         yield
         return
     basis = model.__dict__[BASIS]
-    current_call.within = basis.checked_within = basis.unchanged.token
+    current_call.within = basis.checked_within = basis.unchanged.findings
     try:
         yield
     finally:

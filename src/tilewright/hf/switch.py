@@ -91,24 +91,21 @@ class Basis:
         self.own = None if relies_on == "nothing" else Snapshot(module, relies_on == "code")
         skipped = [path for path in getattr(part, "skipped", ()) if isinstance(inner(module, path), Module)]
         self.children = [(path, Snapshot(inner(module, path))) for path in skipped]
-        self.findings: dict[Any, Any] = {}  # These are `remembered`, for as long as
-        self.unchanged: Unchanged | None = None  # this holds.
-        self.checked_within: object = None  # It last held while its whole model's `unchanged` with this token did.
+        self.unchanged: Unchanged | None = None  # This has what is `remembered`.
+        self.checked_within: object = None  # It last held while its whole model had these findings.
 
     def holds(self, module: Any) -> bool:
         if self.own is not None and not self.own.holds(module):
             return False
-        if not torch.compiler.is_compiling():
-            if self.unchanged is not None and self.unchanged.holds():
+        if not torch.compiler.is_compiling() and self.unchanged is not None:
+            if not self.unchanged.holds():
+                self.unchanged = None
+            elif self.unchanged.findings:  # The snapshots held when those were found.
                 return True
-            self.findings, self.unchanged = {}, None
         for path, snapshot in self.children:
             if not isinstance(child := inner(module, path), Module) or not snapshot.holds(child):
                 return False
         return True
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"findings": {}}
 
 
 def inner(module: Module, path: str) -> Any:
@@ -138,7 +135,7 @@ def basis_of(module: Module) -> Basis:
 
 
 class _Call(threading.local):
-    within: object = None  # The token of the model whose call this thread is in, if that is `checked_once`.
+    within: object = None  # The findings of the model whose call this thread is in, if that is `checked_once`.
     needs_only_loss = False  # Whether an enabled trainer is calling, and will read nothing but the loss.
     is_scoring = False  # Whether that is a trainer that compares models, which must then round alike.
 
