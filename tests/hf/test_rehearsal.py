@@ -25,6 +25,8 @@ pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="it pretends that t
 
 SIZES = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 4, "num_key_value_heads": 2}
 SIZES |= {"head_dim": 128, "vocab_size": 2048, "num_hidden_layers": 2, "use_cache": False}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 
 
 @contextlib.contextmanager
@@ -67,7 +69,8 @@ def step(model, rows, length, padded):
         ("qwen3", {"logits": False}, {}),
         ("llama", {}, {"head_dim": 64}),
         ("gemma2", {"logits": False}, {"sliding_window": 100}),
-        ("qwen3_moe", {"logits": False}, {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}),
+        ("qwen3_moe", {"logits": False}, EXPERTS),
+        *slow(("qwen3_5_text", {"logits": False}, HYBRID), ("qwen3_next", {}, HYBRID | EXPERTS)),
     ],
 )
 def test_no_step_compiles_a_kernel_itself(family, settings, more):
@@ -97,6 +100,18 @@ def test_nor_does_any_step_of_these_jobs(job):
         tw.hf.enable(model, logits=False)
         for i, length in enumerate([300, 64, 65, 2100, 777, 1030]):
             step(model, 2, length, padded=i % 2)
+    assert waited_for == []
+
+
+@pytest.mark.parametrize(("kind", "has_adapters"), slow(("SFT", True), ("DPO", True), ("DPO", False)))
+def test_nor_does_a_trainers_with_its_reference_and_its_loss(kind, has_adapters, tmp_path):
+    from tests.hf.test_trainers import adapters, trainer_of
+
+    config = transformers.AutoConfig.for_model("qwen3", **SIZES)
+    policy, reference = (transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16) for _ in range(2))
+    trainer = trainer_of(kind, tmp_path, policy, adapters() if has_adapters else {"ref_model": reference}, bf16=True)
+    with slow_workers() as waited_for:
+        tw.hf.enable(trainer).train()
     assert waited_for == []
 
 

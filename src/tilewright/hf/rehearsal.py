@@ -21,13 +21,13 @@ from tilewright.hf.blocks.weights import Setting
 from tilewright.hf.masks import Keys
 from tilewright.hf.parts import adapted_experts, block, linear, loss, mlp, norm, rotary, shape_of
 from tilewright.hf.source import asks_for_attention
-from tilewright.hf.switch import inner, part_of
+from tilewright.hf.switch import current_call, inner, part_of
 from tilewright.hf.unchanged import inside
 from tilewright.ops.attention import api as attention
 from tilewright.ops.block.api import block as whole_block
 from tilewright.ops.block.problem import Attending, Rotation
 from tilewright.ops.gemm import api as gemm
-from tilewright.ops.loss.api import cross_entropy, linear_cross_entropy
+from tilewright.ops.loss.api import OutputLayer, cross_entropy, linear_cross_entropy, log_probs_and_mean
 from tilewright.ops.mlp.api import gated, gated_mlp
 from tilewright.ops.rowwise.api import rotate
 from tilewright.runtime.torch_compat import bare_copy, is_capturing, is_watched, unobserved
@@ -49,12 +49,12 @@ def expect(model: Module, configs: list[Any]) -> None:
 
 
 def before_step(config: Any, device: torch.device, shape: tuple[int, ...], keys: Keys, packed: bool) -> None:
-    """Called with each mask that a model makes."""
+    """Called with each mask that a model makes. A trainer's pass of its reference is a part of a step too."""
     model = None if torch.compiler.is_compiling() else _models.get(id(config))
-    if model is None or not model.training or not torch.is_grad_enabled():
+    if model is None or not (current_call.is_scoring or (model.training and torch.is_grad_enabled())):
         return
     autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-    kind = id(config), device, autocast, forced_backend(), keys.causal, keys.window
+    kind = id(config), device, autocast, forced_backend(), keys.causal, keys.window, torch.is_grad_enabled()
     case = "packed" if packed else "plain" if keys.mask is None else "padded"
     if (kind, case) in _rehearsed[model] or is_watched() or (device.type == "cuda" and is_capturing()):
         return
@@ -276,12 +276,17 @@ class _Step:
 
     def _loss(self, model: Any) -> None:
         head = model.get_output_embeddings()
+        x, weight, bias = self._tokens(head.in_features), _like(head.weight), _like(head.bias)
         target = self._tokens(dtype=torch.int64)
-        if isinstance(part_of(model), loss.WithoutLogits):
-            softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
-            x = self._tokens(head.in_features)
-            weight = _like(head.weight)
-            _both_passes(linear_cross_entropy, x, weight, target, bias=_like(head.bias), softcap=softcap)
+        softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+        if current_call.is_scoring:
+            for with_mean in (False, True):
+                found = log_probs_and_mean(
+                    OutputLayer(x, weight, bias, 1.0, softcap), target, padding.IGNORED, with_mean
+                )
+                both_passes(found[0].log_prob, (x, weight, bias))
+        elif isinstance(part_of(model), loss.WithoutLogits):
+            _both_passes(linear_cross_entropy, x, weight, target, bias=bias, softcap=softcap)
         else:
             self._linear(head)
             _both_passes(cross_entropy, self._tokens(head.out_features), target)
