@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tests.hf import sweep, tiny
-from tests.support import DEVICE
+from tests.support import DEVICE, slow
 from tilewright.hf import compaction
 from tilewright.hf.parts import body
 
@@ -129,6 +129,20 @@ def test_dropout_stops_it_only_in_training_whenever_explain_was_asked():
     model(inputs["input_ids"], use_cache=True)
     tw.hf.explain(model.eval())
     assert [step(model.train(x), inputs)[1] for x in (True, False, True)] == [36, 20, 36]
+
+
+@pytest.mark.parametrize(
+    ("part", "result"), [("model.layers.0", "logits"), *slow(("model.layers.0.self_attn", "loss"), ("", "loss"))]
+)
+def test_a_part_that_is_compiled_gives_the_same_results(part, result):
+    """The whole model is compiled around a graph break, which leaves some of our frames eager."""
+    torch.compiler.reset()
+    (ours, whole), inputs = pair(logits=result == "logits", num_hidden_layers=1), batch(BATCHES["right"][0])
+    inputs["labels"] = inputs["input_ids"].where(inputs["attention_mask"] > 0, -100)
+    ours.get_submodule(part).compile(backend="eager")
+    if not part:
+        ours.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    tiny.assert_same(*(tiny.results(model, getattr(model(**inputs), result)) for model in (ours, whole)))
 
 
 def test_a_hybrid_says_that_it_does_not_share():

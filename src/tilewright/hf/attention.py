@@ -13,7 +13,7 @@ from tilewright.hf import untuned
 from tilewright.hf.batching import attend_to_cache
 from tilewright.hf.chosen import attend_to_chosen
 from tilewright.hf.documents import Packed, refuse_documents, settle
-from tilewright.hf.marks import Marks, shared_keys
+from tilewright.hf.marks import Marks
 from tilewright.hf.masks import Keys, Mask
 from tilewright.hf.names import NAME
 from tilewright.hf.parts import cache_in
@@ -81,8 +81,8 @@ def attend(
         refuse_documents(module, mask)
     found = settle(mask, marks, query.device, bias is None and not indexed, getattr(module, "config", None))
     options["dropout"] = dropout
-    if (shared := shared_keys(mask.marks)) is not None:
-        key, value = copied_heads(key, shared.copies), copied_heads(value, shared.copies)
+    if marks.shared is not None:
+        key, value = copied_heads(key, marks.shared.copies), copied_heads(value, marks.shared.copies)
     if indexed and isinstance(found, Keys):
         out = attend_to_chosen(module, query, key, value, Keys(**_on(query.device, found)), bias, keywords, **options)
         return out.transpose(1, 2).contiguous(), None
@@ -164,8 +164,9 @@ def _attending(
     dropout: float,
 ) -> Attending:
     positions = keywords.get("position_ids") if module.config._attn_implementation == NAME else None
-    found = settle(mask, _marks_of(module, mask, positions, keywords), x.device, True, module.config)
-    copies = None if (shared := shared_keys(mask.marks)) is None else shared.copies.to(x.device)
+    marks = _marks_of(module, mask, positions, keywords)
+    found = settle(mask, marks, x.device, True, module.config)
+    copies = None if marks.shared is None else marks.shared.copies.to(x.device)
     if isinstance(found, Packed):
         offsets, key_offsets = _offsets_on(x.device, found)
         return Attending(False, found.window, None, None, offsets, scale, softcap, dropout, copies, key_offsets)
@@ -228,9 +229,8 @@ def _on(device: torch.device, keys: Keys) -> dict[str, Any]:
 
 def _check_lengths(module: Module, mask: Mask, shape: tuple[int, ...]) -> None:
     """A tensor of the wrong shape would not broadcast, but a band fits any lengths."""
-    if (mask.keys.causal or mask.keys.window or mask.keys.key_range or mask.keys.mask_mod) and mask.shape[2:] != shape[
-        2:
-    ]:
+    is_band = mask.keys.causal or mask.keys.window or mask.keys.key_range or mask.keys.mask_mod
+    if is_band and mask.shape[2:] != shape[2:]:
         raise ValueError(
             f"{type(module).__name__} has {shape[2]} queries and {shape[3]} keys, but its mask was made for "
             f"{mask.shape[2]} and {mask.shape[3]}"

@@ -17,7 +17,6 @@ from tilewright.hf.marks import (
     is_vouched_for,
     may_read,
     restarts_of,
-    shared_keys,
     warn_of_cuts,
     warned_of,
 )
@@ -90,7 +89,7 @@ def settle(mask: Mask, marks: Marks, device: torch.device, may_pack: bool, confi
 def _settled(
     mask: Mask, marks: Marks, device: torch.device, config: object
 ) -> tuple[Marks, Keys | None, Packed | None]:
-    if (shared := shared_keys(marks)) is not None and marks.cu_seq_lens_q is not None:
+    if (shared := marks.shared) is not None and marks.cu_seq_lens_q is not None:
         if not _is_only_a_band(mask.keys):
             raise CannotShare("its mask is more than a causal window")
         window = mask.keys.window and mask.keys.window[0]

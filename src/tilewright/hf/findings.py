@@ -31,14 +31,12 @@ def remembered(module: Module, key: object, find: Callable[[], T], lasts: Callab
 @contextlib.contextmanager
 def checked_once(model: Module) -> Iterator[None]:
     """For a call of a switched model. If only libraries' code runs inside, its one check stands for all its parts'."""
-    if (
-        torch.compiler.is_compiling()
-        or current_call.within is not None
-        or not remembered(model, "quiet", lambda: _is_quiet(model))
-    ):
+    is_outermost = not torch.compiler.is_compiling() and current_call.within is None
+    is_quiet = is_outermost and remembered(model, "quiet", lambda: _is_quiet(model))
+    # After a graph break this frame may run eagerly while `remembered` is compiled, which then remembers nothing.
+    if not is_quiet or (basis := model.__dict__[BASIS]).unchanged is None:
         yield
         return
-    basis = model.__dict__[BASIS]
     current_call.within = basis.checked_within = basis.unchanged.findings
     try:
         yield

@@ -22,6 +22,7 @@ class Marks(NamedTuple):
     position_ids: Tensor | None
     cu_seq_lens_q: Tensor | None
     cu_seq_lens_k: Tensor | None
+    shared: SharedKeys | None = None  # With shared prefixes, the offsets are only those of the queries.
 
 
 class _Current(threading.local):
@@ -53,14 +54,13 @@ def may_read(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and is_capturing())
 
 
-def vouched_for(x: Tensor, keys: SharedKeys | None = None) -> Tensor:
-    """Marks a mask of ones, or the offsets of a row's documents, that we have made. Nothing then waits to read it."""
-    vars(x)[VOUCHED] = keys
+def vouched_for(x: Tensor) -> Tensor:
+    """Marks a mask of ones, or the offsets of a row's documents, that we have made. Nothing then waits to read it.
+
+    Compiled code cannot see the mark, so no result may depend on it.
+    """
+    vars(x)[VOUCHED] = True
     return x
-
-
-def shared_keys(marks: Marks | None) -> SharedKeys | None:
-    return vars(marks.cu_seq_lens_q)[VOUCHED] if marks is not None and is_vouched_for(marks.cu_seq_lens_q) else None
 
 
 def is_vouched_for(x: object) -> bool:

@@ -127,7 +127,7 @@ def compacted(base: Any, given: dict[str, Any], shares: bool) -> tuple[dict[str,
         "input_ids": row.gathered(tokens),
         "attention_mask": no_padding(row.places),
         "position_ids": row.places % tokens.shape[1] if positions is None else row.gathered(positions),
-        **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), vouched_for(row.offsets, row.keys)),
+        **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), vouched_for(row.offsets)),
         **dict.fromkeys(("max_length_q", "max_length_k"), row.longest),
     }, row
 

@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from tilewright.hf import names, padding
 from tilewright.hf.blocks import checkpointing
-from tilewright.hf.compaction import CannotShare
+from tilewright.hf.compaction import CannotShare, SharedKeys
 from tilewright.hf.findings import checked_once
 from tilewright.hf.marks import Marks, is_vouched_for, marked, warn_of_cuts
 from tilewright.hf.parts import block, mixer, recurrent
@@ -70,10 +70,13 @@ class Body:
     def _compacting(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shares: bool) -> Any:
         given = dict(zip(self.parameters, args, strict=False)) | kwargs
         instead, row = padding.compacted(module, given, shares)
-        results = self._marking(module, args, kwargs) if instead is given else self._marking(module, (), instead)
-        return results if row is None else row.scattered(results)
+        if row is not None:
+            return row.scattered(self._marking(module, (), instead, row.keys))
+        return self._marking(module, args, kwargs) if instead is given else self._marking(module, (), instead)
 
-    def _marking(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _marking(
+        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shared: SharedKeys | None = None
+    ) -> Any:
         given = dict(zip(self.parameters, args, strict=False)) | kwargs
         if (marks := _marks_of(module.config, given)) is None:
             return stock(module, *args, **kwargs)
@@ -86,7 +89,7 @@ class Body:
             kwargs = given | {"use_cache": False, mixer.KEYWORD: documents}
         elif self.has_mixers and marks.cu_seq_lens_q is not None:  # Each row is one document, as mixers take it to be.
             kwargs = mixer.without_boundaries(kwargs)
-        with marked(module.config.get_text_config(), marks, documents is not None):
+        with marked(module.config.get_text_config(), marks._replace(shared=shared), documents is not None):
             return stock(module, *args, **kwargs)
 
     def _documents(self, module: Any, marks: Marks, given: dict[str, Any]) -> "mixer.Documents | None":
