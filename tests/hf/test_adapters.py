@@ -109,6 +109,19 @@ def test_flipping_between_policy_and_reference_finds_nothing_out_again():
         assert relative_error(both(ours), both(stock)) < 1e-4
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
+def test_a_flip_counts_where_a_graph_break_leaves_some_of_our_frames_eager():
+    torch.compiler.reset()
+    ours, stock = pair()
+    ours.gradient_checkpointing_enable()
+    with tw.backend("reference"):
+        with torch.no_grad(), ours.disable_adapter():
+            ours(tiny.tokens())
+        found = torch.compile(ours, backend="eager")(tiny.tokens()).logits
+    assert relative_error(found, stock(tiny.tokens()).logits) < 1e-5
+
+
 def test_a_batch_with_an_adapter_for_each_row():
     models = [model.eval() for model in pair()]
     with torch.no_grad():

@@ -109,6 +109,24 @@ def test_the_logged_metrics_are_stocks(name, tmp_path):
     assert not [x for x in caught if "logits" in str(x.message)]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_a_compiled_trainer_logs_stocks_metrics(kind, tmp_path):
+    """Stock runs first, so that the compiler has code of its own for TRL's functions."""
+
+    def fresh():
+        torch.manual_seed(0)
+        options = {"torch_compile": True, "torch_compile_backend": "eager", "max_steps": 3}
+        return trainer_of(kind, tmp_path, model("llama", num_hidden_layers=1), adapters(), **options)
+
+    torch.compiler.reset()
+    expected = logs(fresh())[0]
+    with tw.backend("reference"):
+        found, ran = logs(tw.hf.enable(fresh()))
+    assert found == [pytest.approx(entry, rel=2e-3, abs=2e-5, nan_ok=True) for entry in expected]
+    assert "token_statistics_backward" in ran
+
+
 @pytest.mark.parametrize("before", [{}, {"logits": False, "packing": False}])
 def test_dpos_first_loss_is_ln_2_and_the_reference_follows_the_policy(before, tmp_path):
     policy = model("qwen3").bfloat16()

@@ -61,7 +61,7 @@ def _key_range_of(mask: Mask, device: torch.device) -> Range | None:
 def refuse_documents(module: Any, mask: Mask) -> None:
     """For a layer that gets neither a mask nor its model's marks, so that a rerun could not learn of documents."""
     if (marks := current.marks) is not None and current.config is getattr(module, "config", None):
-        device = next(x.device for x in marks if x is not None)
+        device = next(x.device for x in marks if isinstance(x, Tensor))
         if (bounds := _within_documents(mask, marks, device).key_range) is not None:
             cause = "cannot keep packed documents apart without an attention_mask: pass one of ones"
             check_values(bounds[0] == 0, f"{type(module).__name__} {cause}")

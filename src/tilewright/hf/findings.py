@@ -4,24 +4,28 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-import torch
 from torch.nn import Module
 
 from tilewright.hf.origin import code_of, comes_from, why_not_stock
 from tilewright.hf.switch import BASIS, basis_of, current_call, has_hooks_beside, is_wrapped
 from tilewright.hf.unchanged import Unchanged, inside
-from tilewright.runtime.torch_compat import hooks_of
+from tilewright.runtime.torch_compat import hooks_of, within_compiled_call
 
 T = TypeVar("T")
 
 
 def remembered(module: Module, key: object, find: Callable[[], T], lasts: Callable[[T], bool] = lambda _: True) -> T:
-    """`find()` for a switched module whose basis was just checked, or its last result if nothing inside has changed."""
-    if torch.compiler.is_compiling():
+    """`find()` for a switched module whose basis was just checked, or its last result if nothing inside has changed.
+
+    A compiled check does not look inside, so nothing is remembered within a compiled call.
+    """
+    if within_compiled_call():
         return find()
     basis = module.__dict__[BASIS]
-    found: T | None = basis.unchanged and basis.unchanged.findings.get(key)
-    if found is None and lasts(found := find()):
+    known: T | None = basis.unchanged and basis.unchanged.findings.get(key)
+    if known is not None:
+        return known
+    if lasts(found := find()):
         basis = basis_of(module)  # It is filed under the present state of the flags, whoever has asked.
         basis.unchanged = basis.unchanged or Unchanged(module)
         basis.unchanged.findings[key] = found
@@ -31,12 +35,11 @@ def remembered(module: Module, key: object, find: Callable[[], T], lasts: Callab
 @contextlib.contextmanager
 def checked_once(model: Module) -> Iterator[None]:
     """For a call of a switched model. If only libraries' code runs inside, its one check stands for all its parts'."""
-    is_outermost = not torch.compiler.is_compiling() and current_call.within is None
-    is_quiet = is_outermost and remembered(model, "quiet", lambda: _is_quiet(model))
-    # After a graph break this frame may run eagerly while `remembered` is compiled, which then remembers nothing.
-    if not is_quiet or (basis := model.__dict__[BASIS]).unchanged is None:
+    is_outermost = not within_compiled_call() and current_call.within is None
+    if not (is_outermost and remembered(model, "quiet", lambda: _is_quiet(model))):
         yield
         return
+    basis = model.__dict__[BASIS]
     current_call.within = basis.checked_within = basis.unchanged.findings
     try:
         yield

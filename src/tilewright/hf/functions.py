@@ -10,9 +10,14 @@ from tilewright.hf.origin import function_of, wrapped_by
 
 def with_globals(function: Any, names: dict[str, Any]) -> types.FunctionType:
     """A copy that sees other values for these globals."""
-    scope = function.__globals__ | names
+    return _copy(function, scope_of(function, names), function.__closure__)
+
+
+def scope_of(function: Any, names: dict[str, Any]) -> dict[str, Any]:
+    """Its globals as they are now, with these in their place."""
+    scope: dict[str, Any] = function.__globals__ | names
     del scope["__name__"]  # or PyTorch 2.11's compiler would look the names up in the module of that name
-    return _copy(function, scope, function.__closure__)
+    return scope
 
 
 def rebound(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
@@ -26,7 +31,8 @@ def rebound(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
 
 
 def _copy(function: Any, scope: dict[str, Any], cells: tuple[types.CellType, ...] | None) -> types.FunctionType:
-    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+    """It gets a code object of its own, since the compiler files its work under that, for one set of globals."""
+    copy = types.FunctionType(function.__code__.replace(), scope, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 

@@ -45,7 +45,9 @@ class Unchanged:
         codes = {kind: code_of(kind, "forward") for kind in self.kinds}
         self.codes = list(codes.items())
         whole: list[dict[Any, Any]] = [module._modules, *hook_tables()]  # Every entry of these counts.
-        places, unhooked, called, configs, self.lists, self.hooks = [], [], [], {}, [], []
+        self.lists: list[list[Any]] = []
+        self.hooks: list[dict[int, Any]] = []
+        places, unhooked, called, configs = [], [], [], {}
         for child in self.modules:
             own = vars(child)
             if type(child).forward is Module.forward:  # It is a container, and is never called.

@@ -149,6 +149,11 @@ def bare_copy(module: torch.nn.Module) -> torch.nn.Module:
     return twin
 
 
+def within_compiled_call() -> bool:
+    """Also in a frame that runs eagerly after a graph break, whose caller or callees may still be compiled."""
+    return torch.compiler.is_compiling() or _C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
 def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable`, without importing the compiler before it is used."""
     return torch._compile._disable_dynamo(function)  # type: ignore[return-value]

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf import names, padding, untuned
-from tilewright.hf.functions import with_globals
+from tilewright.hf.functions import scope_of, with_globals
 from tilewright.hf.origin import comes_from, function_of
 from tilewright.hf.parts import body, is_ordinary, linear, probe
 from tilewright.hf.switch import autocast_around, calling, put_inside
 from tilewright.ops.loss.api import OutputLayer, log_probs_and_mean
-from tilewright.runtime.torch_compat import constant_when_compiled
+from tilewright.runtime.torch_compat import never_compiled
 
 FUNCTION = "_ChunkedLogProbFunction"
 OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -92,20 +92,27 @@ def _agrees(theirs: Any, *code: Any) -> bool:
         return probe.agree(*(probe.outcome(functools.partial(results, x), *inputs) for x in (theirs.apply, log_probs)))
 
 
-@constant_when_compiled
 def _is_known(function: Any) -> bool:
     return isinstance(function, type) and _agrees(function, function.forward, function.backward)  # type: ignore[attr-defined]
 
 
 def _in_place_of(theirs: Any) -> Any:
-    @functools.wraps(theirs)
-    def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("fused_lm_head") or names.TRAINER not in vars(model):
-            return theirs(model, *args, **kwargs)
+    ours = with_globals(theirs, {})  # It lasts, since the compiler keeps its own functions among these globals.
+
+    @never_compiled
+    def is_ready(model: Any) -> bool:
+        """Brings our copy's globals up to date, unless a patch has made their function unknown."""
         if not _is_known(function := theirs.__globals__.get(FUNCTION)):
             vars(model)[names.TRAINER] = UNKNOWN
+            return False
+        exchanged = types.SimpleNamespace(apply=functools.partial(_apply, model, function))
+        ours.__globals__.update(scope_of(theirs, {FUNCTION: exchanged}))
+        return True
+
+    @functools.wraps(theirs)
+    def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("fused_lm_head") or names.TRAINER not in vars(model) or not is_ready(model):
             return theirs(model, *args, **kwargs)
-        ours = with_globals(theirs, {FUNCTION: types.SimpleNamespace(apply=functools.partial(_apply, model, function))})
         read = padding.predicting(kwargs.get("labels")) if kwargs.get("shift_labels") is None else None
         with body.within_head(), padding.reading_only(model.base_model, read), calling(is_scoring=True):
             return ours(model, *args, **kwargs)
