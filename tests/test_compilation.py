@@ -31,7 +31,7 @@ MAY_SPILL = {
     "gathering_kernel": "indexed-latent",
     "scattering_kernel": "indexed-latent",
     **dict.fromkeys(
-        ("prepare_kernel", "scan_kernel", "scan_back_kernel", "pairs_kernel", "shares_kernel"), "recurrent-block"
+        ("prepare_kernel", "scan_kernel", "scan_back_kernel", "pairs_kernel", "shares_kernel"), "recurrent-block.*"
     ),
 }
 TRADES_SPILLS = (

@@ -14,7 +14,7 @@ import torch
 import tilewright as tw
 from tests.support.absent_gpu import absent_gpu, report
 from tilewright.ops.block.api import block
-from tilewright.ops.block.problem import Adapter, Attending, Branch, Design, Heads, Layer, Norm, Recurrence
+from tilewright.ops.block.problem import Adapter, Attending, Branch, Design, Heads, Interleaved, Layer, Norm, Recurrence
 from tilewright.ops.gemm import candidates
 from tilewright.ops.gemm.problem import Storage
 from tilewright.runtime import target
@@ -96,9 +96,10 @@ def adapted_block(backend, dropout=0.0, fp8=False, stored=False):
     both_passes(block(x, Layer(design, tuple(tensors), trained, x.dtype, fp8), None, Attending()))
 
 
-def recurrent_block(backend):
-    """Qwen3.5-0.8B's first half, with LoRA."""
-    rows = {"qkv": 6144, "gate": 2048, "a": 16, "b": 16, "out": 1024}
+def recurrent_block(backend, interleaved=False):
+    """Qwen3.5-0.8B's first half, with LoRA, and perhaps with its projections laid out as Qwen3-Next's."""
+    rows = {"qkvz": 8192, "ba": 32} if interleaved else {"qkv": 6144, "gate": 2048, "a": 16, "b": 16}
+    rows["out"] = 1024
     tensors = {f"{name}.weight": empty(n, 2048 if name == "out" else 1024).detach() for name, n in rows.items()}
     for name, n in rows.items():
         tensors |= {f"{name}.lora_a": empty(16, tensors[f"{name}.weight"].shape[1]), f"{name}.lora_b": empty(n, 16)}
@@ -107,6 +108,10 @@ def recurrent_block(backend):
     q, k, v, gate = (
         Heads(name, 16, start, 128) for name, start in (("qkv", 0), ("qkv", 2048), ("qkv", 4096), ("gate", 0))
     )
+    if interleaved:
+        wholes = Interleaved("qkvz", (128,) * 4), Interleaved("ba", (1, 1))
+        own = own._replace(beta="ba[0]", forgetting="ba[1]", interleaved=wholes)
+        q, k, v, gate = (Heads(name, 16, 0, 128) for name in wholes[0].names)
     adapters, branch = tuple(Adapter(name, 0.5) for name in rows), Branch("out", Norm("before", 1e-6))
     design = Design(128, q, k, v, branch, gate=gate, adapters=adapters, recurrence=own)
     both_passes(
@@ -256,6 +261,7 @@ ONLY = {
         "log-probs-scales": lambda _: loss(tw.linear_log_probs, scale=empty(8192)),
         "distillation": distillation,
         "recurrent-block": recurrent_block,
+        "recurrent-block-interleaved": lambda backend: recurrent_block(backend, interleaved=True),
         "sparse-64": lambda _: sparse(64),
         "attention-packed": lambda _: packed(),
     },
