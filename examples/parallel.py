@@ -5,6 +5,7 @@ FSDP2 shards every parameter. `context` neighbouring ranks share the same rows o
 """
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -46,6 +47,9 @@ class Alone:
         pass
 
     def close(self) -> None:
+        pass
+
+    def exit(self) -> None:
         pass
 
 
@@ -114,6 +118,17 @@ class Ranks(Alone):
 
     def close(self) -> None:
         dist.destroy_process_group()
+
+    def exit(self) -> None:
+        """Ends a finished run on gloo without shutting the interpreter down.
+
+        A device mesh keeps gloo's threads alive after `close`, and one that frees its last tensor during the shutdown
+        aborts the process. A barrier makes that rarer but does not prevent it.
+        See https://github.com/pytorch/pytorch/issues/190489.
+        """
+        if self.device.type == "cpu":
+            sys.stdout.flush()
+            os._exit(0)
 
 
 def start(context: int, experts: int) -> Alone:

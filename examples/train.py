@@ -251,6 +251,7 @@ def main() -> None:
         run_on(ranks, arguments)
     finally:
         ranks.close()
+    ranks.exit()
 
 
 def run_on(ranks: parallel.Alone, arguments: argparse.Namespace) -> None:

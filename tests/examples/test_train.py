@@ -47,6 +47,34 @@ def test_the_loss_curve_follows_stock_pytorchs(tmp_path, options):
     assert curves[0][-1] < 0.6 * curves[0][0]
 
 
+def torchrun(processes):
+    return ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+
+
+LATE_SHUTDOWN = """
+import atexit, os, sys
+sys.path.insert(0, "examples")
+import train
+
+atexit.register(os.abort)  # as a thread of gloo's does when it is late, which is a matter of chance
+train.SAMPLE = 1
+train.main()
+"""
+
+
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.slow
+def test_a_finished_run_on_gloo_succeeds_whatever_happens_in_the_interpreters_shutdown(tmp_path):
+    script = tmp_path / "late.py"
+    script.write_text(LATE_SHUTDOWN)
+    variables = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    done = run_python(*torchrun(2), script, "--steps", 1, **variables)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Sample:") == 1
+    refused = run_python(*torchrun(2), "examples/train.py", "--resume", tmp_path / "absent", **variables)
+    assert refused.returncode != 0 and "error:" in refused.stderr
+
+
 @pytest.mark.xdist_group("ranks")
 @pytest.mark.slow
 @pytest.mark.timeout(900)
@@ -54,21 +82,8 @@ def test_torchrun_follows_one_process_across_resumes(tmp_path):
     """On the CPU, with FSDP2 and both kinds of parallelism at once."""
 
     def losses(processes, *options):
-        launcher = [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc-per-node={processes}",
-        ]
-        command = (
-            *(launcher if processes > 1 else []),
-            "examples/train.py",
-            "--experts",
-            8,
-            "--json",
-            tmp_path / "run.json",
-        )
+        launcher = torchrun(processes) if processes > 1 else []
+        command = (*launcher, "examples/train.py", "--experts", 8, "--json", tmp_path / "run.json")
         done = run_python(*command, *options, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
         assert done.returncode == 0, done.stderr
         assert done.stdout.count("Sample:") == 1 and "Warning" not in done.stderr
