@@ -144,7 +144,7 @@ def _mamba2_next(
     **_: Any,
 ) -> Any:
     """One token, which updates the state in place. Its callers expand what each head has once to all its channels."""
-    if z is not None or D is None or dt_bias is None or torch.is_grad_enabled():
+    if D is None or dt_bias is None or torch.is_grad_enabled():
         return NotImplemented
     if any([dt.stride(2), *A.stride()[1:], D.stride(1), dt_bias.stride(1)]):
         return NotImplemented
@@ -159,7 +159,7 @@ def _mamba2_next(
     if found is NotImplemented:
         return found
     state.copy_(found[1])
-    return found[0][:, 0]
+    return found[0][:, 0] if z is None else (found[0][:, 0] * F.silu(z)).to(x.dtype)
 
 
 def _unfused(*_: Any, **__: Any) -> None:
@@ -203,7 +203,8 @@ def _try_next_mamba2(function: Callable[..., Any]) -> list[Tensor] | None:
         dt = probe.random(2, 4, 1).expand_as(x)
         skip, bias = probe.random(2, 4, 1).expand(-1, -1, 6)
         rates = probe.random(4, 1, 1).sigmoid().neg().expand(-1, 6, 8)
-        return [function(state, x, dt, rates, b, c, skip, dt_bias=bias, dt_softplus=True), state]
+        step = functools.partial(function, state, x, dt, rates, b, c, skip, dt_bias=bias, dt_softplus=True)
+        return [step(), step(z=probe.random(2, 4, 6)), state]
 
 
 class Form(NamedTuple):
