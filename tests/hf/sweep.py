@@ -219,6 +219,19 @@ def block_outcome(model, stock):
     return " or ".join(found)
 
 
+def shares_prefixes(model, stock, options):
+    """Also checks that the results are those of the whole batch, whether it does or not."""
+    tokens = batches()["plain"]["input_ids"].repeat(2, 1)
+    tokens[:, :6], tokens[2, -4:] = tokens[0, :6], 3
+    real = torch.ones_like(tokens)
+    real[3, -3:] = 0
+    inputs = {"input_ids": tokens, "attention_mask": real, "labels": tokens.where(real > 0, -100)}
+    expected = attempt(step, stock, inputs)
+    tw.hf.enable(model, **options, share_prefixes=True)
+    assert expected is None or same(step(model, inputs), expected), "it differs with shared prefixes"
+    return [row.reason for row in tw.hf.explain(model) if row.part == "shared prefixes"] == [""]
+
+
 def enabled(family):
     """With as much as it takes; the options for that; and the refusal of its attention, if any."""
     model, options, refusal = build(family), {"logits": False}, ""
@@ -260,6 +273,7 @@ def outcome(family):
     with tw.backend("reference"), warnings.catch_warnings(action="ignore"):  # A forced backend runs blocks anywhere.
         blocks = block_outcome(ours, stock)
         parts = {row.part for row in tw.hf.explain(enabled(family)[0]) if row.runs_on != "PyTorch"}
+        parts |= {"shared prefixes"} if blocks and shares_prefixes(ours, stock, options) else set()
     shown = sorted(parts - {"attention", "linear layer", "output layer with loss", block.NAME}, key=str.lower)
     remarks = ["needs `experts=False`"] * ("experts" in options) + ["keeps its logits"] * ("logits" not in options)
     remarks += ["ignores `position_ids`"] * (not takes_positions(stock))
@@ -281,7 +295,8 @@ def page(outcomes):
         "# Transformers models",
         "",
         f"Every causal language model of Transformers {transformers.__version__} is built tiny, and compared with",
-        "`eager` in float32: the loss and the gradients of plain, padded and packed batches, and generation.",
+        "`eager` in float32: the loss and the gradients of plain, padded and packed batches, of one with shared prefixes, "
+        "and generation.",
         "`python -m tests.hf.sweep` writes this page, and `make test-all` checks it.",
         "",
         f"## Accepted ({len(accepted)})",

@@ -116,6 +116,35 @@ def test_a_users_module_sees_the_whole_batch():
     assert step(models[0], batch(ROWS["right"]))[1][0] == 24
 
 
+def mixing(name):
+    if name == "softmax":
+        return torch.nn.Softmax(dim=1)
+    if name == "norm":
+        return torch.nn.LayerNorm((12, 64))
+    if name == "encoder":
+        return torch.nn.TransformerEncoderLayer(64, 2, 8, dropout=0.0, batch_first=True)
+    config = tiny.build("bert").config
+    return tiny.transformers.models.bert.modeling_bert.BertLayer(config)
+
+
+@pytest.mark.parametrize("name", ["softmax", "norm", "encoder", "another model's layer"])
+@pytest.mark.parametrize("place", ["model.norm", "model.layers.0.mlp.act_fn"])
+def test_a_librarys_module_that_mixes_tokens_sees_the_whole_batch(name, place):
+    models, added = pair(intermediate_size=64), mixing(name).to(DEVICE)
+    step(models[0], batch(ROWS["right"]))
+    for model in models:
+        model.set_submodule(place, torch.nn.Sequential(model.get_submodule(place), copy.deepcopy(added)))
+    tiny.assert_same(*(step(model, batch(ROWS["right"]))[0] for model in models))
+
+
+def test_an_embedding_that_counts_its_tokens_sees_them_all():
+    for model in (models := pair()):
+        model.get_input_embeddings().scale_grad_by_freq = True
+    inputs = batch(ROWS["no label at the end"])
+    inputs["input_ids"] %= 5
+    tiny.assert_same(*(step(model, inputs)[0] for model in models))
+
+
 def test_frequencies_that_follow_the_length_see_the_padded_one():
     rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
     models, inputs = pair(rope_parameters=rope, max_position_embeddings=4), batch(("ppaaaa......", "paaa........"))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tests.hf import sweep, tiny
 from tests.support import DEVICE, slow
-from tilewright.hf import compaction
+from tilewright.hf import compaction, marks
 from tilewright.hf.parts import body
 
 pytestmark = pytest.mark.oldest
@@ -61,6 +61,14 @@ def test_every_logit_and_gradient_is_the_whole_batchs(family, name):
     found, computed = step(ours, batch(rows))
     tiny.assert_same(found, step(whole, batch(rows))[0])
     assert computed == count and reasons(ours) == [""]
+
+
+def test_a_mask_that_loses_the_shared_keys_stops_it(monkeypatch):
+    (ours, whole), inputs = pair(), batch(BATCHES["one prompt"][0])
+    monkeypatch.setattr(body, "marked", lambda config, *rest: marks.marked(None, *rest))
+    found, computed = step(ours, inputs)
+    tiny.assert_same(found, step(whole, inputs)[0])
+    assert computed == 36 and "knows nothing of the shared keys" in reasons(ours)[0]
 
 
 @pytest.mark.parametrize("name", ["attention_mask", "position_ids"])

@@ -12,8 +12,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from tilewright.hf import untuned
 from tilewright.hf.batching import attend_to_cache
 from tilewright.hf.chosen import attend_to_chosen
+from tilewright.hf.compaction import CannotShare
 from tilewright.hf.documents import Packed, refuse_documents, settle
-from tilewright.hf.marks import Marks
+from tilewright.hf.marks import Marks, current
 from tilewright.hf.masks import Keys, Mask
 from tilewright.hf.names import NAME
 from tilewright.hf.parts import cache_in
@@ -198,6 +199,8 @@ def around_block(
 def _marks_of(module: Module, mask: Mask, positions: object, keywords: dict[str, Any]) -> Marks:
     if mask.marks:
         return mask.marks
+    if current.marks is not None and current.marks.shared is not None:
+        raise CannotShare("its attention gets a mask that knows nothing of the shared keys")
     positions = positions if isinstance(positions, Tensor) and _is_causal(module, mask) else None
     return Marks(positions, keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k"))
 

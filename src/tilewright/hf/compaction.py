@@ -20,7 +20,7 @@ FEWEST_SHARED = 0.05  # Copying the keys in each layer pays if it saves this sha
 
 
 class CannotShare(Exception):
-    """A model's mask raises this, before any of its layers has run."""
+    """A model's mask or its attention raises this, and the model then runs again on the whole batch."""
 
 
 class SharedKeys(NamedTuple):

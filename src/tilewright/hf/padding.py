@@ -1,10 +1,9 @@
-"""When a decoder may leave out its padding, and compute a shared prefix once. `compaction` does both.
+"""Which calls of a decoder may leave out their padding, and compute a shared prefix once. `compaction` does both.
 
 Such a batch becomes one row of packed documents, so that every part of the model gains, whether it is a block or not.
 """
 
 import contextlib
-import re
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -14,15 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.hf import compaction, names
+from tilewright.hf import compaction
+from tilewright.hf.by_token import why_not_by_token, why_not_shared
 from tilewright.hf.compaction import Row
 from tilewright.hf.findings import remembered, runs_only_libraries_code
 from tilewright.hf.marks import is_vouched_for, may_read, no_padding, restarts_of, vouched_for
-from tilewright.hf.origin import why_not_stock
-from tilewright.hf.parts import block, mixer, mlp, why_unproven
-from tilewright.hf.parts.recurrent_block import RecurrentBlock
-from tilewright.hf.switch import MANAGERS, current_part, has_hooks_beside, inner, note, part_of
-from tilewright.hf.unchanged import inside
+from tilewright.hf.switch import MANAGERS, note
 from tilewright.runtime.integers import round_up
 
 IGNORED = -100
@@ -31,7 +27,6 @@ UNDERSTOOD = {"input_ids", "attention_mask", "labels", "num_items_in_batch", "re
 BARE = {*UNDERSTOOD, *PER_TOKEN} - {"attention_mask"}
 SCATTERED = {*UNDERSTOOD, "position_ids", "shift_labels", "output_hidden_states", "output_router_logits"}
 FEWEST_SKIPPED = 0.02  # Gathering the loss's rows pays if it skips this share of them.
-RANDOM = re.compile("drop|jitter|noise")  # A module whose setting of such a name is not 0 draws for each token.
 
 
 class Labelled:
@@ -133,7 +128,10 @@ def compacted(base: Any, given: dict[str, Any], shares: bool) -> tuple[dict[str,
 
 
 def _unknown(given: dict[str, Any], known: set[str]) -> str | None:
-    return next((name for name, x in given.items() if name not in known and x is not None and x is not False), None)
+    """The first other argument that asks for something. A `logits_to_keep` of 0 keeps all, as leaving it out does."""
+    keeps_all = type(kept := given.get("logits_to_keep")) is int and kept == 0
+    others = (name for name in given if name not in known and not (keeps_all and name == "logits_to_keep"))
+    return next((name for name in others if given[name] is not None and given[name] is not False), None)
 
 
 def _asked(model: Any, given: dict[str, Any], name: str) -> bool:
@@ -155,65 +153,3 @@ def _why_not_call(base: Any, given: dict[str, Any], *beside: Any) -> str | None:
     if (positions := given.get("position_ids")) is not None and positions.is_floating_point():
         return "its positions are not integers"
     return None if may_read(tokens) else "it is being traced or captured"
-
-
-def why_not_by_token(base: Any) -> str | None:
-    """Why its layers may be more than causal attention and functions of single tokens, or a user's code could tell."""
-    if part_of(base) is None or not hasattr(part_of(base), "has_mixers"):
-        return "its attention is not tilewright's"
-    if has_hooks_beside(base, *MANAGERS) or why_not_stock(base):
-        return "it has hooks, or code that is not Transformers' own"
-    if part_of(base).has_mixers and (reason := why_unproven(next(base.parameters()).device)):
-        return reason
-    return remembered(base, "is by token", lambda: _why_not_plain(base) or "") or None
-
-
-def why_not_shared(base: Any) -> str | None:
-    if getattr(part_of(base), "has_mixers", False):
-        return f"it has a {mixer.NAME}, whose state is not forked"
-    drops = why_not_by_token(base) or remembered(
-        base, "draws", lambda: "it has dropout" * any(map(_draws, inside(base)))
-    )
-    return drops or None
-
-
-def _draws(module: Module) -> bool:
-    rates = (x for name, x in vars(module).items() if isinstance(x, float) and (name == "p" or RANDOM.search(name)))
-    return module.training and any(rates)
-
-
-def _why_not_plain(base: Any) -> str | None:
-    mixers = mixer.find(base) if part_of(base).has_mixers else []
-    if len(mixers) != sum(isinstance(current_part(x), RecurrentBlock) for x in block.layers_of(base)):
-        return f"it has a {mixer.NAME} that is not in a block"
-    if base.config._attn_implementation not in (names.NAME, names.WITHOUT_PACKING):
-        return "its attention is not tilewright's"
-    parts = [current_part(layer) for layer in block.layers_of(base)]
-    is_causal = getattr(base.config, "is_causal", True) and not getattr(base.config, "attention_chunk_size", None)
-    if not is_causal or not parts or not all(map(_is_causal_and_by_token, block.layers_of(base), parts)):
-        return "its layers are not all blocks of causal attention"
-    # Other positions than a rotation's may be counted from the mask.
-    if sum(isinstance(x, torch.nn.Embedding) for x in inside(base)) != 1 or not any(x.largest.rotation for x in parts):
-        return "its positions are not a rotation's"
-    if any("dynamic" in x or "longrope" in x for x in _kinds_of_rotation(base)):
-        return "its rotation's frequencies follow the largest position"
-    return None if runs_only_libraries_code(base, *MANAGERS) else "it has hooks, or code that is not Transformers' own"
-
-
-def _is_causal_and_by_token(layer: Module, part: object) -> bool:
-    if not isinstance(part, block.Block):
-        return False
-    if not isinstance(part, RecurrentBlock) and not getattr(inner(layer, part.largest.attention), "is_causal", False):
-        return False
-    if (rest := part.largest.rest) is None:
-        return part.largest.design.mlp is not None
-    return isinstance(part_of(after := inner(layer, rest.branch.last)), mlp.MLP) or _routes(after)
-
-
-def _routes(module: Module) -> bool:
-    """PEFT's adapters wrap the experts."""
-    return any(hasattr(getattr(x, "get_base_layer", lambda x=x: x)(), "_apply_gate") for x in module.children())
-
-
-def _kinds_of_rotation(base: Module) -> list[str]:
-    return [str(child.__dict__.get("rope_type", "")) for child in base.children()]

@@ -16,7 +16,7 @@ from torch.nn import Module
 
 from tilewright.core.backends import forced_backend
 from tilewright.core.rehearsal import both_passes, is_worthwhile, rehearsing
-from tilewright.hf import experts, names, padding
+from tilewright.hf import by_token, experts, names, padding
 from tilewright.hf.blocks.weights import Setting
 from tilewright.hf.masks import Keys
 from tilewright.hf.parts import adapted_experts, block, linear, loss, mlp, norm, rotary, shape_of
@@ -75,7 +75,7 @@ def before_step(config: Any, device: torch.device, shape: tuple[int, ...], keys:
 def _likely_beside(model: Module, case: str) -> list[str]:
     """The kinds of batch to expect, after one of this kind. A padded batch that loses its padding is a packed one."""
     skips = isinstance(part_of(model), loss.WithoutLogits) or vars(model).get(names.TRAINER) == ""
-    if skips and not padding.why_not_by_token(model.base_model):
+    if skips and not by_token.why_not_by_token(model.base_model):
         return list(dict.fromkeys([case, "plain", "packed"]))
     return ["packed"] if case == "packed" else ["plain", "padded"]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from tilewright.hf import layers, models, names, padding, trainers, untuned
+from tilewright.hf import by_token, layers, models, names, trainers, untuned
 from tilewright.hf.parts import adapted_experts, block, loss, mixer, mlp
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import BASIS, basis_of, part_of, why_out_of_reach
@@ -129,7 +129,7 @@ def _losses(modules: list[Module]) -> Iterator[Finding]:
 
 def _sharing(parts: list[Module]) -> Iterator[Finding]:
     if bodies := [x for x in parts if getattr(part_of(x), "shares_prefixes", False)]:
-        yield bodies[-1], SHARING, padding.why_not_shared(bodies[-1]) or basis_of(bodies[-1]).ran
+        yield bodies[-1], SHARING, by_token.why_not_shared(bodies[-1]) or basis_of(bodies[-1]).ran
 
 
 def _others(modules: list[Module], parts: list[Module], known: set[Module]) -> Iterator[Finding]:

@@ -80,7 +80,9 @@ class Body:
         given = dict(zip(self.parameters, args, strict=False)) | kwargs
         if (marks := _marks_of(module.config, given)) is None:
             return stock(module, *args, **kwargs)
-        documents = self._documents(module, marks, given) if self.has_mixers or self.has_indexer else None
+        # A model shares prefixes only if none of its layers uses an indexer.
+        needs_documents = self.has_mixers or (self.has_indexer and shared is None)
+        documents = self._documents(module, marks, given) if needs_documents else None
         if documents is not None and self.has_indexer:
             told = {mixer.KEYWORD: documents.in_one_row()} if self.has_mixers else {}
             return _as_one_row(module, given | {"use_cache": False} | told, documents)
