@@ -43,6 +43,7 @@ SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
 }
 TINY = {name: size for size, names in SIZES.items() for name in names.split()}
+VISION = {"image_size": 16, "patch_size": 8, "depth": 1, "num_heads": 4, "out_hidden_size": 64}
 
 
 class Outcome(NamedTuple):
@@ -114,6 +115,24 @@ def build(family, attention="eager", **changes):
     torch.manual_seed(0)
     built = model()
     for parameter in built.parameters():  # large enough that a wrong score shows
+        parameter.detach().add_(0.08 * torch.randn_like(parameter))
+    return built
+
+
+def multimodal(family):
+    settings = shrunk(config := transformers.AutoConfig.for_model(family))
+    text, vision = settings["text_config"], settings.get("vision_config", {})
+    vision |= {name: x for name, x in VISION.items() if hasattr(config.vision_config, name)}
+    if family.startswith("qwen"):
+        text["rope_parameters"] = {"rope_theta": 100.0, "mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
+    text |= {"hidden_size_per_layer_input": 0} if family == "gemma4" else {}
+    settings |= {"mm_tokens_per_image": 4, "image_token_index": 96} if family == "gemma3" else {}
+    built = transformers.AutoModelForImageTextToText.from_config(
+        transformers.AutoConfig.for_model(family, **settings),
+        attn_implementation="eager",
+        experts_implementation="eager",
+    )
+    for parameter in built.parameters():
         parameter.detach().add_(0.08 * torch.randn_like(parameter))
     return built
 
@@ -295,8 +314,8 @@ def page(outcomes):
         "# Transformers models",
         "",
         f"Every causal language model of Transformers {transformers.__version__} is built tiny, and compared with",
-        "`eager` in float32: the loss and the gradients of plain, padded and packed batches, of one with shared prefixes, "
-        "and generation.",
+        "`eager` in float32: the loss and the gradients of plain, padded and packed batches, of one with shared "
+        "prefixes, and generation.",
         "`python -m tests.hf.sweep` writes this page, and `make test-all` checks it.",
         "",
         f"## Accepted ({len(accepted)})",

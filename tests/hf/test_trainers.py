@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.hf import tiny
+from tests.hf import sweep, tiny
 from tests.hf.tiny import transformers
 from tests.support import DEVICE
 from tests.support.calls import Recorder
@@ -85,6 +85,7 @@ SETUPS = {
     "SFT, packed": lambda: ({"policy": model("qwen3"), "more": adapters()}, {"padding_free": True, "max_length": None}),
     "DPO": lambda: ({"more": {"ref_model": model()}}, {"use_weighting": True}),
     "DPO, with experts": lambda: ({"policy": model("mixtral"), "more": adapters()}, {}),
+    "DPO, multimodal": lambda: ({"policy": sweep.multimodal("gemma3"), "more": adapters()}, {}),
     "GRPO": lambda: ({"more": adapters()}, {"beta": 0.1}),
     "Distillation": lambda: ({"more": {"teacher_model": model("granite")}}, {"beta": 0.5}),
 }
@@ -157,6 +158,13 @@ def test_padding_and_the_repeated_prompt_are_not_computed(tmp_path):
         trainer.train()
     tokens = {args[0].shape[:2].numel() for operation, args in recorder.calls if "rms_norm." in operation.__name__}
     assert tokens == {sum((9 + i) + 3 + (2 + i) for i in range(4))}
+
+
+def test_explain_says_that_a_users_loss_under_trl_builds_logits(tmp_path):
+    more = {"compute_loss_func": lambda results, labels, num_items_in_batch: results.logits.square().mean()}
+    tw.hf.enable(trainer := trainer_of("SFT", tmp_path, more=more)).train()
+    assert "a loss of its own" in reasons(trainer, "loss").pop()
+    assert "" not in reasons(trainer, "output layer with loss")
 
 
 def test_a_release_that_computes_otherwise_runs_as_stock(tmp_path, monkeypatch):

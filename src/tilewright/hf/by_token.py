@@ -19,24 +19,33 @@ RANDOM = re.compile("drop|jitter|noise")  # A module whose setting of such a nam
 # Any other layer of PyTorch's may mix tokens, as a convolution, a batch norm or a softmax over the sequence does.
 BY_TOKEN = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential)
 ACTIVATIONS = (nn.SiLU, nn.GELU, nn.ReLU, nn.LeakyReLU, nn.Sigmoid, nn.Tanh, nn.Softplus, nn.Mish)
+# Given only text, these multimodal models embed each token and call their language model. No probe could show that.
+WRAPPERS = {"gemma3", "gemma4", "llava", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"}
+WRAPPERS |= {"qwen3_5", "qwen3_5_moe"}
+
+
+def decoder_of(base: Any) -> Any:
+    """The model that holds its layers."""
+    return getattr(base, "language_model", base) if base.config.model_type in WRAPPERS else base
 
 
 def why_not_by_token(base: Any) -> str | None:
     """Why its layers may be more than that, or a user's code could tell."""
-    if part_of(base) is None or not hasattr(part_of(base), "has_mixers"):
-        return "its attention is not tilewright's"
-    if has_hooks_beside(base, *MANAGERS) or why_not_stock(base):
-        return NOT_STOCK
-    if part_of(base).has_mixers and (reason := why_unproven(next(base.parameters()).device)):
+    for model in {base, decoder := decoder_of(base)}:
+        if not hasattr(part_of(model), "has_mixers"):
+            return "its attention is not tilewright's"
+        if has_hooks_beside(model, *MANAGERS) or why_not_stock(model):
+            return NOT_STOCK
+    if part_of(decoder).has_mixers and (reason := why_unproven(next(decoder.parameters()).device)):
         return reason
-    return remembered(base, "is by token", lambda: _why_not_plain(base) or "") or None
+    return remembered(base, "is by token", lambda: _why_not_plain(decoder) or "") or None
 
 
 def why_not_shared(base: Any) -> str | None:
-    if getattr(part_of(base), "has_mixers", False):
+    if getattr(part_of(decoder_of(base)), "has_mixers", False):
         return f"it has a {mixer.NAME}, whose state is not forked"
     drops = why_not_by_token(base) or remembered(
-        base, "draws", lambda: "it has dropout" * any(map(_draws, inside(base)))
+        base, "draws", lambda: "it has dropout" * any(map(_draws, inside(decoder_of(base))))
     )
     return drops or None
 
@@ -46,26 +55,26 @@ def _draws(module: Module) -> bool:
     return module.training and any(rates)
 
 
-def _why_not_plain(base: Any) -> str | None:
-    mixers = mixer.find(base) if part_of(base).has_mixers else []
-    if len(mixers) != sum(isinstance(current_part(x), RecurrentBlock) for x in block.layers_of(base)):
+def _why_not_plain(decoder: Any) -> str | None:
+    mixers = mixer.find(decoder) if part_of(decoder).has_mixers else []
+    if len(mixers) != sum(isinstance(current_part(x), RecurrentBlock) for x in block.layers_of(decoder)):
         return f"it has a {mixer.NAME} that is not in a block"
-    if base.config._attn_implementation not in (names.NAME, names.WITHOUT_PACKING):
+    if decoder.config._attn_implementation not in (names.NAME, names.WITHOUT_PACKING):
         return "its attention is not tilewright's"
-    parts = [current_part(layer) for layer in block.layers_of(base)]
-    is_causal = getattr(base.config, "is_causal", True) and not getattr(base.config, "attention_chunk_size", None)
-    if not is_causal or not parts or not all(map(_is_causal_and_by_token, block.layers_of(base), parts)):
+    parts = [current_part(layer) for layer in block.layers_of(decoder)]
+    is_causal = getattr(decoder.config, "is_causal", True) and not getattr(decoder.config, "attention_chunk_size", None)
+    if not is_causal or not parts or not all(map(_is_causal_and_by_token, block.layers_of(decoder), parts)):
         return "its layers are not all blocks of causal attention"
     # Other positions than a rotation's may be counted from the mask.
-    if sum(isinstance(x, nn.Embedding) for x in inside(base)) != 1 or not any(x.largest.rotation for x in parts):
+    if sum(isinstance(x, nn.Embedding) for x in inside(decoder)) != 1 or not any(x.largest.rotation for x in parts):
         return "its positions are not a rotation's"
-    if any("dynamic" in x or "longrope" in x for x in _kinds_of_rotation(base)):
+    if any("dynamic" in x or "longrope" in x for x in _kinds_of_rotation(decoder)):
         return "its rotation's frequencies follow the largest position"
-    if not runs_only_libraries_code(base, *MANAGERS):
+    if not runs_only_libraries_code(decoder, *MANAGERS):
         return NOT_STOCK
     told_of_documents = {x for module in mixers for x in module.children() if isinstance(x, nn.Conv1d)}
-    home = type(base).forward.__module__
-    mixing = next((x for x in inside(base) if x not in told_of_documents and _may_mix(x, home)), None)
+    home = type(decoder).forward.__module__
+    mixing = next((x for x in inside(decoder) if x not in told_of_documents and _may_mix(x, home)), None)
     return None if mixing is None else f"its {type(mixing).__name__} may mix tokens"
 
 
@@ -95,5 +104,5 @@ def _routes(module: Module) -> bool:
     return any(hasattr(getattr(x, "get_base_layer", lambda x=x: x)(), "_apply_gate") for x in module.children())
 
 
-def _kinds_of_rotation(base: Module) -> list[str]:
-    return [str(child.__dict__.get("rope_type", "")) for child in base.children()]
+def _kinds_of_rotation(decoder: Module) -> list[str]:
+    return [str(child.__dict__.get("rope_type", "")) for child in decoder.children()]

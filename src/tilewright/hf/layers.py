@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from tilewright.hf import fp8, quantized
+from tilewright.hf import by_token, fp8, quantized
 from tilewright.hf.blocks import checkpointing
 from tilewright.hf.parts import (
     Kind,
@@ -121,8 +121,9 @@ def enable_losses(losses: Losses, logits: bool, on_request: bool, said: set[str]
 def enable_bodies(models: list[Any], attention: bool, shares_prefixes: bool, said: set[str]) -> None:
     """After the losses, whose models' bases say so when a trainer calls them directly."""
     bases = {x.base_model for x in models if isinstance(part_of(x), loss.WithoutLogits) and part_of(x).in_training}
+    wrapped = {decoder for x in models if (decoder := by_token.decoder_of(x)) is not x}
     for model in (x for x in models if part_of(x) is None and (attention or x in bases) and not why_out_of_reach(x)):
-        if found := body.recognise(model, model in bases, shares_prefixes):
+        if found := body.recognise(model, model in bases, shares_prefixes and model not in wrapped):
             switch(model, found, said)
             mixers = mixer.find(model) if found.has_mixers and not found.refusal else []
             for module, part in [*mixer.carriers(model, mixers), *((x, mixer.Mixer(())) for x in mixers)]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf import compaction
-from tilewright.hf.by_token import why_not_by_token, why_not_shared
+from tilewright.hf.by_token import decoder_of, why_not_by_token, why_not_shared
 from tilewright.hf.compaction import Row
 from tilewright.hf.findings import remembered, runs_only_libraries_code
 from tilewright.hf.marks import is_vouched_for, may_read, no_padding, restarts_of, vouched_for
@@ -26,6 +26,7 @@ PER_TOKEN = ("use_cache", "output_hidden_states", "output_attentions", "output_r
 UNDERSTOOD = {"input_ids", "attention_mask", "labels", "num_items_in_batch", "return_dict"}
 BARE = {*UNDERSTOOD, *PER_TOKEN} - {"attention_mask"}
 SCATTERED = {*UNDERSTOOD, "position_ids", "shift_labels", "output_hidden_states", "output_router_logits"}
+SCATTERED |= {"vision_feature_layer", "vision_feature_select_strategy"}  # These mean nothing without an image.
 FEWEST_SKIPPED = 0.02  # Gathering the loss's rows pays if it skips this share of them.
 
 
@@ -135,9 +136,12 @@ def _unknown(given: dict[str, Any], known: set[str]) -> str | None:
 
 
 def _asked(model: Any, given: dict[str, Any], name: str) -> bool:
-    if name == "use_cache" and model.training and getattr(model.base_model, "gradient_checkpointing", False):
+    decoder = decoder_of(model.base_model)
+    if name == "use_cache" and decoder.training and getattr(decoder, "gradient_checkpointing", False):
         return False  # It then makes no cache.
-    return bool(getattr(model.config, name, False) if given.get(name) is None else given[name])
+    if given.get(name) is not None:
+        return bool(given[name])
+    return any([getattr(x.config, name, False) for x in (model, decoder)])
 
 
 def _why_not_call(base: Any, given: dict[str, Any], *beside: Any) -> str | None:

@@ -15,7 +15,7 @@ from tilewright.hf import names, padding
 from tilewright.hf.blocks import checkpointing
 from tilewright.hf.compaction import CannotShare, SharedKeys
 from tilewright.hf.findings import checked_once
-from tilewright.hf.marks import Marks, is_vouched_for, marked, warn_of_cuts
+from tilewright.hf.marks import Marks, current, is_vouched_for, marked, warn_of_cuts
 from tilewright.hf.parts import block, mixer, recurrent
 from tilewright.hf.source import asks_for_attention, mentions
 from tilewright.hf.switch import note, stock, warn, why_out_of_reach
@@ -61,6 +61,8 @@ class Body:
         with checked_once(module):
             if torch.compiler.is_compiling() or len(args) > len(self.parameters):
                 return self._marking(module, args, kwargs)
+            if current.config is module.config and current.marks is not None and current.marks.shared is not None:
+                return stock(module, *args, **kwargs)  # The multimodal model around it shares prefixes.
             try:
                 return self._compacting(module, args, kwargs, self.shares_prefixes)
             except CannotShare as reason:

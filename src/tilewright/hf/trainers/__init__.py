@@ -37,13 +37,16 @@ def models_of(trainer: Any) -> list[Module]:
 def reads_only_the_loss(trainer: Any) -> bool:
     """Whether it takes the loss that the model works out, and nobody else sees the model's results."""
     is_stock = comes_from(trainer.compute_loss, "transformers") or _is_ours(trainer.compute_loss)
-    has_own_loss = trainer.compute_loss_func is not None or trainer.label_smoother is not None
     return (
         is_stock
-        and not has_own_loss
+        and not _has_own_loss(trainer)
         and not has_users_hooks(trainer.model)
         and not untuned.is_untuned(trainer.args.device)
     )
+
+
+def _has_own_loss(trainer: Any) -> bool:
+    return callable(trainer.compute_loss_func) or trainer.label_smoother is not None
 
 
 def attach(trainer: Any, models: list[Any], enable_new_model: Callable[[Module], Module]) -> None:
@@ -52,7 +55,7 @@ def attach(trainer: Any, models: list[Any], enable_new_model: Callable[[Module],
     if is_trls(trainer, "DistillationTrainer"):
         for name, function in distillation.overrides(trainer, models).items():
             _override(trainer, name, function)
-    elif is_trls(trainer):
+    elif is_trls(trainer) and not (is_trls(trainer, "SFTTrainer") and _has_own_loss(trainer)):
         for model in models:
             scoring.attach(model)
     if comes_from(trainer.compute_loss, "transformers") and comes_from(trainer.prediction_step, "transformers"):
