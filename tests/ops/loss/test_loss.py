@@ -119,6 +119,16 @@ def test_class_weights_are_pytorchs(reduction, smoothing, float32_backend):
     torch.testing.assert_close(*both)
 
 
+def test_class_weights_that_cancel_still_smooth(float32_backend):
+    logits, target = randn(9, 70, dtype=torch.float32, grad=True), targets(70, 9)
+    weights, options = torch.arange(70, device=DEVICE) - 34.5, {"reduction": "none", "label_smoothing": 0.2}
+    losses = (
+        tw.cross_entropy(logits, target, class_weight=weights, **options),
+        F.cross_entropy(logits, target, weights, **options),
+    )
+    torch.testing.assert_close(*[(x, *torch.autograd.grad(x.sum(), logits)) for x in losses])
+
+
 def test_each_token_has_a_gradient_of_its_own(float32_backend):
     x, weight, target = inputs(2, dtype=torch.float32)
     losses = tw.linear_cross_entropy(x, weight, target, reduction="none")

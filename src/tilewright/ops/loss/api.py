@@ -277,9 +277,11 @@ def _loss(t: Tensors, options: Options, reduction: str, target: Tensor, class_we
         return losses.view(target.shape) if reduction == "none" else _reduced(losses.sum(), t, options, reduction)
     of_classes, of_tokens = _weights(t, options, class_weight)
     if options.label_smoothing:
-        t = t._replace(smoothing_weights=of_classes / _or_one(of_classes.mean()))
+        # The kernels take weights whose mean is 1. If the weights cancel, a mean far below their rounding stands for 0.
+        level = torch.where((level := of_classes.mean()) == 0, 2.0**-40 * of_classes.abs().mean(), level)
+        t = t._replace(smoothing_weights=of_classes / _or_one(level))
     log_prob, lse, mean, _, _ = operation.token_statistics(t, options)
-    mean = mean * of_classes.mean() if options.label_smoothing else None
+    mean = mean * level if options.label_smoothing else None
     weighted = token_losses(log_prob * of_tokens, lse, mean, options._replace(z_loss=0.0))
     drift = options.z_loss * lse.square()
     if reduction == "none":
