@@ -307,7 +307,7 @@ def test_each_dropout_follows_its_own_modules_mode():
     assert blocks_in(ours) == 2 and relative_error(ours(tiny.tokens()).logits, stock(tiny.tokens()).logits) > 0.05
 
 
-@pytest.mark.parametrize("family", ["bert", *slow("modernbert")])
+@pytest.mark.parametrize("family", ["bert", *slow("modernbert", "roberta")])
 @pytest.mark.filterwarnings("error")
 def test_a_masked_language_model_keeps_its_loss_without_logits(family):
     ours, stock = pair(family)

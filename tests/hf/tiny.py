@@ -49,10 +49,11 @@ OTHERS = {
     | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6, "global_head_dim": 32}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
     "modernbert": LLAMA | {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2},
+    "roberta": FAMILIES["bert"],
     "bloom": {"hidden_size": 64, "n_layer": 1, "n_head": 4},
 }
 DECODERS = [name for name in FAMILIES if name not in ("bert", "t5")]
-HEADS = {"bert": "AutoModelForMaskedLM", "modernbert": "AutoModelForMaskedLM", "t5": "AutoModelForSeq2SeqLM"}
+HEADS = dict.fromkeys(("bert", "modernbert", "roberta"), "AutoModelForMaskedLM") | {"t5": "AutoModelForSeq2SeqLM"}
 
 
 def build(family, attention="eager", experts="eager", **changes):

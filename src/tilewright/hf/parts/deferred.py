@@ -105,6 +105,11 @@ class Logits(Deferred):
         """The one that stands for `head(x)` itself."""
         return self if self._source is None else self._source
 
+    @property
+    def device(self) -> torch.device:
+        """RoBERTa's code moves its labels there."""
+        return self.x.device if self.source.value is None else self.source.value.device
+
     def _then(self, step: Callable[[Tensor], Tensor], factor: Any = 1.0, capped: bool = False) -> Any:
         if (
             self.source.value is not None
