@@ -4,7 +4,7 @@ import pytest
 
 import tilewright as tw
 from tests.cli.test_commands import run
-from tests.hf import tiny
+from tests.hf import sweep, tiny
 
 
 @pytest.fixture
@@ -23,6 +23,25 @@ def test_it_needs_only_a_configuration_and_reports_everything(folder, options, t
     assert found["agree"] and found["stock"]["step_ms"] > 0 < found["tilewright"]["first_step_s"]
     assert 0 < found["gradients_difference"]["found"] < found["gradients_difference"]["allowed"] <= 0.3
     assert files[3].stat().st_size
+
+
+@pytest.mark.parametrize(("family", "most"), [("gpt2", 24), ("roberta", 23), ("opt", 24), ("albert", 24)])
+def test_a_row_is_no_longer_than_a_table_of_positions(family, most, tmp_path):
+    """ALBERT also has no checkpointing."""
+    config = tiny.transformers.AutoConfig.for_model(family)
+    settings = sweep.shrunk(config) | {"max_position_embeddings": 24, "is_decoder": False}
+    settings["activation_function"] = "gelu"  # In so small a model, one ReLU that flips moves the gradients by 2%.
+    tiny.transformers.AutoConfig.for_model(family, **settings).save_pretrained(tmp_path)
+    done = run("compare", tmp_path, "--layers", 1, "--steps", 1)
+    assert done.exit_code == 0 and f"2 x {most} tokens" in done.output, done.output
+    done = run("compare", tmp_path, "--length", most + 1)
+    assert done.exit_code == 2 and f"only {most} tokens" in done.output
+
+
+def test_another_kind_of_model_is_refused(tmp_path):
+    tiny.transformers.ViTConfig().save_pretrained(tmp_path)
+    done = run("compare", tmp_path)
+    assert done.exit_code == 2 and "neither a causal nor a masked" in done.output
 
 
 def test_it_fails_if_the_results_differ(folder, monkeypatch):

@@ -3,6 +3,7 @@
 import copy
 import json
 import statistics
+import sys
 import time
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -13,7 +14,7 @@ from rich.table import Table
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.cli.bench.training import with_lora
+from tilewright.cli.bench.training import checkpointed, with_lora
 from tilewright.cli.console import check_writable, console, describe_machine, device, fail, machine, progress
 
 WARM_UP = 2  # These steps are not timed.
@@ -21,6 +22,7 @@ WARM_UP = 2  # These steps are not timed.
 ROUNDING = 3.0
 # or these shares of the loss and of the gradients, whichever is more.
 FLOORS = {False: (2**-9, 2**-7), True: (0.02, 0.3)}  # The second pair is for FP8.
+TABLES_OF_POSITIONS = ("wpe", "position_embeddings", "embed_positions", "positions_embed")
 
 
 class Outcome(NamedTuple):
@@ -42,7 +44,8 @@ def compare(
     fp8: Annotated[bool, typer.Option("--fp8", help="Enable it with fp8=True.")] = False,
     batch: Annotated[int, typer.Option(min=1, help="The rows of a step.")] = 2,
     length: Annotated[
-        int | None, typer.Option(min=2, help="The tokens of a row. By default 2,048, or 64 on a CPU.")
+        int | None,
+        typer.Option(min=2, help="The tokens of a row. By default 2,048, or 64 on a CPU, if the model takes as many."),
     ] = None,
     checkpointing: Annotated[bool, typer.Option("--checkpointing", help="Recompute each layer.")] = False,
     layers: Annotated[int | None, typer.Option(min=1, help="Build only this many layers.")] = None,
@@ -60,7 +63,10 @@ def compare(
     except (OSError, ValueError, ImportError) as error:
         fail(f"{model}: {error}")
     config = stock.config.get_text_config()
-    length = length or (2048 if device().type == "cuda" else 64)
+    most = _most_tokens(stock)
+    if length is not None and length > most:
+        fail(f"--length is {length}, and {model} has positions for only {most} tokens")
+    length = length or min(2048 if device().type == "cuda" else 64, most)
     tokens = torch.randint(config.vocab_size, (batch, length), generator=torch.Generator().manual_seed(0)).to(device())
     try:
         timings, differences = _measure(stock, ours, tokens, steps, fp8)
@@ -97,13 +103,24 @@ def _build(name: str, layers: int | None, rank: int | None, checkpointing: bool)
         {key: 0.0 for key, x in vars(text).items() if isinstance(x, float) and "drop" in key}, use_cache=False
     )
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if not is_masked and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"its type is {config.model_type}, which is neither a causal nor a masked language model")
     auto = transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     with device():
         model = auto.from_config(config, dtype=torch.bfloat16).train()
-    if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model = checkpointed(model) if checkpointing else model
     return model if rank is None else with_lora(model, rank)
+
+
+def _most_tokens(model: Any) -> int:
+    """A learned table of positions ends. RoBERTa's starts after its row for padding, and OPT's at an offset."""
+    most = sys.maxsize
+    for name, x in model.named_modules():
+        if isinstance(x, torch.nn.Embedding) and name.endswith(TABLES_OF_POSITIONS):
+            first = getattr(x, "offset", 0) if x.padding_idx is None else x.padding_idx + 1
+            most = min(most, x.num_embeddings - first)
+    return most
 
 
 def _enabled(model: Any, fp8: bool) -> Any:
@@ -134,7 +151,7 @@ def _measure(
         outcomes[name] = _outcome(loss, weights)
     timings = {name: Timing(x[0], 1e3 * statistics.median(x[WARM_UP:]), peaks[name]) for name, x in seconds.items()}
     del optimizer
-    stock.float().gradient_checkpointing_enable({"use_reentrant": False})
+    stock = checkpointed(stock.float()) if stock.supports_gradient_checkpointing else stock.float()
     own = _distances(outcomes["stock"], _outcome(_row_by_row(stock, tokens), weights))
     found = zip(_distances(outcomes["tilewright"], outcomes["stock"]), own, FLOORS[fp8], strict=True)
     return timings, {

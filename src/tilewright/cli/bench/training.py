@@ -79,6 +79,13 @@ class Job(NamedTuple):
     four_bit: bool = False  # Whether the layers' weights are frozen in NF4.
 
 
+def checkpointed(model: Any) -> Any:
+    """Releases of Transformers name that method in two ways."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    return model
+
+
 def built(job: Job, layers: int) -> Any:
     """The job's model, randomly initialised."""
     try:
@@ -92,8 +99,7 @@ def built(job: Job, layers: int) -> Any:
     with device():
         model = auto.from_config(config, dtype=job.dtype, attn_implementation=job.stock).train()
     model.config._experts_implementation = "grouped_mm"
-    if job.checkpointing:
-        model.gradient_checkpointing_enable()
+    model = checkpointed(model) if job.checkpointing else model
     if job.four_bit:
         _quantize(model)
     return with_lora(model, job.rank) if job.rank else model
