@@ -63,6 +63,15 @@ def test_every_logit_and_gradient_is_the_whole_batchs(family, name):
     assert computed == count and reasons(ours) == [""]
 
 
+@pytest.mark.parametrize("rows", [("abcdefgh", "abcdefxy"), ("abcdefgh", "stuvwxyz")])
+@pytest.mark.parametrize("second", [1, 30])
+def test_documents_that_transformers_cuts_at_a_jump_of_the_positions_stay_apart(rows, second):
+    ours, tokens = pair()[0], batch(rows)["input_ids"]
+    positions = torch.tensor([[0, 1, 2, 3, *range(second, second + 4)]], device=DEVICE)
+    alone = ours(tokens[:, 4:], position_ids=positions[:, 4:]).logits
+    torch.testing.assert_close(ours(tokens, position_ids=positions).logits[:, 4:], alone, atol=1e-4, rtol=1e-4)
+
+
 def test_a_mask_that_loses_the_shared_keys_stops_it(monkeypatch):
     (ours, whole), inputs = pair(), batch(BATCHES["one prompt"][0])
     monkeypatch.setattr(body, "marked", lambda config, *rest: marks.marked(None, *rest))

@@ -112,7 +112,7 @@ def compacted(base: Any, given: dict[str, Any], shares: bool) -> tuple[dict[str,
     with torch.device("cpu"):
         everywhere = torch.ones(tokens.shape, dtype=torch.bool)
         real, is_read = (everywhere if x is None else x[..., 0] != 0 for x in (real, is_read))
-        if places is not None and restarts_of(places[..., 0], real).any():
+        if places is not None and _marks_documents(places[..., 0], real, mask is not None):
             return given, None
         is_read = is_read | real if _asked(base, given, "output_router_logits") else is_read
         identities = torch.cat([x for x in (ids, places) if x is not None], 2) if shares else None
@@ -126,6 +126,11 @@ def compacted(base: Any, given: dict[str, Any], shares: bool) -> tuple[dict[str,
         **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), vouched_for(row.offsets)),
         **dict.fromkeys(("max_length_q", "max_length_k"), row.longest),
     }, row
+
+
+def _marks_documents(positions: Tensor, real: Tensor, has_mask: bool) -> bool:
+    """Without a mask, Transformers cuts a row wherever a position is not the next one."""
+    return bool(restarts_of(positions, real).any() or (not has_mask and (positions.diff() != 1).any()))
 
 
 def _unknown(given: dict[str, Any], known: set[str]) -> str | None:
