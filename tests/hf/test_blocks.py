@@ -319,6 +319,19 @@ def test_a_masked_language_model_keeps_its_loss_without_logits(family):
     tiny.assert_same(*(tiny.results(model, x.loss) for model, x in zip((ours, stock), results, strict=True)))
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_so_it_does_as_a_copy_in_one_graph(family):
+    ours, stock = pair(family)
+    ours, tokens = pickle.loads(pickle.dumps(tw.hf.enable(ours, logits=False))), tiny.tokens()
+    torch.compiler.reset()
+    with tw.backend("reference"):
+        found = torch.compile(ours, fullgraph=True, backend="aot_eager")(tokens, labels=tokens)
+        assert found.logits is None
+        tiny.assert_same(tiny.results(ours, found.loss), tiny.results(stock, stock(tokens, labels=tokens).loss))
+
+
 @pytest.mark.parametrize("padded", [False, True])
 def test_the_host_reads_no_value_of_a_batch_but_its_mask_and_labels(padded, monkeypatch):
     ours, stock = pair("gemma2", use_cache=False)

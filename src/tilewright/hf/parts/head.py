@@ -1,19 +1,19 @@
 """A language model's output layer, which waits for the loss and then computes that in place of the logits."""
 
+import types
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.nn import Module
 
 from tilewright.hf import padding
+from tilewright.hf.functions import rebound
 from tilewright.hf.marks import may_read
 from tilewright.hf.parts import linear, only_input
-from tilewright.hf.parts.deferred import Logits, Proxy
-from tilewright.hf.switch import (
-    has_hooks,
-    part_of,
-    switch,
-)
+from tilewright.hf.parts.deferred import Logits, Proxy, real
+from tilewright.hf.switch import has_hooks, part_of, switch
 from tilewright.ops.loss.api import linear_cross_entropy
 
 
@@ -64,6 +64,27 @@ def _as_pytorchs(
         return None
     options = {"reduction": reduction, "ignore_index": ignore_index}
     return fused(logits, target, target, logits.head.out_features, options)  # type: ignore[arg-type]
+
+
+class Compilable:
+    """The `forward` of such a model for the compiler, which would call a `CrossEntropyLoss` behind our back."""
+
+    def __init__(self, kind: type[Module]) -> None:
+        self.kind = kind
+        ours = {"CrossEntropyLoss": _cross_entropy_loss}
+        self.forward = rebound(kind.forward, ours | {"nn": types.SimpleNamespace(**vars(nn) | ours)})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compilable, (self.kind,)
+
+
+def _cross_entropy_loss(*args: Any, **kwargs: Any) -> Callable[..., Tensor]:
+    return nn.CrossEntropyLoss(*args, **kwargs) if args or kwargs else _cross_entropy
+
+
+def _cross_entropy(logits: Any, target: Tensor) -> Tensor:
+    loss = logits.cross_entropy(target) if isinstance(logits, Logits) else None
+    return F.cross_entropy(real(logits), target) if loss is None else loss
 
 
 class _DeferringHead(Proxy):

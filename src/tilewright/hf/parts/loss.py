@@ -17,7 +17,7 @@ from tilewright.hf.findings import checked_once
 from tilewright.hf.origin import Code, code_of, why_not_stock
 from tilewright.hf.parts import body, is_ordinary, linear, probe
 from tilewright.hf.parts.deferred import Deferred, Logits, real
-from tilewright.hf.parts.head import deferring, fused, way_to_head
+from tilewright.hf.parts.head import Compilable, deferring, fused, way_to_head
 from tilewright.hf.source import mentions
 from tilewright.hf.switch import (
     current_call,
@@ -117,6 +117,7 @@ class WithoutLogits:
 
     labels: int  # The position of `labels` among the arguments of the model's `forward`.
     in_training: bool = True  # Otherwise it acts only where an enabled trainer asks for nothing but the loss.
+    compilable: Compilable | None = None  # A model that calls PyTorch's loss has this.
 
     relies_on = "code"
 
@@ -136,9 +137,12 @@ class WithoutLogits:
                 read = padding.predicting(labels)
             if (marked := padding.without_marks(model, given)) is not None:
                 args, kwargs = (), marked
+        forward = type(model).forward
+        if self.compilable is not None and not reason and torch.compiler.is_compiling():
+            forward = self.compilable.forward
         with body.within_head(), padding.reading_only(model.base_model, read), checked_once(model):
             is_declined = why_declined(model) is not None
-            returned = type(model).forward(model if reason else deferring(model, made, labels), *args, **kwargs)
+            returned = forward(model if reason else deferring(model, made, labels), *args, **kwargs)
         if not reason and (not made or any([x.value is not None for x in made])):
             reason = linear.why_not_weight(model.get_output_embeddings().weight) or "the model's own code reads them"
         if torch.is_grad_enabled():
@@ -157,7 +161,7 @@ class WithoutLogits:
         return self._why_apart(model) or linear.why_not_weight(model.get_output_embeddings().weight)
 
     def renewed(self, model: Any, /) -> "WithoutLogits | str":
-        return why_not_stock(model) or self
+        return why_not_stock(model) or without_logits(model, self.in_training)
 
     def _why_apart(self, model: Any) -> str | None:
         head = model.get_output_embeddings()
@@ -223,7 +227,9 @@ def recognise(model: Any) -> Loss | str:
 
 def without_logits(model: Module, in_training: bool) -> WithoutLogits:
     names = list(inspect.signature(type(model).forward).parameters)[1:]
-    return WithoutLogits(names.index("labels") if "labels" in names else 2**31, in_training)
+    calls_pytorchs = not _calls_loss_function(type(model)) and not why_not_stock(model)
+    compilable = Compilable(type(model)) if calls_pytorchs else None
+    return WithoutLogits(names.index("labels") if "labels" in names else 2**31, in_training, compilable)
 
 
 def remove(model: Any) -> None:
