@@ -225,9 +225,9 @@ def test_pytorchs_checkpoint_wrapper():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_it_compiles_as_one_graph(checkpointing):
-    ours, stock = pair()
+@pytest.mark.parametrize(("family", "checkpointing"), [("qwen3", False), ("qwen3", True), ("cohere", False)])
+def test_it_compiles_as_one_graph(family, checkpointing):
+    ours, stock = pair(family)
     if checkpointing:
         ours.gradient_checkpointing_enable({"use_reentrant": False})
     expected = tiny.run(stock, inputs := {"input_ids": tiny.tokens(), "use_cache": False})
@@ -235,6 +235,17 @@ def test_it_compiles_as_one_graph(checkpointing):
     torch.compiler.reset()
     compiled = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
     tiny.assert_same(tiny.run(ours, inputs, wrap=compiled), expected)
+
+
+@pytest.mark.parametrize("as_buffers", [False, *slow(True)])
+def test_weights_that_are_not_parameters_count(as_buffers):
+    ours, stock = pair("starcoder2", num_hidden_layers=1)
+    for module in ours.model.layers.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            delattr(module, name)
+            (module.register_buffer if as_buffers else module.__setattr__)(name, weight.detach())
+    assert relative_error(ours(tiny.tokens()).logits, stock(tiny.tokens()).logits) < 1e-5
+    assert blocks_in(ours) == 1
 
 
 @pytest.mark.slow

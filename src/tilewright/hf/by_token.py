@@ -36,7 +36,7 @@ def why_not_by_token(base: Any) -> str | None:
             return "its attention is not tilewright's"
         if has_hooks_beside(model, *MANAGERS) or why_not_stock(model):
             return NOT_STOCK
-    if part_of(decoder).has_mixers and (reason := why_unproven(next(decoder.parameters()).device)):
+    if part_of(decoder).has_mixers and (reason := why_unproven(decoder.get_input_embeddings().weight.device)):
         return reason
     return remembered(base, "is by token", lambda: _why_not_plain(decoder) or "") or None
 

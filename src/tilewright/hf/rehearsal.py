@@ -19,7 +19,7 @@ from tilewright.core.rehearsal import both_passes, is_worthwhile, rehearsing
 from tilewright.hf import by_token, experts, names, padding
 from tilewright.hf.blocks.weights import Setting
 from tilewright.hf.masks import Keys
-from tilewright.hf.parts import adapted_experts, block, linear, loss, mlp, norm, rotary, shape_of
+from tilewright.hf.parts import adapted_experts, block, linear, loss, mlp, norm, rotary, shape_of, tensors_of
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import current_call, inner, part_of
 from tilewright.hf.unchanged import inside
@@ -154,7 +154,7 @@ class _Step:
             self._linear(module)
         elif isinstance(part, norm.Norm):
             x = self._tokens(*shape_of(module.weight), dtype=module.weight.dtype)
-            _both_passes(part.compute, x, _like(module.weight), _like(module._parameters.get("bias")), 1e-6, x.dtype)
+            _both_passes(part.compute, x, _like(module.weight), _like(getattr(module, "bias", None)), 1e-6, x.dtype)
         elif isinstance(part, rotary.Rotary):
             self._rotation(module, part)
         elif hasattr(module, "_apply_gate"):
@@ -239,13 +239,13 @@ class _Step:
     def _experts(self, module: Any, lora: Any = None) -> None:
         twin = bare_copy(module)
         top_k = getattr(module.config, "num_experts_per_tok", 2)
-        twin._parameters.update({name: _like(x) for name, x in module.named_parameters(recurse=False)})
+        vars(twin).update(own := {name: _like(x) for name, x in tensors_of(module).items()})
         x = self._tokens(module.config.hidden_size)
         ids = self._tokens(top_k, dtype=torch.int64)
         weights = self._tokens(top_k)
         if experts.is_fused(module):
             inputs = [y.flatten(0, 1) for y in (x, ids, weights)]
-            both_passes(experts.run_experts(twin, *inputs, lora=lora), (inputs, list(twin.parameters()), lora))
+            both_passes(experts.run_experts(twin, *inputs, lora=lora), (inputs, own, lora))
 
     def _rotation(self, module: Any, part: rotary.Rotary) -> None:
         form = part.forms[0][1]

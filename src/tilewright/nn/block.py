@@ -192,9 +192,9 @@ class TransformerBlock(Module):
             return None
         if self.qkv.fp8:
             check_fp8(x.device)
-        tensors = {
-            f"{path}.{name}": y for path, part in parts.items() for name, y in part._parameters.items() if y is not None
-        }
+        # These are read as attributes, since under FSDP1 and `DataParallel` they are not parameters.
+        named = {f"{path}.{name}": getattr(y, name, None) for path, y in parts.items() for name in ("weight", "bias")}
+        tensors = {name: y for name, y in named.items() if y is not None}
         return Layer(
             self._design(parts), tuple(tensors), tuple(tensors.values()), autocast_type(x) or x.dtype, self.qkv.fp8
         )

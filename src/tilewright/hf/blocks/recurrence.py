@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf.blocks.watch import Stub, Unlike, require
-from tilewright.hf.parts import gated_norm, probe, recurrent, shape_of
+from tilewright.hf.parts import gated_norm, probe, recurrent, shape_of, tensors_of
 from tilewright.hf.switch import current_part, stock
 from tilewright.ops.block import chained
 from tilewright.ops.block.problem import Branch, Design, Heads, Interleaved, Norm, Recurrence
@@ -36,8 +36,9 @@ def design_of(mixer: Any, path: str) -> Design:
     require(not (reason := probe.why_not(mixer)), reason or "")
     layers = {f"{path}.{name}": x for name, x in mixer.named_children() if hasattr(x, "in_features")}
     results = {name: probe.random(1, LENGTH, x.out_features) for name, x in layers.items()}
-    own = [(name, x) for name, x in mixer.named_parameters() if f"{path}.{name.partition('.')[0]}" not in layers]
-    weights = {f"{path}.{name}": probe.random(*shape_of(x)) for name, x in own}
+    inside_layers = tuple(f"{name}." for name in layers)
+    holders = [(at, x) for at, x in mixer.named_modules(prefix=path) if not f"{at}.".startswith(inside_layers)]
+    weights = {f"{at}.{name}": probe.random(*shape_of(y)) for at, x in holders for name, y in tensors_of(x).items()}
     last, mixed, others = _watched(mixer, path, results, weights)
     widths = {name: x.shape[2] for name, x in results.items() if name != last}
     for design in _designs(mixer, path, widths, list(weights), Branch(last)):
@@ -61,7 +62,7 @@ def _watched(
         if path in results:
             return Stub(module, lambda x: given.setdefault(path, x) is x and results[path].clone())
         twin = bare_copy(module)
-        vars(twin).update({name: weights[f"{path}.{name}"] for name, _ in module.named_parameters(recurse=False)})
+        vars(twin).update({name: weights[f"{path}.{name}"] for name in tensors_of(module)})
         vars(twin).update({name: twin_of(x, f"{path}.{name}") for name, x in module.named_children()}, _hf_hook=None)
         return Stub(twin, functools.partial(current_part(mixer).forward if module is mixer else stock, twin))
 

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from tilewright.hf.functions import rebound
 from tilewright.hf.origin import code_of, why_not_stock
-from tilewright.hf.parts import cache_in, norm, probe, rotary
+from tilewright.hf.parts import cache_in, norm, probe, rotary, tensors_of
 from tilewright.hf.switch import part_of
 from tilewright.ops.block.problem import Design
 from tilewright.runtime.torch_compat import bare_copy
@@ -154,7 +154,8 @@ class Watch(TorchFunctionMode):
         """Runs the module's own code, on a twin whose children are stubs."""
         twin = bare_copy(module)
         prefix = f"{path}." if path else ""
-        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        read = code_of(type(module), "forward").names
+        own = [(name, x) for name, x in tensors_of(module).items() if name in read]
         numbers = {name: probe.random(*x.shape) for name, x in own if x.is_floating_point()}
         self.own |= {prefix + name: x for name, x in numbers.items()}
         children = {name: self._stub(x, prefix + name) for name, x in module._modules.items() if x is not None}

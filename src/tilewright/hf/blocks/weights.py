@@ -59,7 +59,7 @@ def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
     for path in [x.name for x in design.norms]:
         if not isinstance(current_part(child := inner(layer, path)), norm.Norm) or has_hooks(child):
             return f"its {path} has hooks, or is not a plain norm"
-        found |= {f"{path}.{name}": x for name, x in child._parameters.items()}
+        found |= {f"{path}.{name}": getattr(child, name, None) for name in ("weight", "bias")}
     if design.sinks:
         found[design.sinks] = inner(layer, design.sinks)
     if design.recurrence is not None:

@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from tilewright.hf.blocks import recurrence
 from tilewright.hf.blocks.watch import LENGTH, CacheUse, Call, Unlike, Watch, require
-from tilewright.hf.parts import norm, probe, rotary
+from tilewright.hf.parts import norm, probe, rotary, tensors_in
 from tilewright.hf.switch import current_part, stock
 from tilewright.ops.block.problem import Branch, Design, Heads, Norm
 from tilewright.ops.gemm.problem import ACTIVATIONS, GATES
@@ -69,7 +69,7 @@ def _is_given(x: Tensor, call: Call) -> bool:
 
 @torch.enable_grad()
 def _activation_of(module: Module) -> str | None:
-    if list(module.parameters()) or probe.why_not(module):
+    if list(tensors_in(module)) or probe.why_not(module):
         return None
     x = probe.random(3, 16) * torch.tensor([[1.0], [20.0], [1000.0]], dtype=torch.float32)
     theirs = probe.outcome(lambda y: stock(module, y.clone()), x)

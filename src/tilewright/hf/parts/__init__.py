@@ -4,6 +4,7 @@ Each file here recognises one kind. It first asks `origin` whether the module's 
 that library's forms apart by running it on a small input beside ours. A module that agrees is switched to a `Part`.
 """
 
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
@@ -51,6 +52,17 @@ def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
 def cache_in(keywords: dict[str, Any]) -> Any:
     """Releases of Transformers name it in two ways."""
     return keywords.get("past_key_values") if keywords.get("cache") is None else keywords["cache"]
+
+
+def tensors_of(module: Module) -> dict[str, Tensor]:
+    """All that it holds itself. FSDP1 and `DataParallel` turn a module's parameters into plain attributes."""
+    tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+    return {name: x for table in tables for name, x in table.items() if isinstance(x, Tensor)}
+
+
+def tensors_in(*modules: Module) -> Iterator[Tensor]:
+    """Theirs, and their descendants'."""
+    return (x for module in modules for child in module.modules() for x in tensors_of(child).values())
 
 
 def shape_of(weight: Tensor) -> torch.Size:

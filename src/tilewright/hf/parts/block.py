@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from tilewright.hf.blocks.weights import Setting, as_trained, backend_of, gather
 from tilewright.hf.blocks.wiring import Extent, Wiring
 from tilewright.hf.findings import remembered
 from tilewright.hf.origin import why_not_stock
-from tilewright.hf.parts import adapted_experts, cache_in, is_ordinary, mixer, norm
+from tilewright.hf.parts import adapted_experts, cache_in, is_ordinary, mixer, norm, tensors_in
 from tilewright.hf.parts.deferred import Proxy, proxy_of
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import basis_of, inner, note, part_of, why_declined
@@ -110,6 +109,8 @@ class Block:
     def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], forward: Callable[..., Any]) -> Any:
         found = self.found_for(layer, args)
         if not isinstance(found, str) and found.wiring.extent == Extent.ATTENTION_MODULE:
+            if torch.compiler.is_compiling():  # It cannot make the proxy's class, and a block would be a chain anyway.
+                return self.own_code(forward, layer, *args, **kwargs)
             attention = _Attending(found.attention, {"_call": functools.partial(self._attend, layer, found)})
             return self.own_code(forward, proxy_of(layer, {found.wiring.attention: attention}), *args, **kwargs)
         return self._try(layer, found, args, kwargs, functools.partial(self.own_code, forward, layer))
@@ -259,8 +260,8 @@ def _parameters_of(module: Module) -> list[str]:
 
 def like_the_stream(layer: Module) -> Tensor:
     """A parameter of the type that the layer's input will have. A quantized layer's own have others."""
-    norms = (x for child in layer.modules() if isinstance(part_of(child), norm.Norm) for x in child.parameters())
-    return next(itertools.chain(norms, layer.parameters()))
+    norms = (x for x in layer.modules() if isinstance(part_of(x), norm.Norm))
+    return next(tensors_in(*norms, layer))
 
 
 def layers_of(body: Module) -> list[Any]:

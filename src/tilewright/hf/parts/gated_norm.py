@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.hf.parts import is_ordinary, norm, probe, shape_of, why_unproven
+from tilewright.hf.parts import is_ordinary, norm, probe, shape_of, tensors_of, why_unproven
 from tilewright.hf.switch import note, stock
 from tilewright.ops.mlp.api import gated
 from tilewright.ops.rowwise.api import rms_norm
@@ -73,7 +73,7 @@ def _choices(module: Any, width: int) -> list[GatedNorm]:
 def recognise(module: Any) -> GatedNorm | str:
     if reason := probe.why_not(module):
         return reason
-    if is_candidate(module) and [name for name, _ in module.named_parameters()] == ["weight"]:
+    if is_candidate(module) and list(tensors_of(module)) == ["weight"] and not module._modules:
         twin = bare_copy(module)
         (width,) = shape_of(module.weight)
         eps = module.variance_epsilon
@@ -81,7 +81,7 @@ def recognise(module: Any) -> GatedNorm | str:
         inputs = probe.random(width), probe.random(2, 3, width) * sizes, 3 * probe.random(2, 3, width)
 
         def theirs(weight: Any, x: Tensor, gate: Tensor) -> Any:
-            twin._parameters["weight"] = weight
+            vars(twin)["weight"] = weight
             return stock(twin, x, gate)
 
         expected = probe.outcome(theirs, *inputs)

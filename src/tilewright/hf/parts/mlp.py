@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.hf.parts import is_ordinary, linear, only_input, probe
+from tilewright.hf.parts import is_ordinary, linear, only_input, probe, tensors_in, tensors_of
 from tilewright.hf.switch import has_users_hooks, note, part_of, stock
 from tilewright.ops.gemm.problem import GATES
 from tilewright.ops.gemm.reference import FUNCTIONS
@@ -91,9 +91,9 @@ def _projections(module: Module) -> list[str]:
 def is_candidate(module: Module) -> bool:
     """Two or three projections, and beside them nothing that learns."""
     names = _projections(module)
-    learning = [name for name, child in module.named_children() if list(child.parameters())]
+    learning = [name for name, child in module.named_children() if list(tensors_in(child))]
     is_layer = hasattr(module, "in_features") or type(module).forward is Module.forward
-    return len(names) in (2, 3) and learning == names and not list(module.parameters(False)) and not is_layer
+    return len(names) in (2, 3) and learning == names and not tensors_of(module) and not is_layer
 
 
 def recognise(module: Any) -> MLP | str:

@@ -12,7 +12,7 @@ from torch.nn import Module
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import HALVES, autocast_type, is_dtensor
 from tilewright.hf.origin import code_of
-from tilewright.hf.parts import is_ordinary, only_input, probe, shape_of
+from tilewright.hf.parts import is_ordinary, only_input, probe, shape_of, tensors_of
 from tilewright.hf.switch import note, stock, trains
 from tilewright.ops.rowwise.api import layer_norm, rms_norm
 from tilewright.runtime.torch_compat import bare_copy
@@ -77,12 +77,12 @@ class Norm:
 
 
 def is_candidate(module: Module) -> bool:
-    shapes = [len(shape_of(x)) for x in module.parameters()]
+    shapes = [len(shape_of(x)) for x in tensors_of(module).values()]
     return not list(module.children()) and (shapes in ([1], [1, 1]) or "Norm" in type(module).__name__)
 
 
 def recognise(module: Any) -> Norm | str:
-    shapes = {name: shape_of(x) for name, x in module.named_parameters()}
+    shapes = {name: shape_of(x) for name, x in sorted(tensors_of(module).items(), reverse=True)}
     shape: Any = shapes.get("weight") or getattr(module, "normalized_shape", (24,))
     if list(shapes) not in ([], ["weight"], ["weight", "bias"]) or len(shape) != 1 or len(set(shapes.values())) > 1:
         return "it has other parameters than a weight and a bias along one axis"
@@ -95,7 +95,7 @@ def recognise(module: Any) -> Norm | str:
     vectors = [probe.random(*shape) for _ in shapes]
 
     def theirs(x: Tensor, *vectors: Tensor) -> Any:
-        twin._parameters.update(zip(shapes, vectors, strict=True))  # type: ignore[arg-type]
+        vars(twin).update(zip(shapes, vectors, strict=True))
         return stock(twin, x)
 
     def ours(part: Norm, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:

@@ -12,7 +12,7 @@ from torch.nn import Module
 from tilewright.hf import recurrences
 from tilewright.hf.functions import called_by, rebound, undecorated, with_globals
 from tilewright.hf.origin import Code, code_of, why_not_stock
-from tilewright.hf.parts import mixer, probe, why_unproven
+from tilewright.hf.parts import mixer, probe, tensors_in, why_unproven
 from tilewright.hf.recurrences import FORMS, Form
 from tilewright.hf.source import asks_for_attention, hands_on_its_keywords
 from tilewright.hf.switch import note, part_of
@@ -69,7 +69,7 @@ class Recurrent:
         return mixer.by_document(type(module).forward, module, args, kwargs)
 
     def why_not(self, module: Any, /) -> str | None:
-        device = next(module.parameters()).device
+        device = next(tensors_in(module)).device
         return why_unproven(device) or (f"{mixer.IN_PART}{min(self.left)}" if self.left else None)
 
     def renewed(self, module: Any, /) -> "Recurrent | str":
