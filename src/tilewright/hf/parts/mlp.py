@@ -93,7 +93,8 @@ def is_candidate(module: Module) -> bool:
     names = _projections(module)
     learning = [name for name, child in module.named_children() if list(tensors_in(child))]
     is_layer = hasattr(module, "in_features") or type(module).forward is Module.forward
-    return len(names) in (2, 3) and learning == names and not tensors_of(module) and not is_layer
+    has_weights = tensors_of(module).keys() - module._buffers.keys()
+    return len(names) in (2, 3) and learning == names and not has_weights and not is_layer
 
 
 def recognise(module: Any) -> MLP | str:
