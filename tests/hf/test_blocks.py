@@ -129,6 +129,18 @@ def test_a_change_after_the_first_step_counts(family, change):
     assert_as_stock(ours, stock)
 
 
+@pytest.mark.filterwarnings("ignore:For backward hooks", "ignore:Full backward hook")
+@pytest.mark.parametrize("kind", ["full_backward_pre", *slow("forward_pre")])
+def test_a_hook_for_all_modules_counts(kind):
+    def doubled(module, values):
+        return (2 * values[0],) if getattr(module, "out_features", None) == 48 else None
+
+    ours, stock = pair(num_hidden_layers=1)
+    assert blocks_in(ours) == 1
+    with getattr(torch.nn.modules.module, f"register_module_{kind}_hook")(doubled):
+        assert_as_stock(ours, stock)
+
+
 def test_a_patch_of_the_layers_class_counts(monkeypatch):
     ours, stock = pair()
     kind = type(stock.model.layers[0])

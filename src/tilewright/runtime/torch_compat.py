@@ -128,18 +128,18 @@ def is_hooked(node: Any) -> bool:
 def hooks_of(module: torch.nn.Module) -> list[Any]:
     """The hooks that a call of the module runs, those for all modules included."""
     every = torch.nn.modules.module
-    shared = every._global_forward_hooks or every._global_forward_pre_hooks or every._global_backward_hooks
-    if not (shared or module._forward_hooks or module._forward_pre_hooks):  # noqa: SIM102
-        if not (module._backward_hooks or module._backward_pre_hooks):
-            return []
+    shared = every._global_forward_hooks or every._global_forward_pre_hooks
+    shared = shared or every._global_backward_hooks or every._global_backward_pre_hooks
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    if not (shared or own):
+        return []
     tables = [getattr(module, name) for name in HOOK_TABLES]
     return [hook for table in (*tables, *hook_tables()) for hook in table.values()]
 
 
 def hook_tables() -> list[dict[int, Any]]:
     """Those of the hooks for all modules."""
-    every = torch.nn.modules.module
-    return [every._global_forward_hooks, every._global_forward_pre_hooks, every._global_backward_hooks]
+    return [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOK_TABLES]
 
 
 def bare_copy(module: torch.nn.Module) -> torch.nn.Module:
