@@ -140,6 +140,8 @@ def test_it_compiles_as_one_graph(recompute):
         (lambda: built(dropout=1.0), "dropout must be"),
         (lambda: built(activation="tanh"), "activation must be"),
         (lambda: built(window=(-1, 0))(*inputs()), "cannot be negative"),
+        (lambda: built(window=3)(*inputs()), "must be a pair"),
+        (lambda: built(eps=-1.0), "eps must not be"),
         (lambda: built()(inputs()[0][0]), "x must have shape"),
         (lambda: built()(*inputs()[:2]), "sin must be a tensor"),
         (lambda: built()(inputs(5)[0], *inputs()[1:]), "cos must have shape"),

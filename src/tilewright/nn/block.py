@@ -94,8 +94,10 @@ class TransformerBlock(Module):
             raise ValueError(f'norm must be "rms" or "layer", got {norm!r}')
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+        if eps < 0:
+            raise ValueError(f"eps must not be negative, got {eps}")
         self.causal = causal
-        self.window = window and tuple(window)
+        self.window = tuple(window) if isinstance(window, list) else window
         self.softcap = softcap
         self.interleaved = interleaved
         self.attention_dropout, self.dropout, self.recompute = attention_dropout, dropout, recompute

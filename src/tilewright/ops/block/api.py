@@ -58,7 +58,7 @@ def block(
             return chained.recurrent_block(x, layer, attending)
         return chained.block(x, layer, rotation, functools.partial(attend, attending, sinks_of(layer), store=store))
     if attending.offsets is not None:
-        check_offsets("the offsets", attending.offsets, x.shape[1])
+        check_offsets("cu_seqlens", attending.offsets, x.shape[1])
     needs_grad = tuple([y.requires_grad for y in layer.tensors])
     is_recorded = torch.is_grad_enabled() and (x.requires_grad or any(needs_grad))
     settings = attending.causal, attending.window, attending.scale, attending.softcap, attending.dropout
