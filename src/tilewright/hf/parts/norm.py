@@ -77,7 +77,7 @@ class Norm:
 
 
 def is_candidate(module: Module) -> bool:
-    shapes = [len(shape_of(x)) for x in tensors_of(module).values()]
+    shapes = [len(shape_of(x)) for x in module.parameters()]
     return not list(module.children()) and (shapes in ([1], [1, 1]) or "Norm" in type(module).__name__)
 
 
