@@ -4,12 +4,16 @@ import sys
 import types
 from unittest import mock
 
+import peft
 import pytest
 import torch
+import transformers
 
 import tilewright as tw
 from tests.hf import tiny
+from tests.hf.test_blocks import nodes
 from tests.hf.test_models import packed
+from tests.support import DEVICE
 from tests.support.calls import Recorder
 from tilewright.core import backends
 from tilewright.hf import untuned
@@ -67,3 +71,16 @@ def test_a_frameworks_sequence_parallelism_is_refused(ranks, monkeypatch):
     else:
         with pytest.raises(ValueError, match="splits each sequence among the ranks"):
             ours(tiny.tokens())
+
+
+@pytest.mark.parametrize(("has_adapters", "is_block"), [(True, True), (False, False)])
+def test_on_an_a100_layers_are_blocks_where_they_have_adapters(has_adapters, is_block, monkeypatch):
+    monkeypatch.setattr("tilewright.hf.parts.linear._is_here", lambda backend, device: backend == "ampere")
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 64}
+    config = transformers.LlamaConfig(num_hidden_layers=1, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(DEVICE).train()
+    if has_adapters:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    with tw.backend("portable"), mock.patch("tilewright.core.backends.forced_backend", str):
+        logits = tw.hf.enable(model)(torch.arange(16, device=DEVICE)[None]).logits
+    assert ("DecoderBlockBackward" in nodes(logits)) == is_block

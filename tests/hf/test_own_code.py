@@ -369,7 +369,7 @@ def test_fp8_is_never_without_effect_in_silence():
 
 def test_after_a_step_explain_says_what_ran(monkeypatch):
     model = pair(hidden_size=256, intermediate_size=256, head_dim=64, num_key_value_heads=4, vocab_size=256)[0]
-    monkeypatch.setattr("tilewright.hf.parts.linear._is_hopper", lambda device: True)
+    monkeypatch.setattr("tilewright.hf.parts.linear._serves", lambda backend, device: True)
     monkeypatch.setattr("tilewright.core.backends.state.forced", "")
     assert not reasons(model)
     for layer in model.model.layers:  # A hook keeps a layer from running as a block.

@@ -42,7 +42,7 @@ def slow_workers():
 
     with (
         absent_gpu.planning_only(90),
-        mock.patch.object(linear, "_has_hopper", lambda device: True),
+        mock.patch.object(linear, "_is_here", lambda backend, device: backend == "hopper"),
         mock.patch.multiple(binary.Binary, build=noting, is_cached=lambda self: self in cached),
         mock.patch.multiple(
             workers,

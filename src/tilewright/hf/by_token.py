@@ -9,7 +9,7 @@ from torch.nn import Module
 from tilewright.hf import names
 from tilewright.hf.findings import remembered, runs_only_libraries_code
 from tilewright.hf.origin import why_not_stock
-from tilewright.hf.parts import block, mixer, mlp, why_unproven
+from tilewright.hf.parts import block, mixer, mlp
 from tilewright.hf.parts.recurrent_block import RecurrentBlock
 from tilewright.hf.switch import MANAGERS, current_part, has_hooks_beside, inner, part_of
 from tilewright.hf.unchanged import inside
@@ -36,8 +36,6 @@ def why_not_by_token(base: Any) -> str | None:
             return "its attention is not tilewright's"
         if has_hooks_beside(model, *MANAGERS) or why_not_stock(model):
             return NOT_STOCK
-    if part_of(decoder).has_mixers and (reason := why_unproven(decoder.get_input_embeddings().weight.device)):
-        return reason
     return remembered(base, "is by token", lambda: _why_not_plain(decoder) or "") or None
 
 

@@ -9,7 +9,7 @@ from torch.nn import Module
 from tilewright.core.checks import is_dtensor
 from tilewright.hf import adapters, names, quantized
 from tilewright.hf.blocks.wiring import Wiring
-from tilewright.hf.parts import is_ordinary, linear, norm, shape_of, why_unproven
+from tilewright.hf.parts import is_ordinary, linear, norm, shape_of
 from tilewright.hf.switch import current_part, has_hooks, has_hooks_beside, inner, is_wrapped, part_of, why_declined
 from tilewright.ops.block import checks
 from tilewright.ops.block.problem import Adapter, Branch, Design, Layer
@@ -63,8 +63,6 @@ def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
     if design.sinks:
         found[design.sinks] = inner(layer, design.sinks)
     if design.recurrence is not None:
-        if reason := why_unproven(setting.device):
-            return reason
         found |= {name: inner(layer, name) for name in design.recurrence.tensors}
     found = {name: x for name, x in found.items() if x is not None}
     fp8 = {getattr(part_of(child), "fp8", False) for child in layers.values()}
@@ -76,7 +74,7 @@ def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
         return "its quantized weights are on another device"
     shape = _shape_of_last(design, found)
     dtype = autocast or stream
-    if fp8 == {False} and (reason := linear.why_shape_is_slower(shape, dtype, setting.device)):
+    if fp8 == {False} and (reason := linear.why_shape_is_slower(shape, dtype, setting.device, bool(low_rank))):
         return reason
     found |= {f"{path}.{name}": x for path, weight in stored.items() for name, x in weight.tensors.items()}
     tensors = [x if setting.seen_as is None else setting.seen_as(x) for x in found.values()]

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS
 from tilewright.hf.switch import Part, attach
 
@@ -36,12 +35,6 @@ def _unpickled(kind: type[Module]) -> Module:
 def is_ordinary(x: object) -> bool:
     """Not quantized, and not sharded."""
     return type(x) in (Tensor, torch.nn.Parameter) and x.dtype in FLOATS  # type: ignore[attr-defined]
-
-
-def why_unproven(device: torch.device) -> str | None:
-    """For the parts whose kernels have passed only in the interpreter and the compiler: docs/limits.md lists them."""
-    is_chosen = device.type != "cuda" or forced_backend()
-    return None if is_chosen else "its kernels have not run on a GPU yet, so they serve only under tw.backend"
 
 
 def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

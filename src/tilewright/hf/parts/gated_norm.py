@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tilewright.hf.parts import is_ordinary, norm, probe, shape_of, tensors_of, why_unproven
+from tilewright.hf.parts import is_ordinary, norm, probe, shape_of, tensors_of
 from tilewright.hf.switch import note, stock
 from tilewright.ops.mlp.api import gated
 from tilewright.ops.rowwise.api import rms_norm
@@ -44,7 +44,7 @@ class GatedNorm:
         return rms_norm(gated(gate.to(dtype), x.to(dtype)), weight, eps=eps, out_dtype=x.dtype)
 
     def why_not(self, module: Any, /) -> str | None:
-        return why_unproven(module.weight.device)
+        return None
 
     def renewed(self, module: Any, /) -> "GatedNorm | str":
         with probe.probing():

@@ -106,7 +106,7 @@ def takes(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
 def why_unpaid(module: Module, x: Tensor, weight: Tensor) -> str | None:
     """In evaluation mode ours serves for every size, so that a row's bits do not depend on its batch."""
     dtype = autocast_type(x)
-    if not trains(module) and weight.shape[1] % 8 == 0 and _is_hopper(weight.device):
+    if not trains(module) and weight.shape[1] % 8 == 0 and _serves("hopper", weight.device):
         return None if (dtype or weight.dtype) in HALVES else "it is not in half precision"
     if x.numel() < FEWEST_ROWS * x.shape[-1] and not backends.forced_backend():
         return why_slower(weight, dtype) or "cuBLAS is faster on fewer than 1,024 rows"
@@ -119,10 +119,13 @@ def why_slower(weight: Tensor, dtype: torch.dtype | None) -> str | None:
     )
 
 
-def why_shape_is_slower(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> str | None:
+def why_shape_is_slower(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, has_adapters: bool = False
+) -> str | None:
+    """On an A100 or an RTX card, adapters inside our products save far more than cuBLAS would gain."""
     if backends.forced_backend():
         return None
-    if not _is_hopper(device) or dtype not in HALVES:
+    if not (_serves("hopper", device) or (has_adapters and _serves("ampere", device))) or dtype not in HALVES:
         return "our products are the faster ones only on Hopper GPUs, in half precision"
     rows, columns = shape
     if min(rows, columns) < NARROWEST or rows % 8 or columns % 8:
@@ -131,10 +134,10 @@ def why_shape_is_slower(shape: Sequence[int], dtype: torch.dtype, device: torch.
 
 
 @constant_when_compiled
-def _is_hopper(device: torch.device) -> bool:
-    return _has_hopper(device) and "hopper" not in failed_backends()
+def _serves(backend: str, device: torch.device) -> bool:
+    return _is_here(backend, device) and backend not in failed_backends()
 
 
 @functools.cache
-def _has_hopper(device: torch.device) -> bool:
-    return backends.why_not_here("hopper", device) is None
+def _is_here(backend: str, device: torch.device) -> bool:
+    return backends.why_not_here(backend, device, forced=False) is None

@@ -12,7 +12,7 @@ from torch.nn import Module
 from tilewright.hf import recurrences
 from tilewright.hf.functions import called_by, rebound, undecorated, with_globals
 from tilewright.hf.origin import Code, code_of, why_not_stock
-from tilewright.hf.parts import mixer, probe, tensors_in, why_unproven
+from tilewright.hf.parts import mixer, probe
 from tilewright.hf.recurrences import FORMS, Form
 from tilewright.hf.source import asks_for_attention, hands_on_its_keywords
 from tilewright.hf.switch import note, part_of
@@ -52,9 +52,8 @@ class Recurrent:
         return self
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else kwargs.get("hidden_states")
-        if reason := why_unproven(x.device) if isinstance(x, Tensor) else "it was not given a tensor":
-            return self.without(module, reason, *args, **kwargs)
+        if not isinstance(args[0] if args else kwargs.get("hidden_states"), Tensor):
+            return self.without(module, "it was not given a tensor", *args, **kwargs)
         note(module, None)
         if (documents := kwargs.get(mixer.KEYWORD)) is not None and not self.left:
             try:
@@ -69,8 +68,7 @@ class Recurrent:
         return mixer.by_document(type(module).forward, module, args, kwargs)
 
     def why_not(self, module: Any, /) -> str | None:
-        device = next(tensors_in(module)).device
-        return why_unproven(device) or (f"{mixer.IN_PART}{min(self.left)}" if self.left else None)
+        return f"{mixer.IN_PART}{min(self.left)}" if self.left else None
 
     def renewed(self, module: Any, /) -> "Recurrent | str":
         return recognise(module)

@@ -12,7 +12,7 @@ from tilewright.core.checks import is_dtensor
 from tilewright.hf import names, padding
 from tilewright.hf.functions import with_globals
 from tilewright.hf.origin import comes_from
-from tilewright.hf.parts import body, probe, why_unproven
+from tilewright.hf.parts import body, probe
 from tilewright.hf.trainers.scoring import UNKNOWN, why_not_head
 from tilewright.ops.loss.api import OutputLayer, distillation_and_entropy
 
@@ -85,12 +85,7 @@ def _why_not(trainer: Any) -> str | None:
 def _divergence(models: list[Any], theirs: Any, *args: Any, **kwargs: Any) -> Any:
     x, teacher_x, weight, teacher_weight = args[:4]
     reason = "its output layer is split by FSDP" if is_dtensor(weight) or is_dtensor(teacher_weight) else None
-    reason = (
-        reason
-        or why_unproven(x.device)
-        or why_not_head(x, weight, None)
-        or why_not_head(teacher_x, teacher_weight, None)
-    )
+    reason = reason or why_not_head(x, weight, None) or why_not_head(teacher_x, teacher_weight, None)
     _mark(models, reason)
     return (theirs if reason else divergence)(*args, **kwargs)
 
@@ -120,6 +115,6 @@ def _last_hidden_state(models: list[Any], trainer: Any, model: Any, tokens: Tens
 def overrides(trainer: Any, models: list[Any]) -> dict[str, Callable[..., Any]]:
     """For the trainer's methods, by name."""
     reason = _why_not(trainer) if hasattr(trainer, "_compute_loss") else UNKNOWN
-    _mark(models, reason or why_unproven(trainer.args.device))
+    _mark(models, reason)
     ours = {"_compute_loss": _compute_loss, "_get_last_hidden_state": _last_hidden_state}
     return {} if reason else {name: functools.partial(x, models) for name, x in ours.items()}
