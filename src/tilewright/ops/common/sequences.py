@@ -83,11 +83,16 @@ def numbered(sequences: Sequences, number: tl.tensor, CHUNK: tl.constexpr) -> Se
 
 
 @triton.jit
-def exists(sequences: Sequences, chunk: tl.tensor) -> tl.tensor:
+def chunk_count(sequences: Sequences) -> tl.tensor:
     if given(sequences.ragged):
-        return chunk < ragged.tile_count(sequences.ragged)
+        return ragged.tile_count(sequences.ragged)
     else:
-        return chunk < sequences.chunks
+        return sequences.chunks
+
+
+@triton.jit
+def exists(sequences: Sequences, chunk: tl.tensor) -> tl.tensor:
+    return chunk < chunk_count(sequences)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
-from tilewright.ops.common import sequences
+from tilewright.ops.common import elements, sequences
 from tilewright.ops.common.elements import widened
 from tilewright.ops.common.sequences import Sequence, Sequences
 from tilewright.ops.conv.problem import Backward, Gradients, Options, Tensors, state_shape
@@ -24,6 +24,7 @@ from tilewright.runtime.plan import Plan
 from tilewright.runtime.triton_compat import given
 
 RUN, THREADS = 32, 128
+AHEAD = 4
 TAPS_PER_THREAD = 32  # The backward pass holds four numbers for each tap of each of a thread's channels.
 
 
@@ -35,8 +36,10 @@ class Config:
     blocks: int
     runs: int  # and this many runs
     run: int  # of this many tokens.
+    ahead: int  # It loads this many at once.
     chunk: int
     silu: bool
+    is_half: bool
 
 
 class Inputs(NamedTuple):
@@ -86,7 +89,8 @@ def _inputs(plan: Plan, t: Tensors, options: Options) -> tuple[Inputs, Config]:
     per_thread = min(TAPS_PER_THREAD // next_power_of_two(taps), 8) * 4 // sum_type(t.x.dtype).itemsize
     block = min(max(next_power_of_two(channels), 32), 32 * per_thread)
     runs = THREADS * per_thread // block
-    config = Config(channels, taps, block, cdiv(channels, block), runs, RUN, runs * RUN, options.silu)
+    sizes = channels, taps, block, cdiv(channels, block), runs, RUN, AHEAD, runs * RUN
+    config = Config(*sizes, options.silu, is_half=t.x.dtype.itemsize == 2)
     x = strided(_with_channels_last(plan, t.x))
     bias = None if t.bias is None else table(t.bias)
     cut = sequences.cut(plan, t.x, t.offsets, config.chunk)
@@ -133,6 +137,17 @@ def load(
         pointers, inside = state_at(initial, sequence, places, channels, CONFIG)
         found = tl.load(pointers, inside, other=found)
     return widened(found)
+
+
+@triton.jit
+def load_ahead(
+    x: Strided, initial: Strided, sequence: Sequence, places: tl.tensor, channels: tl.tensor, CONFIG: tl.constexpr
+) -> tl.tuple:
+    """The next few tokens of each run. One at a time, too few loads would be in flight to keep the memory busy."""
+    found = ()
+    for later in tl.static_range(CONFIG.ahead):
+        found += (load(x, initial, sequence, places + later, channels, CONFIG),)
+    return found
 
 
 @triton.jit
@@ -188,13 +203,15 @@ def conv_kernel(inputs: Inputs, out: Strided, final: Strided, CONFIG: tl.constex
         starts = first + CONFIG.run * tl.arange(0, CONFIG.runs)[:, None]
         window = window_before(inputs, sequence, starts, channels, CONFIG)
         taps, bias = load_parameters(inputs, channels, window[0], CONFIG)
-        for step in tl.range(tl.minimum(sequence.length - first, CONFIG.run), num_stages=4):
-            window = shifted(window, load(inputs.x, None, sequence, starts + step, channels, CONFIG))
-            result = convolved(window, taps, bias)
-            if CONFIG.silu:
-                result *= tl.sigmoid(result)
-            pointers, inside = token_at(out, sequence, starts + step, channels, CONFIG)
-            tl.store(pointers, tl.where(sequence.is_real, result, 0.0), inside)
+        for step in range(0, tl.minimum(sequence.length - first, CONFIG.run), CONFIG.ahead):
+            tokens = load_ahead(inputs.x, None, sequence, starts + step, channels, CONFIG)
+            for later in tl.static_range(CONFIG.ahead):
+                window = shifted(window, tokens[later])
+                result = convolved(window, taps, bias)
+                if CONFIG.silu:
+                    result *= elements.sigmoid(result, CONFIG.is_half)
+                pointers, inside = token_at(out, sequence, starts + step + later, channels, CONFIG)
+                tl.store(pointers, tl.where(sequence.is_real, result, 0.0), inside)
     if given(final):  # noqa: SIM102
         if chunk >= inputs.sequences.chunks:
             ended = sequences.numbered(inputs.sequences, chunk - inputs.sequences.chunks, CONFIG.chunk)
@@ -231,23 +248,27 @@ def conv_backward_kernel(
         starts = first + CONFIG.run * tl.arange(0, CONFIG.runs)[:, None]
         window = window_before(inputs, sequence, starts, channels, CONFIG)
         taps, bias = load_parameters(inputs, channels, zero, CONFIG)
-        for step in tl.range(tl.minimum(sequence.length - first, CONFIG.run) + LAG, num_stages=3):
-            places = starts + step
-            window = shifted(window, load(inputs.x, inputs.initial, sequence, places, channels, CONFIG))
-            preact_grad = load(grad, None, sequence, places, channels, CONFIG)
-            if CONFIG.silu:
-                preact = convolved(window, taps, bias)
-                sigmoid = tl.sigmoid(preact)
-                slope = sigmoid * tl.fma(preact, 1 - sigmoid, 1.0)
-                preact_grad = tl.where((places >= 0) & (places < sequence.length), preact_grad * slope, 0.0)
-            preact_grads = shifted(preact_grads, preact_grad)
-            if given(shares):
-                sums = add_shares(sums, window, tl.where(step < CONFIG.run, preact_grad, 0.0))
-            if step >= LAG:
+        steps = tl.minimum(sequence.length - first, CONFIG.run) + LAG
+        for step in range(0, steps, CONFIG.ahead):
+            tokens = load_ahead(inputs.x, inputs.initial, sequence, starts + step, channels, CONFIG)
+            grads = load_ahead(grad, None, sequence, starts + step, channels, CONFIG)
+            for later in tl.static_range(CONFIG.ahead):
+                places, preact_grad = starts + step + later, grads[later]
+                window = shifted(window, tokens[later])
+                if CONFIG.silu:
+                    preact = convolved(window, taps, bias)
+                    sigmoid = elements.sigmoid(preact, CONFIG.is_half)
+                    slope = sigmoid * tl.fma(preact, elements.complement(sigmoid, preact, CONFIG.is_half), 1.0)
+                    preact_grad = tl.where((places >= 0) & (places < sequence.length), preact_grad * slope, 0.0)
+                preact_grads = shifted(preact_grads, preact_grad)
+                if given(shares):
+                    sums = add_shares(sums, window, tl.where(step + later < CONFIG.run, preact_grad, 0.0))
                 found = zero
                 for tap in tl.static_range(CONFIG.taps):
                     found = tl.fma(preact_grads[LAG - tap], taps[tap], found)
-                store_gradient(found, final_grad, x_grad, initial_grad, sequence, places - LAG, channels, CONFIG)
+                is_own = (step + later >= LAG) & (step + later < steps)
+                completed = tl.where(is_own, places - LAG, -CONFIG.taps)
+                store_gradient(found, final_grad, x_grad, initial_grad, sequence, completed, channels, CONFIG)
     if given(shares):
         for row in tl.static_range(CONFIG.taps + 1):
             pointers = shares + (chunk.to(tl.int64) * (CONFIG.taps + 1) + row) * CONFIG.channels + channels

@@ -21,17 +21,23 @@ class _LeftToPortable:
         return dispatch.ServedBy("portable", "it has no kernel of its own for a recurrence")
 
 
-def _portable() -> Any:
-    from tilewright.ops.recurrent.kernels import launch
+def _hopper() -> Any:
+    from tilewright.ops.recurrent.hopper.launch import Passes
 
-    return launch
+    return Passes
+
+
+def _portable() -> Any:
+    from tilewright.ops.recurrent.kernels.launch import Passes
+
+    return Passes
 
 
 def _check_lengths(t: Tensors, options: Options) -> None:
     check_length("the number of tokens", math.prod(t.v.shape[:2]))
 
 
-family = dispatch.Family[Any]("recurrent", hopper=_LeftToPortable, ampere=_LeftToPortable, portable=_portable)
+family = dispatch.Family[Any]("recurrent", hopper=_hopper, ampere=_LeftToPortable, portable=_portable)
 _forward_pass = family.entry(reference.forward, lambda backend: backend.forward, _check_lengths)
 _backward_pass = family.entry(reference.backward, lambda backend: backend.backward)
 

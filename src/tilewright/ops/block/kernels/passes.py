@@ -198,7 +198,7 @@ class _RecurrentBlock(_Block):
     @property
     def mixer(self) -> Mixer:
         assert self.design.recurrence is not None
-        return Mixer(self.p, self.design.recurrence)
+        return Mixer(self.p, self.design.recurrence, self.backend)
 
     def forward(self, is_needed: bool = True) -> Tensor | None:
         self.before_attention(is_needed or self.design.mlp is not None)

@@ -4,6 +4,7 @@ Only those results and the delta rule's are kept. The backward pass works out th
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from tilewright.ops.conv import problem as conv_problem
 from tilewright.ops.gemm.formats import Tokens
 from tilewright.ops.recurrent import problem as recurrent_problem
 from tilewright.ops.recurrent.kernels import gates
-from tilewright.ops.recurrent.kernels import launch as recurrent
+from tilewright.ops.recurrent.operation import family
 from tilewright.ops.rowwise import problem as row_problem
 
 MIXED = "the delta rule's result"
@@ -25,11 +26,13 @@ MIXED = "the delta rule's result"
 class Mixer:
     p: Parts
     own: Recurrence
+    backend: str
 
     def forward(self) -> None:
         self._zero_padding([self.p.recalled(result_of(layer)) for layer in self.p.options.design.projections])
         self._take_apart()
-        self.p.keep(MIXED, recurrent.forward(self.p.plan, *self._recurrence())[0])
+        inputs, settings = self._recurrence()
+        self.p.keep(MIXED, self._kernels(inputs, settings).forward(self.p.plan, inputs, settings)[0])
 
     def gated(self) -> Tensor:
         """Its result as the output layer takes it."""
@@ -49,7 +52,8 @@ class Mixer:
         convolved_grads = {name: self._empty_gradient(name) for name in design.convolved}
         inputs, settings = self._recurrence()
         into = [_heads_in(convolved_grads, design.heads[role]) for role in "qkv"]
-        found = recurrent.backward(p.plan, recurrent_problem.Backward(mixed_grad, None, inputs), settings, into)
+        incoming_grad = recurrent_problem.Backward(mixed_grad, None, inputs)
+        found = self._kernels(inputs, settings).backward(p.plan, incoming_grad, settings, into)
 
         assert found.log_decay is not None and found.beta is not None
         incoming = (found.log_decay[:, :, :, 0], found.beta[:, :, :, 0])
@@ -62,6 +66,10 @@ class Mixer:
         results |= self._put_together(results)
         self._zero_padding([results[layer] for layer in design.projections])
         return [p.tokens(results[layer], p.forms_of_gradient(layer)) for layer in design.projections]
+
+    def _kernels(self, t: recurrent_problem.Tensors, options: recurrent_problem.Options) -> Any:
+        own = family.backends[self.backend]()
+        return own if (other := own.why_not(t, options)) is None else family.backends[other.backend]()
 
     def _empty_gradient(self, name: str) -> Tensor:
         return self.p.empty(self.p.recalled(result_of(name)).shape[2])

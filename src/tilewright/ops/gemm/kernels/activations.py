@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tilewright.ops.common.elements import complement, sigmoid
 from tilewright.ops.gemm.problem import GATES
 
 
@@ -18,25 +19,6 @@ class Activation:
     @staticmethod
     def named(name: str, result: torch.dtype) -> "Activation":
         return Activation(GATES.get(name, name), 1 + (name in GATES), result.itemsize <= 2)
-
-
-@triton.jit
-def sigmoid(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    # This takes five instructions, where an exact exponential and a division take about twenty.
-    if ACTIVATION.half_precision:
-        root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
-        return root * root
-    else:
-        return 1 / (1 + tl.exp(-x))
-
-
-@triton.jit
-def complement(s: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """`1 - s` for `s = sigmoid(x)`. Near 1, subtracting keeps too few digits for a float32 derivative."""
-    if ACTIVATION.half_precision:
-        return 1 - s
-    else:
-        return sigmoid(-x, ACTIVATION)
 
 
 @triton.jit
@@ -58,6 +40,7 @@ def normal(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 @triton.jit
 def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Comparisons are written so that NaN passes through. The compiler drops the derivative where it is not used."""
+    HALF: tl.constexpr = ACTIVATION.half_precision
     if ACTIVATION.function == "relu":
         return tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0).to(x.dtype)
     elif ACTIVATION.function == "leaky_relu":
@@ -67,19 +50,19 @@ def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, 
         positive = tl.where(x <= 0, 0.0, x)
         return positive * positive, 2 * positive
     elif ACTIVATION.function == "sigmoid":
-        s = sigmoid(x, ACTIVATION)
-        return s, s * complement(s, x, ACTIVATION)
+        s = sigmoid(x, HALF)
+        return s, s * complement(s, x, HALF)
     elif ACTIVATION.function == "silu":
-        s = sigmoid(x, ACTIVATION)
-        return x * s, s * (1 + x * complement(s, x, ACTIVATION))
+        s = sigmoid(x, HALF)
+        return x * s, s * (1 + x * complement(s, x, HALF))
     elif ACTIVATION.function == "gelu":
         cdf, density = normal(x, ACTIVATION)
         return x * cdf, cdf + x * density
     else:
         tl.static_assert(ACTIVATION.function == "gelu_tanh")
         inner = 1.5957691216057308 * x * (1 + 0.044715 * x * x)
-        s = sigmoid(inner, ACTIVATION)  # (1 + tanh(u)) / 2 = sigmoid(2 u)
-        return x * s, s + x * s * complement(s, inner, ACTIVATION) * 1.5957691216057308 * (1 + 0.134145 * x * x)
+        s = sigmoid(inner, HALF)  # (1 + tanh(u)) / 2 = sigmoid(2 u)
+        return x * s, s + x * s * complement(s, inner, HALF) * 1.5957691216057308 * (1 + 0.134145 * x * x)
 
 
 @triton.jit

@@ -49,7 +49,8 @@ def run(
     weight = scalar(beta, dtype) if 0 < beta < 1 else None
     unit = scalar(1.0 if grad is None else gain(grad), dtype)
     problem = Divergence(student, teacher, Size(size), weight, bool(beta == 1), unit, *out, optional(grad))
-    plan.launch(divergence_kernel, rows, problem, num_warps=8)
+    # The compiler would fuse other multiplications when there is a gradient, and change the bits of the loss.
+    plan.launch(divergence_kernel, rows, problem, num_warps=8, enable_fp_fusion=False)
 
 
 @triton.jit

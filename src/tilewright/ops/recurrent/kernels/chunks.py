@@ -16,7 +16,9 @@ from tilewright.runtime.types import Float, Int, Pointer
 NORM_EPS = tl.constexpr(problem.NORM_EPS)
 # The roles of q and k, by which the workspace is indexed. The first two are the readers.
 QUERY, KEY, WRITER = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-NORMS, FACTORS = tl.constexpr(3), tl.constexpr(5)  # After a factor for each role come the two readers' norms.
+# A token has a factor for each role, and then the two readers' norms. With a decay for each head, it also has its beta,
+# the writer's factor without that, and the running sum of `log_decay` in its chunk.
+NORMS, BETA, LEAVING, RUNNING, FACTORS = (tl.constexpr(index) for index in (3, 5, 6, 7, 8))
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,13 @@ class Chunk(NamedTuple):
     entry: Int  # Its index in the workspaces.
 
 
+class StateBlock(NamedTuple):
+    """The channels of a block of the transposed state."""
+
+    of_values: Int  # A column of indices,
+    of_keys: Int  # and a row.
+
+
 @triton.jit
 def chunk_of(sequence: Sequence, place: tl.tensor, head: tl.tensor, CONFIG: tl.constexpr) -> Chunk:
     entry = (sequence.first_chunk + place).to(tl.int64) * CONFIG.heads + head
@@ -73,22 +82,34 @@ def chunk_of(sequence: Sequence, place: tl.tensor, head: tl.tensor, CONFIG: tl.c
 
 
 @triton.jit
-def numbered(inputs: Inputs, number: tl.tensor, head: tl.tensor, CONFIG: tl.constexpr) -> Chunk:
-    sequence = sequences.holding(inputs.sequences, number, CONFIG.chunk)
+def numbered(batch: Sequences, number: tl.tensor, head: tl.tensor, CONFIG: tl.constexpr) -> Chunk:
+    sequence = sequences.holding(batch, number, CONFIG.chunk)
     return chunk_of(sequence, number - sequence.first_chunk, head, CONFIG)
+
+
+@triton.jit
+def later_head(chunk: Chunk, by: tl.tensor) -> Chunk:
+    """Of those that share its keys."""
+    return Chunk(chunk.sequence, chunk.first, chunk.head + by, chunk.key_head, chunk.entry + by)
+
+
+@triton.jit
+def tokens_at(x: Strided, chunk: Chunk, head: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The addresses of some of a chunk's tokens, and their mask."""
+    sequence = chunk.sequence
+    start = (
+        sequence.row * x.strides[0] + (sequence.start + chunk.first) * x.strides[1] + head.to(tl.int64) * x.strides[2]
+    )
+    return x.pointer + start + places * x.strides[1], places < sequence.length - chunk.first
 
 
 @triton.jit
 def tile(
     x: Strided, chunk: Chunk, head: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The addresses of some columns of a chunk's tokens, and their mask."""
-    rows, sequence = tl.arange(0, ROWS)[:, None], chunk.sequence
-    start = (
-        sequence.row * x.strides[0] + (sequence.start + chunk.first) * x.strides[1] + head.to(tl.int64) * x.strides[2]
-    )
-    inside = (rows < sequence.length - chunk.first) & (columns[None, :] < WIDTH)
-    return x.pointer + start + (rows * x.strides[1] + columns[None, :] * x.strides[3]), inside
+    """Likewise of some columns of them all."""
+    rows, inside = tokens_at(x, chunk, head, tl.arange(0, ROWS)[:, None])
+    return rows + columns[None, :] * x.strides[3], inside & (columns[None, :] < WIDTH)
 
 
 @triton.jit
@@ -166,15 +187,17 @@ def kept_state_at(
 
 @triton.jit
 def state_at(
-    states: Strided, sequence: Sequence, head: tl.tensor, columns: tl.tensor, CONFIG: tl.constexpr
+    states: Strided, sequence: Sequence, head: tl.tensor, block: StateBlock, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Likewise of a sequence's initial or final state, with its mask."""
-    channels, start = (
-        tl.arange(0, CONFIG.key_span)[None, :],
-        sequence.number * states.strides[0] + head * states.strides[1],
-    )
-    inside = sequence.is_real & (columns[:, None] < CONFIG.value_size) & (channels < CONFIG.key_size)
-    return states.pointer + start + channels * states.strides[2] + columns[:, None] * states.strides[3], inside
+    start = states.pointer + sequence.number * states.strides[0] + head * states.strides[1]
+    inside = sequence.is_real & (block.of_values < CONFIG.value_size) & (block.of_keys < CONFIG.key_size)
+    return start + block.of_keys * states.strides[2] + block.of_values * states.strides[3], inside
+
+
+@triton.jit
+def state_block(columns: tl.tensor, CONFIG: tl.constexpr) -> StateBlock:
+    return StateBlock(columns[:, None], tl.arange(0, CONFIG.key_span)[None, :])
 
 
 @triton.jit
@@ -182,7 +205,7 @@ def load_state(
     states: Strided, inputs: Inputs, sequence: Sequence, head: tl.tensor, columns: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
     if given(states):
-        pointers, inside = state_at(states, sequence, head, columns, CONFIG)
+        pointers, inside = state_at(states, sequence, head, state_block(columns, CONFIG), CONFIG)
         return tl.load(pointers, inside, other=0.0)
     else:
         return tl.zeros([columns.shape[0], CONFIG.key_span], inputs.scale.dtype)
@@ -193,7 +216,7 @@ def store_state(
     states: Strided, state: tl.tensor, sequence: Sequence, head: tl.tensor, columns: tl.tensor, CONFIG: tl.constexpr
 ) -> None:
     if given(states):
-        pointers, inside = state_at(states, sequence, head, columns, CONFIG)
+        pointers, inside = state_at(states, sequence, head, state_block(columns, CONFIG), CONFIG)
         tl.store(pointers, state, inside)
 
 

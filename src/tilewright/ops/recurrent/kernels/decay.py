@@ -16,7 +16,12 @@ from tilewright.ops.recurrent.kernels import chunks
 from tilewright.ops.recurrent.kernels.chunks import Chunk, Inputs
 from tilewright.runtime.triton_compat import given
 
-LOWEST = tl.constexpr(-1024.0)  # Its exponential is 0 in every type, and unlike -inf it can be multiplied by 0.
+
+@triton.jit
+def finite(log_decay: tl.tensor) -> tl.tensor:
+    """The floor's exponential is 0, and unlike -inf it can be multiplied by 0 and subtracted from itself."""
+    FLOOR: tl.constexpr = -1024.0 if log_decay.dtype == tl.float64 else -128.0
+    return tl.where(log_decay < FLOOR, FLOOR, log_decay)
 
 
 @triton.jit
@@ -28,8 +33,7 @@ def load(inputs: Inputs, chunk: Chunk, channels: tl.tensor, ROWS: tl.constexpr, 
         found = chunks.load(inputs.log_decay, chunk, chunk.head, channels, CONFIG.key_size, ROWS)
     else:
         found = chunks.load(inputs.log_decay, chunk, chunk.head, tl.arange(0, 1), 1, ROWS)
-    found = found.to(inputs.scale.dtype)
-    return tl.where(found < LOWEST, LOWEST, found)
+    return finite(found.to(inputs.scale.dtype))
 
 
 @triton.jit

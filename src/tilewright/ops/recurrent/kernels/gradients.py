@@ -12,7 +12,7 @@ import triton.language as tl
 from tilewright.ops.common import sequences
 from tilewright.ops.common.elements import widened
 from tilewright.ops.recurrent.kernels import chunks, decay, prepare
-from tilewright.ops.recurrent.kernels.chunks import KEY, NORMS, QUERY, Chunk, Inputs, Prepared
+from tilewright.ops.recurrent.kernels.chunks import KEY, LEAVING, NORMS, QUERY, WRITER, Chunk, Inputs, Prepared
 from tilewright.runtime.arguments import Strided
 from tilewright.runtime.triton_compat import given
 from tilewright.runtime.types import Pointer
@@ -37,8 +37,8 @@ class Found(NamedTuple):
 
 
 @triton.jit
-def norm_of(prepared: Prepared, chunk: Chunk, READER: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
-    return tl.load(chunks.factors_at(prepared, chunk, NORMS + READER, CONFIG))[:, None]
+def factor_of(prepared: Prepared, chunk: Chunk, KIND: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+    return tl.load(chunks.factors_at(prepared, chunk, KIND, CONFIG))[:, None]
 
 
 @triton.jit
@@ -67,19 +67,19 @@ def pairs_kernel(inputs: Inputs, prepared: Prepared, scanned: Scanned, shares: F
     """Puts the gradients of each reader's products with `beta k` in the places of P and T."""
     number = tl.program_id(0) // CONFIG.heads
     if sequences.exists(inputs.sequences, number):
-        chunk = chunks.numbered(inputs, number, tl.program_id(0) % CONFIG.heads, CONFIG)
+        chunk = chunks.numbered(inputs.sequences, number, tl.program_id(0) % CONFIG.heads, CONFIG)
         sums = zeros(inputs, CONFIG.chunk, CONFIG)
         for block in range(CONFIG.value_blocks):
             columns = block * CONFIG.value_block + tl.arange(0, CONFIG.value_block)
             errors = chunks.load_values(scanned.errors, chunk, columns, CONFIG)
             sums = add_reads(sums, scanned, chunk, columns, errors.T, CONFIG)
-        weights = norm_of(prepared, chunk, KEY, CONFIG).T
+        weights = factor_of(prepared, chunk, NORMS + KEY, CONFIG).T
         if not CONFIG.by_channel:
             weights = weights * decay.between(decay.load(inputs, chunk, None, CONFIG.chunk, CONFIG), inputs, CONFIG)
         i, j = decay.places(CONFIG)
-        grads = (tl.where(i >= j, sums[QUERY] * weights * norm_of(prepared, chunk, QUERY, CONFIG), 0.0),)
+        grads = (tl.where(i >= j, sums[QUERY] * weights * factor_of(prepared, chunk, NORMS + QUERY, CONFIG), 0.0),)
         if CONFIG.readers == 2:
-            grads += (tl.where(i > j, sums[KEY] * weights * -norm_of(prepared, chunk, KEY, CONFIG), 0.0),)
+            grads += (tl.where(i > j, sums[KEY] * weights * -factor_of(prepared, chunk, NORMS + KEY, CONFIG), 0.0),)
         for reader in tl.static_range(CONFIG.readers):
             tl.store(chunks.matrix_at(prepared.matrices, chunk, reader, CONFIG), grads[reader])
         if given(shares.log_decay) and not CONFIG.by_channel:
@@ -168,13 +168,20 @@ def gradients_of_head(
     channels = block * CONFIG.key_block + tl.arange(0, CONFIG.key_block)
     read, written, through_grad = through_states(inputs, scanned, chunk, channels, CONFIG)
     readers, beta = chunks.load_readers(inputs, chunk, channels, CONFIG), chunks.load_beta(inputs, chunk, CONFIG.chunk)
-    log_decay = decay.load(inputs, chunk, channels, CONFIG.chunk, CONFIG)
-    entering, leaving, through = decay.at_the_ends(log_decay, inputs, CONFIG)
-    written *= leaving * norm_of(prepared, chunk, KEY, CONFIG)
-    grads = (read[QUERY] * (entering * norm_of(prepared, chunk, QUERY, CONFIG)),)
+    if CONFIG.by_channel:
+        log_decay = decay.load(inputs, chunk, channels, CONFIG.chunk, CONFIG)
+        entering, leaving, through = decay.at_the_ends(log_decay, inputs, CONFIG)
+        k_norm = factor_of(prepared, chunk, NORMS + KEY, CONFIG)
+        factors = entering * factor_of(prepared, chunk, NORMS + QUERY, CONFIG), entering * k_norm, leaving * k_norm
+    else:
+        factors = factor_of(prepared, chunk, QUERY, CONFIG), factor_of(prepared, chunk, KEY, CONFIG)
+        factors += (factor_of(prepared, chunk, LEAVING, CONFIG),)
+        through = tl.load(prepared.through + chunk.entry)
+    written *= factors[WRITER]
+    grads = (read[QUERY] * factors[QUERY],)
     of_entering, writer = grads[QUERY] * widened(readers[QUERY]), widened(readers[KEY]) * beta
     if CONFIG.readers == 2:
-        grads += (read[KEY] * (entering * -norm_of(prepared, chunk, KEY, CONFIG)),)
+        grads += (read[KEY] * -factors[KEY],)
         of_entering += grads[KEY] * widened(readers[KEY])
     decay_grad = decay.at_the_ends_backward(of_entering, written * writer, through_grad * through, inputs, CONFIG)
 
@@ -212,11 +219,11 @@ def shares_kernel(inputs: Inputs, prepared: Prepared, scanned: Scanned, shares: 
         q_grad = tl.zeros([CONFIG.chunk, CONFIG.key_block], inputs.scale.dtype)
         k_grad = q_grad
         for place in range(CONFIG.run):
-            of_head = chunks.numbered(inputs, number, run * CONFIG.run + place, CONFIG)
+            of_head = chunks.numbered(inputs.sequences, number, run * CONFIG.run + place, CONFIG)
             grads = gradients_of_head(inputs, prepared, scanned, shares, of_head, block, CONFIG)
             q_grad += grads[QUERY]
             k_grad += grads[KEY]
-        chunk, channels = chunks.numbered(inputs, number, run, CONFIG), tl.arange(0, CONFIG.key_block)
+        chunk, channels = chunks.numbered(inputs.sequences, number, run, CONFIG), tl.arange(0, CONFIG.key_block)
         chunks.store(shares.q, chunk, run, block * CONFIG.key_block + channels, q_grad, CONFIG.key_size)
         chunks.store(shares.k, chunk, run, block * CONFIG.key_block + channels, k_grad, CONFIG.key_size)
 
@@ -252,12 +259,12 @@ def finish_kernel(inputs: Inputs, shares: Found, found: Found, ROWS: tl.constexp
     KEY_HEADS: tl.constexpr = CONFIG.heads // CONFIG.group
     key_head, rest = tl.program_id(0) % KEY_HEADS, tl.program_id(0) // KEY_HEADS
     if sequences.exists(inputs.sequences, rest // PARTS):
-        whole = chunks.numbered(inputs, rest // PARTS, key_head * CONFIG.group, CONFIG)
+        whole = chunks.numbered(inputs.sequences, rest // PARTS, key_head * CONFIG.group, CONFIG)
         rows = Chunk(whole.sequence, whole.first + rest % PARTS * ROWS, whole.head, key_head, whole.entry)
         finish_keys(inputs.q, shares.q, found.q, rows, ROWS, CONFIG)
         finish_keys(inputs.k, shares.k, found.k, rows, ROWS, CONFIG)
         for place in range(CONFIG.group):
-            of_head = Chunk(rows.sequence, rows.first, rows.head + place, key_head, rows.entry)
+            of_head = chunks.later_head(rows, place)
             if given(found.log_decay) and not CONFIG.by_channel:
                 finish_gate(shares.log_decay, found.log_decay, of_head, CONFIG.key_blocks + 1, ROWS)
             if given(found.beta):

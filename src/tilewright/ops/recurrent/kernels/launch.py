@@ -4,11 +4,13 @@ No choice here depends on a length or on the batch, and so no bit does.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.core.checks import sum_type
+from tilewright.core.dispatch import ServedBy
 from tilewright.ops.common import sequences
 from tilewright.ops.recurrent.kernels import gradients, prepare, scan, step
 from tilewright.ops.recurrent.kernels.chunks import FACTORS, NORMS, Config, Inputs, Prepared
@@ -22,95 +24,134 @@ from tilewright.runtime.plan import Plan
 NARROWEST = 16  # No side of a product is shorter.
 LONGEST_RUN = 8  # A larger group of value heads is shared among programs.
 FINISHED_ROWS = 16
+TILES = {90: (64, 32, 64), 100: (64, NARROWEST, 32)}
 
 
-def why_not(t: Tensors, options: Options) -> str | None:
-    return None
+class Tiles(NamedTuple):
+    chunk: int
+    key_span: int
+    key_block: int
+    value_block: int
 
 
-def forward(plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    out = plan.empty(t.v.shape, t.v.dtype)
-    final = plan.empty(state_shape(t), sum_type(t.v.dtype)) if options.return_state else None
-    if not t.v.shape[2] * t.v.shape[3]:
+class Loop(NamedTuple):
+    """The tensors of a `Scan`."""
+
+    initial: Tensor | None
+    final: Tensor | None
+    out: Tensor | None
+    errors: Tensor | None
+    states: Tensor | None
+
+
+class Passes:
+    """For one call. A backend with kernels of its own replaces `tiles`, `prepare`, `scan` and `gradients`."""
+
+    @staticmethod
+    def why_not(t: Tensors, options: Options) -> ServedBy | None:
+        return None
+
+    @classmethod
+    def forward(cls, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+        out = plan.empty(t.v.shape, t.v.dtype)
+        final = plan.empty(state_shape(t), sum_type(t.v.dtype)) if options.return_state else None
+        if not t.v.shape[2] * t.v.shape[3]:
+            return out, final
+        call = cls(plan, t, options)
+        loop = Loop(t.initial_state, final, out, None, None)
+        if t.v.shape[1] != 1 or t.offsets is not None:
+            call.scan(call.prepare(), loop)
+        if t.v.shape[1] == 1 or t.offsets is not None:
+            arguments = call.inputs, _addressed(loop, None), call.config
+            plan.launch(step.step_kernel, call.serial_programs, *arguments, enable_fp_fusion=False)
         return out, final
-    call = _Call(plan, t, options)
-    ends = Scan(None, optional(t.initial_state), optional(final), strided(out), None, None)
-    if t.v.shape[1] != 1 or t.offsets is not None:
-        call.scan(scan.scan_kernel, call.prepare(), ends)
-    if t.v.shape[1] == 1 or t.offsets is not None:
-        plan.launch(step.step_kernel, call.serial_programs, call.inputs, ends, call.config, enable_fp_fusion=False)
-    return out, final
 
-
-def backward(plan: Plan, b: Backward, options: Options, into: Sequence[Tensor] = ()) -> Gradients[Tensor | None]:
-    """`into` may hold the tensors for the first few gradients."""
-    t = b.inputs
-    is_empty = not b.inputs.v.shape[2] * b.inputs.v.shape[3]
-    found: Gradients[Tensor | None] = Gradients(
-        *into, *[x and (plan.zeros if is_empty else plan.empty)(x.shape, x.dtype) for x in t[len(into) : 6]]
-    )
-    if is_empty:
+    @classmethod
+    def backward(
+        cls, plan: Plan, b: Backward, options: Options, into: Sequence[Tensor] = ()
+    ) -> Gradients[Tensor | None]:
+        """`into` may hold the tensors for the first few gradients."""
+        t = b.inputs
+        is_empty = not t.v.shape[2] * t.v.shape[3]
+        found: Gradients[Tensor | None] = Gradients(
+            *into, *[x and (plan.zeros if is_empty else plan.empty)(x.shape, x.dtype) for x in t[len(into) : 6]]
+        )
+        if is_empty:
+            return found
+        call = cls(plan, t, options)
+        c = call.config
+        prepared = call.prepare()
+        states, state_grads = (call.workspace(c.value_blocks, c.value_block, c.key_span) for _ in range(2))
+        errors = None if t.beta is None else plan.empty(t.v.shape, t.v.dtype)
+        again = Loop(t.initial_state, None, None, errors, states)
+        back = Loop(found.initial_state, b.state_grad, b.grad, found.v, state_grads)
+        call.scan(prepared, again, back)
+        call.gradients(prepared, again, back, found)
         return found
-    assert found.v is not None
-    call = _Call(plan, t, options)
-    config = call.config
-    prepared = call.prepare()
-    grad = strided(b.grad)
-    states, state_grads = (call.workspace(config.value_blocks, config.value_block, config.key_span) for _ in range(2))
-    errors = None if t.beta is None else strided(plan.empty(t.v.shape, t.v.dtype))
-    call.scan(scan.scan_kernel, prepared, Scan(None, optional(t.initial_state), None, None, errors, states))
-    back = Scan(None, optional(found.initial_state), optional(b.state_grad), grad, strided(found.v), state_grads)
-    call.scan(scan.scan_back_kernel, prepared, back)
-    call.gradients(prepared, Scanned(errors or call.inputs.v, (grad, strided(found.v)), states, state_grads), found)
-    return found
 
-
-class _Call:
     def __init__(self, plan: Plan, t: Tensors, options: Options) -> None:
         self.plan = plan
         self.t = t
-        self.config = _config(plan, t, options)
+        self.config = self._config(options)
         self.sequences = sequences.cut(plan, t.v, t.offsets, self.config.chunk)
         self.order = sequences.longest_first(plan, self.sequences)
         self.serial_programs = self.sequences.count * self.config.heads * self.config.value_blocks
         heads = map(strided, (t.q, t.k, t.v))
         scale = scalar(options.scale, t.v.dtype)
-        self.inputs = Inputs(self.sequences, *heads, self._gate(t.log_decay), self._gate(t.beta), scale)  # type: ignore[call-arg]
+        self.inputs = Inputs(self.sequences, *heads, as_gate(t.log_decay), as_gate(t.beta), scale)  # type: ignore[call-arg]
+
+    def tiles(self, key_span: int, value_span: int, by_channel: bool) -> Tiles:
+        """The largest that nearly fit the registers."""
+        itemsize = self.t.v.dtype.itemsize
+        if itemsize > 2:
+            chunk, keys, values = NARROWEST, 128 // itemsize, NARROWEST
+        elif key_span > 128:
+            chunk, keys, values = 32, 32, NARROWEST
+        elif by_channel:
+            chunk, keys, values = 32, NARROWEST, 32
+        else:
+            chunk, keys, values = TILES.get(self.plan.target.arch, (64, 32, 32))
+        return Tiles(chunk, key_span, min(keys, key_span), min(values, value_span))
 
     def workspace(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.plan.empty((self.sequences.chunks, self.config.heads, *shape), dtype or self.t.v.dtype)
 
-    def prepare(self) -> Prepared:
+    def empty_prepared(self) -> Prepared:
         c = self.config
         wide = sum_type(self.t.v.dtype)
-        prepared = Prepared(
+        return Prepared(
             self.workspace(c.readers, c.chunk, c.chunk),
             self.workspace(FACTORS.value, c.chunk, dtype=wide),
             self.workspace(NORMS.value, c.chunk, c.key_span) if c.by_channel else None,
             self.workspace(c.key_span if c.by_channel else 1, dtype=wide),
         )
-        self._for_each_chunk(prepare.prepare_kernel, c.heads, prepared)
+
+    def prepare(self) -> Prepared:
+        self._for_each_chunk(prepare.prepare_kernel, self.config.heads, prepared := self.empty_prepared())
         return prepared
 
-    def scan(self, kernel: object, prepared: Prepared, tensors: Scan) -> None:
+    def scan(self, prepared: Prepared, forth: Loop, back: Loop | None = None) -> None:
         c = self.config
-        tensors = tensors._replace(order=self.order)
         loaded = c.chunk * ((3 if c.by_channel else 2) * c.key_span + c.value_block + 2 * c.chunk)
         stages = 2 if 2.5 * loaded * self.t.v.dtype.itemsize <= self.plan.target.shared_memory else 1
-        self._launch(kernel, self.serial_programs, prepared, tensors, stages=stages)
+        for kernel, loop in ((scan.scan_kernel, forth), (scan.scan_back_kernel, back)):
+            if loop is not None:
+                self._launch(kernel, self.serial_programs, prepared, _addressed(loop, self.order), stages=stages)
 
-    def gradients(self, prepared: Prepared, scanned: Scanned, found: Gradients[Tensor | None]) -> None:
+    def gradients(self, prepared: Prepared, forth: Loop, back: Loop, found: Gradients[Tensor | None]) -> None:
         c = self.config
 
         def shares_of(grad: Tensor | None, heads: int, columns: int) -> Tensor | None:
             return grad and self.plan.empty((*grad.shape[:2], heads, columns), sum_type(self.t.v.dtype))
 
+        read_grads = tuple(strided(x) for x in (back.out, back.errors) if x is not None)
+        scanned = Scanned(strided(forth.errors or self.t.v), read_grads, forth.states, back.states)
         q, k = (x if c.run == c.group else shares_of(x, c.heads // c.run, c.key_size) for x in (found.q, found.k))
         log_decay = found.log_decay if c.by_channel else shares_of(found.log_decay, c.heads, c.key_blocks + 1)
-        shares = self._found(q, k, log_decay, shares_of(found.beta, c.heads, c.key_blocks))
+        shares = _found(q, k, log_decay, shares_of(found.beta, c.heads, c.key_blocks))
         self._for_each_chunk(gradients.pairs_kernel, c.heads, prepared, scanned, shares)
         self._for_each_chunk(gradients.shares_kernel, c.heads // c.run * c.key_blocks, prepared, scanned, shares)
-        finished = self._found(found.q, found.k, found.log_decay, found.beta)
+        finished = _found(found.q, found.k, found.log_decay, found.beta)
         parts = c.chunk // FINISHED_ROWS
         self._for_each_chunk(
             gradients.finish_kernel, c.heads // c.group * parts, shares, finished, Constant(FINISHED_ROWS)
@@ -124,50 +165,43 @@ class _Call:
         options = {"num_stages": stages} | ({} if torch.version.hip else {"maxnreg": 255})
         self.plan.launch(kernel, programs, self.inputs, *arguments, self.config, **options)
 
-    def _found(self, q: Tensor | None, k: Tensor | None, log_decay: Tensor | None, beta: Tensor | None) -> Found:
-        assert q is not None and k is not None
-        return Found(strided(q), strided(k), self._gate(log_decay), self._gate(beta))
+    def _config(self, options: Options) -> Config:
+        t = self.t
+        heads, key_heads, key_size, value_size = map(int, (t.v.shape[2], *t.k.shape[2:], t.v.shape[3]))
+        group, by_channel = heads // key_heads, decays_by_channel(t)
+        key_span, value_span = (max(next_power_of_two(size), NARROWEST) for size in (key_size, value_size))
+        tiles = self.tiles(key_span, value_span, by_channel)
+        return Config(
+            **tiles._asdict(),
+            levels=tiles.chunk.bit_length() - 1,
+            heads=heads,
+            group=group,
+            run=max(run for run in range(1, LONGEST_RUN + 1) if group % run == 0),
+            key_size=key_size,
+            value_size=value_size,
+            key_blocks=max(cdiv(key_size, tiles.key_block), 1),
+            value_blocks=cdiv(value_size, tiles.value_block),
+            readers=1 if t.beta is None else 2,
+            by_channel=by_channel,
+            normalize=options.normalize,
+            precision="bf16x6" if t.v.dtype.itemsize == 2 and not self.plan.target.interpreted else "ieee",
+        )
 
-    def _gate(self, x: Tensor | None) -> Strided | None:
-        """The alignment of a narrow one follows the length, and so is not compiled in."""
-        return None if x is None else strided(x) if x.shape[3] % 8 == 0 else table(x)
+
+def decays_by_channel(t: Tensors) -> bool:
+    return t.log_decay is not None and t.log_decay.shape[3] > 1
 
 
-def _tiles(plan: Plan, itemsize: int, key_span: int, by_channel: bool) -> tuple[int, int, int]:
-    """The chunk, and the blocks of the keys' and the values' channels: the largest that nearly fit the registers."""
-    if itemsize > 2:
-        return NARROWEST, 128 // itemsize, NARROWEST
-    if key_span > 128:
-        return 32, 32, NARROWEST
-    if by_channel:
-        return 32, NARROWEST, 32
-    return {90: (64, 32, 64), 100: (64, NARROWEST, 32)}.get(plan.target.arch, (64, 32, 32))
+def as_gate(x: Tensor | None) -> Strided | None:
+    """The alignment of a narrow one follows the length, and so is not compiled in."""
+    return None if x is None else strided(x) if x.shape[3] % 8 == 0 else table(x)
 
 
-def _config(plan: Plan, t: Tensors, options: Options) -> Config:
-    heads, group, key_size, value_size = map(
-        int, (t.v.shape[2], t.v.shape[2] // t.k.shape[2], t.k.shape[3], t.v.shape[3])
-    )
-    itemsize = t.v.dtype.itemsize
-    by_channel = t.log_decay is not None and t.log_decay.shape[3] > 1
-    key_span = max(next_power_of_two(key_size), NARROWEST)
-    chunk, key_block, value_block = _tiles(plan, itemsize, key_span, by_channel)
-    key_block, value_block = min(key_block, key_span), min(value_block, max(next_power_of_two(value_size), NARROWEST))
-    return Config(
-        chunk,
-        chunk.bit_length() - 1,
-        heads,
-        group,
-        max(run for run in range(1, LONGEST_RUN + 1) if group % run == 0),
-        key_size,
-        value_size,
-        key_span,
-        key_block,
-        value_block,
-        max(cdiv(key_size, key_block), 1),
-        cdiv(value_size, value_block),
-        readers=1 if t.beta is None else 2,
-        by_channel=by_channel,
-        normalize=options.normalize,
-        precision="bf16x6" if itemsize == 2 and not plan.target.interpreted else "ieee",
-    )
+def _addressed(loop: Loop, order: Tensor | None) -> Scan:
+    initial, final, out, errors = map(optional, loop[:4])
+    return Scan(order, initial, final, out, errors, loop.states)
+
+
+def _found(q: Tensor | None, k: Tensor | None, log_decay: Tensor | None, beta: Tensor | None) -> Found:
+    assert q is not None and k is not None
+    return Found(strided(q), strided(k), as_gate(log_decay), as_gate(beta))

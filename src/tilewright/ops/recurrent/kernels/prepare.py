@@ -78,7 +78,7 @@ def store_factors(prepared: Prepared, chunk: Chunk, factors: tl.tuple, CONFIG: t
 def prepare_kernel(inputs: Inputs, prepared: Prepared, CONFIG: tl.constexpr) -> None:
     number = tl.program_id(0) // CONFIG.heads
     if sequences.exists(inputs.sequences, number):
-        chunk = chunks.numbered(inputs, number, tl.program_id(0) % CONFIG.heads, CONFIG)
+        chunk = chunks.numbered(inputs.sequences, number, tl.program_id(0) % CONFIG.heads, CONFIG)
         q_squares = tl.zeros([CONFIG.chunk, 1], inputs.scale.dtype)
         k_squares = q_squares
         products = (tl.zeros([CONFIG.chunk, CONFIG.chunk], inputs.scale.dtype),)
@@ -97,7 +97,9 @@ def prepare_kernel(inputs: Inputs, prepared: Prepared, CONFIG: tl.constexpr) -> 
                 products = add_products(products, readers, CONFIG)
 
         q_norm, k_norm = chunks.inverse_norm(q_squares, CONFIG) * inputs.scale, chunks.inverse_norm(k_squares, CONFIG)
-        written = k_norm * chunks.load_beta(inputs, chunk, CONFIG.chunk)
+        beta = chunks.load_beta(inputs, chunk, CONFIG.chunk)
+        written = k_norm * beta
+        i, j = decay.places(CONFIG)
         if CONFIG.by_channel:
             store_factors(prepared, chunk, (q_norm, k_norm, written, q_norm, k_norm), CONFIG)
             weights = written.T
@@ -105,11 +107,11 @@ def prepare_kernel(inputs: Inputs, prepared: Prepared, CONFIG: tl.constexpr) -> 
             of_head = decay.load(inputs, chunk, None, CONFIG.chunk, CONFIG)
             entering, leaving, through = decay.at_the_ends(of_head, inputs, CONFIG)
             factors = q_norm * entering, k_norm * entering, written * leaving, q_norm, k_norm
-            store_factors(prepared, chunk, factors, CONFIG)
+            running = decay.sums(j <= i, of_head, inputs, CONFIG)
+            store_factors(prepared, chunk, factors + (beta, k_norm * leaving, running), CONFIG)
             tl.store(prepared.through + chunk.entry + tl.zeros([1, 1], tl.int32), through)
             weights = written.T * decay.between(of_head, inputs, CONFIG)
 
-        i, j = decay.places(CONFIG)
         p = tl.where(i >= j, products[QUERY] * weights * q_norm, 0.0)
         tl.store(chunks.matrix_at(prepared.matrices, chunk, QUERY, CONFIG), p)
         if CONFIG.readers == 2:

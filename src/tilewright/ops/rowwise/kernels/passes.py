@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.ops.common import together
+from tilewright.ops.common import elements, together
 from tilewright.ops.common.dropout import Dropout, kept
 from tilewright.ops.rowwise.kernels import rows
 from tilewright.ops.rowwise.kernels.rows import Config
@@ -62,7 +62,8 @@ def rows_kernel(problems: tl.tuple, programs: tl.tuple) -> None:
 
 @triton.jit
 def load_vector(vector: Strided, CONFIG: tl.constexpr) -> tl.tuple:
-    zero = tl.zeros([1, 1], tl.int32)
+    """Once for each row. A single row would get a layout of its own, which the compiler may spread to the rest."""
+    zero = tl.zeros([CONFIG.rows, 1], tl.int32)
     return rows.load(vector, (zero, zero, zero), zero == 0, CONFIG)
 
 
@@ -99,8 +100,9 @@ def joined(
 def load_gate(p: Problem, index: tl.tuple, inside: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
     """Its activation, and that one's derivative. A gated row is not rotated."""
     gate = rows.load(p.gate, index, inside, CONFIG)[0].to(p.eps.dtype)
-    sigmoid = tl.sigmoid(gate)
-    slope = sigmoid * (1 - sigmoid if p.gate.pointer.dtype.element_ty.primitive_bitwidth == 16 else tl.sigmoid(-gate))
+    IS_HALF: tl.constexpr = p.gate.pointer.dtype.element_ty.primitive_bitwidth == 16
+    sigmoid = elements.sigmoid(gate, IS_HALF)
+    slope = sigmoid * elements.complement(sigmoid, gate, IS_HALF)
     if CONFIG.gate_activation == "silu":
         return (gate * sigmoid,), (sigmoid + gate * slope,)
     else:
