@@ -188,3 +188,19 @@ def test_precompile_needs_a_tensor_and_runs_nothing_without_a_gpu():
     with pytest.raises(ValueError, match="at least one tensor"):
         tw.precompile(Own())
     tw.precompile(lambda x: pytest.fail("it ran"), torch.ones(1))
+
+
+def test_other_lengths_are_rehearsed_again_only_if_the_cache_lacks_one_of_their_kernels(tmp_path, monkeypatch):
+    def standbys_in_a_new_run():
+        config = transformers.AutoConfig.for_model("qwen3", **SIZES)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        with slow_workers(), mock.patch.object(workers, "wait_for") as wait:
+            step(tw.hf.enable(model.train(), logits=False), 2, 100, padded=False)
+        return [binary._in_cache(x.key, "built") for x in wait.call_args_list[0].args[1]]
+
+    monkeypatch.setattr(binary.triton_compat, "cache_folder", lambda: tmp_path)
+    for mark in (marks := standbys_in_a_new_run()):
+        mark.touch()
+    assert marks and standbys_in_a_new_run() == []
+    marks[-1].unlink()
+    assert standbys_in_a_new_run() == marks

@@ -110,7 +110,12 @@ def _build(name: str, layers: int | None, rank: int | None, checkpointing: bool)
     with device():
         model = auto.from_config(config, dtype=torch.bfloat16).train()
     model = checkpointed(model) if checkpointing else model
-    return model if rank is None else with_lora(model, rank)
+    if rank is None:
+        return model
+    for name, x in (model := with_lora(model, rank)).named_parameters():
+        if ".lora_B." in name:  # At their random size the adapters would swamp the model, and magnify all rounding.
+            x.detach().mul_(0.01)
+    return model
 
 
 def _most_tokens(model: Any) -> int:

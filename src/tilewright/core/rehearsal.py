@@ -33,6 +33,15 @@ class Rehearsal:
     later: list["Binary"] = field(default_factory=list)
     planned: dict[Any, Any] = field(default_factory=dict)  # The results of the calls so far, which are planned once.
 
+    def go_on_to_other_lengths(self, described: object, rehearse: Callable[[], None]) -> None:
+        """Unless an earlier run that needed the same kernels, and was `described` alike, left those in the cache."""
+        from tilewright.runtime.binary import Group  # This imports Triton.
+
+        self.of_next_call, self.of_other_lengths = False, True
+        if not (group := Group((described, [binary.key for binary in self.needed]))).is_cached():
+            rehearse()
+            group.note(self.later)
+
 
 class Rehearsed(BaseException):
     """Ends an operation once its kernels are ordered, before it would use their results."""

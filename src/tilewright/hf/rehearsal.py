@@ -7,7 +7,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -63,13 +63,11 @@ def before_step(config: Any, device: torch.device, shape: tuple[int, ...], keys:
     if is_worthwhile(device):
         with rehearsing(device) as rehearsal, _apart():
             modules = _one_of_each(model, config, autocast)
+            step = _Step(model, shape[0], shape[2], autocast, keys, [case])
             rehearsal.of_other_lengths = False
-            _Step(model, shape[0], shape[2], autocast, keys, [case]).rehearse_all(modules)
-            rehearsal.of_next_call, rehearsal.of_other_lengths = False, True
-            _Step(model, 1, LONG, autocast, keys, cases).rehearse_all(modules)
-            by_length = [x for x in modules if asks_for_attention(type(x)) or isinstance(part_of(x), LARGE)]
-            for length in SHORT:
-                _Step(model, 1, length, autocast, keys, cases).rehearse_all(by_length)
+            step.rehearse_all(modules)
+            described = config.to_json_string(), kind[1:], cases
+            rehearsal.go_on_to_other_lengths(described, functools.partial(step.rehearse_other_lengths, modules, cases))
 
 
 def _likely_beside(model: Module, case: str) -> list[str]:
@@ -143,6 +141,12 @@ class _Step:
         for module in modules:
             with contextlib.suppress(Exception):  # A model may name its sizes in any way.
                 self.rehearse(module)
+
+    def rehearse_other_lengths(self, modules: list[Module], cases: list[str]) -> None:
+        replace(self, batch=1, length=LONG, cases=cases).rehearse_all(modules)
+        by_length = [x for x in modules if asks_for_attention(type(x)) or isinstance(part_of(x), LARGE)]
+        for length in SHORT:
+            replace(self, batch=1, length=length, cases=cases).rehearse_all(by_length)
 
     def rehearse(self, module: Any) -> None:
         part = part_of(module)

@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import io
 import pickle
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,27 @@ class Binary:
         return file.getvalue()
 
     def _mark(self) -> Path:
-        return Path(triton_compat.cache_folder(), "tilewright", f"{self.key}.built")
+        return _in_cache(self.key, "built")
+
+
+class Group:
+    """Binaries that are known in every process by a description. Listing them again would take seconds."""
+
+    def __init__(self, described: object) -> None:
+        self._list = _in_cache(hashlib.sha256(repr(described).encode()).hexdigest(), "group")
+
+    def is_cached(self) -> bool:
+        keys = self._list.read_text().split() if self._list.exists() else []
+        return bool(keys) and all(_in_cache(key, "built").exists() for key in keys)
+
+    def note(self, binaries: Iterable[Binary]) -> None:
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            self._list.parent.mkdir(parents=True, exist_ok=True)
+            self._list.write_text(" ".join({binary.key for binary in binaries}))
+
+
+def _in_cache(key: str, kind: str) -> Path:
+    return Path(triton_compat.cache_folder(), "tilewright", f"{key}.{kind}")
 
 
 class _Pickler(pickle.Pickler):
