@@ -38,8 +38,8 @@ def both_passes(function, x, weight, target):
 
 @pytest.fixture
 def small_chunks(kernels, monkeypatch):
-    monkeypatch.setattr("tilewright.ops.loss.kernels.layer.CHUNK_TOKENS", 128)
-    monkeypatch.setattr("tilewright.ops.loss.kernels.layer.WIDE_CHUNK_TOKENS", 128)
+    for name in ("CHUNK_TOKENS", "FROZEN_CHUNK_TOKENS", "WIDE_CHUNK_TOKENS"):
+        monkeypatch.setattr(f"tilewright.ops.loss.kernels.layer.{name}", 128)
     dispatch.forget_plans()
     yield kernels
     dispatch.forget_plans()

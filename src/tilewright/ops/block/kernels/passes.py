@@ -119,7 +119,8 @@ class _Block:
         mlp = Residual(p, design.mlp, design.up, p.recalled("middle"))
         result_grad, residual_grad = mlp.joined_backward(grad)
         forms = p.forms_of_gradient(*design.up), Forms(p.trains_adapters(down), p.trains(down))
-        grads, activated, _ = p.weight(down).dgrad_through(result_grad, self._up().kept(p.recalled("preact")), *forms)
+        preact = self._up().kept(p.recalled("preact"))._replace(is_spare=not p.options.keeps)
+        grads, activated, _ = p.weight(down).dgrad_through(result_grad, preact, *forms)
         p.adapter_grads([down], activated)
         return mlp.entered_backward(grads, residual_grad, (down, result_grad, activated))
 

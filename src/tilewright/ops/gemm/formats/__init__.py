@@ -44,6 +44,7 @@ class Preact(NamedTuple):
     activation: str
     width: int  # The width of the activation's result.
     parts: int  # The weight before it has this many, and each gets its own share of the gradient.
+    is_spare: bool = False  # Whether nothing will read `values` again, so that their gradient may take their place.
 
 
 class Backwards(NamedTuple):

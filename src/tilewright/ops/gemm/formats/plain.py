@@ -78,9 +78,9 @@ class Plain(Format):
         """The same memory as the parts of the weight divide it, and as the halves of a gate do."""
         each = halves_of(preact.activation) // preact.parts
         width = each * preact.width
-        whole = self.plan.empty(
-            [self.rows, preact.parts * round_up(width, LINE if preact.parts > 1 else 1)], self.dtype
-        )
+        padded = round_up(width, LINE if preact.parts > 1 else 1)
+        is_in_place = preact.is_spare and padded == width
+        whole = preact.values if is_in_place else self.plan.empty([self.rows, preact.parts * padded], self.dtype)
         parts = [part.narrow(1, 0, width) for part in whole.chunk(preact.parts, 1)]
         return [self.tokens(part, Forms()) for part in parts], [half for part in parts for half in part.chunk(each, 1)]
 

@@ -43,6 +43,7 @@ from tilewright.runtime.plan import Plan
 
 # A chunk has at most this many tokens. Fewer would save memory, and add to the weight's gradient more often.
 CHUNK_TOKENS = 4096
+FROZEN_CHUNK_TOKENS = 2048  # A frozen weight has no gradient to add to.
 WIDE_CHUNK_TOKENS = 1024  # Distillation holds two models' logits in float32, and their gradient.
 
 Found = Gradients[Tensor | None]
@@ -151,7 +152,8 @@ class _Products:
     def chunks(self, most: int | None = None) -> Iterator[_Chunk]:
         """Of nearly equal sizes. Given logits are one."""
         tokens = self.t.target.shape[0]
-        count = int(cdiv(tokens, most or CHUNK_TOKENS)) if self.weight is not None else int(tokens > 0)
+        most = most or (CHUNK_TOKENS if self.options.needs_grad.weight else FROZEN_CHUNK_TOKENS)
+        count = int(cdiv(tokens, most)) if self.weight is not None else int(tokens > 0)
         size = round_up(cdiv(tokens, count or 1), 128)
         for i in range(count):
             start = i * size
