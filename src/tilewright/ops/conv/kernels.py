@@ -23,9 +23,8 @@ from tilewright.runtime.integers import cdiv, next_power_of_two
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.triton_compat import given
 
-RUN, THREADS = 32, 128
-AHEAD = 4
-TAPS_PER_THREAD = 32  # The backward pass holds four numbers for each tap of each of a thread's channels.
+RUN, AHEAD, THREADS = 64, 4, 128
+TAPS_PER_THREAD = 16  # The backward pass holds four numbers for each tap of each of a thread's channels.
 
 
 @dataclass(frozen=True)

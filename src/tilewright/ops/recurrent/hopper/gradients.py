@@ -35,7 +35,7 @@ from tilewright.runtime.arguments import Strided
 from tilewright.runtime.triton_compat import given
 from tilewright.runtime.types import SharedTile, TensorMap
 
-PRODUCER_REGISTERS = gl.constexpr(24)
+STAGES, PRODUCER_REGISTERS = gl.constexpr(2), gl.constexpr(24)
 # Each consumer's share of a token's part in the gradient of `log_decay`, at that token and the earlier ones, and at the
 # later ones; of its beta's gradient; and the sum of its column of pairs, which both gates have a part in.
 AT_EARLIER, AT_LATER, OF_BETA, OF_COLUMN, SUMS = (gl.constexpr(index) for index in range(5))
@@ -65,11 +65,11 @@ class Shared(NamedTuple):
 
 @gluon.jit
 def gradients_kernel(
-    batch: Sequences, sources: Sources, through: gl.tensor, targets: Targets, STAGES: gl.constexpr, CONFIG: gl.constexpr
+    batch: Sequences, sources: Sources, through: gl.tensor, targets: Targets, CONFIG: gl.constexpr
 ) -> None:
     shared = Shared(
-        pipeline.allocate(by_halves(sources.readers), 2, 2),
-        pipeline.allocate(each_factor(sources.factors), 2, 2),
+        pipeline.allocate(by_halves(sources.readers), STAGES, 2),
+        pipeline.allocate(each_factor(sources.factors), STAGES, 2),
         pipeline.allocate(by_halves(sources.states) + sources.blocks, STAGES, 2),
         gl.allocate_shared_memory(sources.blocks[0].dtype, [CONFIG.readers, SIDE, SIDE], tiles.SWIZZLED),
         gl.allocate_shared_memory(gl.float32, [2 * SUMS, SIDE], gl.SwizzledSharedLayout(1, 1, 1, [0])),

@@ -20,7 +20,7 @@ from tilewright.runtime.stand_in import can_flatten
 
 SIDE = tiles.SIDE.value
 WIDEST_KEYS = 128
-TUNE = {"run": 1, "consumers": 2, "stages": 2, "regs": 128}
+SHARING_AN_SM = LAUNCH | {"maxnreg": 128}
 
 
 class Passes(launch.Passes):
@@ -48,10 +48,9 @@ class Passes(launch.Passes):
         prepared = self.empty_prepared()
         q, k = (self._by_head(x, c.key_span) for x in (t.q, t.k))
         described = prepare.Described(q, k, _matrices(prepared.matrices, SIDE))
-        run = min(TUNE["run"], c.run) if c.readers == 2 else c.run
+        run = 1 if c.readers == 2 else c.run  # The inverse leaves no registers to keep the products for another head.
         arguments = self.inputs, prepared, described, Constant(run), c
-        programs = self.sequences.chunks * (c.heads // run)
-        self.plan.launch(prepare.prepare_kernel, programs, *arguments, **LAUNCH, maxnreg=TUNE["regs"])
+        self.plan.launch(prepare.prepare_kernel, self.sequences.chunks * (c.heads // run), *arguments, **SHARING_AN_SM)
         return prepared
 
     def scan(self, prepared: Prepared, forth: Loop, back: Loop | None = None) -> None:
@@ -68,17 +67,9 @@ class Passes(launch.Passes):
         if back is not None and back.out is not None:  # Any copy is made now, since the second loop waits for nothing.
             sources = scan.Sources(q, k, self._by_head(back.out), *tables)
             loops.append((sources, targets(back, back.errors, back.final, back.initial)))
-        consumers = TUNE["consumers"] if c.value_blocks % 2 == 0 else 1
         for number, (sources, written) in enumerate(loops):
-            settings = bool(number), Constant(consumers), Constant(TUNE["stages"]), c
-            arguments = self.sequences, self.order, sources, prepared.through, written, *settings
-            self.plan.launch(
-                scan.scan_kernel,
-                self.serial_programs // consumers,
-                *arguments,
-                **LAUNCH,
-                maxnreg=128 if consumers == 1 else 168,
-            )
+            arguments = self.sequences, self.order, sources, prepared.through, written, bool(number), c
+            self.plan.launch(scan.scan_kernel, self.serial_programs, *arguments, **SHARING_AN_SM)
 
     def gradients(self, prepared: Prepared, forth: Loop, back: Loop, found: Gradients[Tensor | None]) -> None:
         c, t = self.config, self.t
@@ -92,7 +83,7 @@ class Passes(launch.Passes):
         readers = tuple(self._by_head(x, c.key_block) for x in (found.q, found.k) if x is not None)
         targets = gradients.Targets(readers, as_gate(found.log_decay), as_gate(found.beta))
         programs = smaller(self.sequences.chunks * (c.heads // c.group), self.plan.target.sms)
-        arguments = self.sequences, sources, prepared.through, targets, Constant(2), c
+        arguments = self.sequences, sources, prepared.through, targets, c
         self.plan.launch(gradients.gradients_kernel, programs, *arguments, **LAUNCH)
 
     def _by_head(self, x: Tensor, columns: int = SIDE) -> Descriptor:

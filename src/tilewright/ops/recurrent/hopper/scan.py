@@ -1,6 +1,5 @@
-"""The two serial loops. Beside the producer, each consumer keeps 64 rows of the transposed state in its registers.
-
-Consumers never wait for each other. Tiles of values are transposed as they pass between shared memory and registers.
+"""The two serial loops. A producer loads the chunks, and one warpgroup keeps 64 rows of the transposed state in its
+registers. Tiles of values are transposed as they pass between shared memory and registers.
 """
 
 from typing import NamedTuple
@@ -22,9 +21,11 @@ from tilewright.ops.recurrent.kernels.chunks import KEY, QUERY, WRITER, Chunk, S
 from tilewright.runtime.arguments import Strided
 from tilewright.runtime.gluon_compat import barrier
 from tilewright.runtime.triton_compat import given
-from tilewright.runtime.types import Int, SharedTile, TensorMap
+from tilewright.runtime.types import Int, TensorMap
 
-PRODUCER_REGISTERS = gl.constexpr(40)
+STAGES, PRODUCER_REGISTERS = gl.constexpr(3), gl.constexpr(40)
+# A stage has each role's factors, and then these tiles. T comes only with the delta rule, and q and P are the last two.
+INCOMING, K, T = (gl.constexpr(index) for index in range(3, 6))
 
 
 class Sources(NamedTuple):
@@ -43,20 +44,10 @@ class Targets(NamedTuple):
 
 
 class Work(NamedTuple):
+    batch: Sequences
     sequence: Sequence
     head: Int
-    block: Int  # The first consumer's block of the values' channels.
-
-
-class Stage(NamedTuple):
-    """What a consumer has of a chunk. Without the delta rule or without q, the matching tiles are not to be read."""
-
-    factors: tuple[SharedTile, ...]
-    incoming: SharedTile
-    k: SharedTile
-    t: SharedTile
-    q: SharedTile
-    p: SharedTile
+    block: Int  # Of the values' channels.
 
 
 @gluon.jit
@@ -67,66 +58,39 @@ def scan_kernel(
     through: gl.tensor,
     targets: Targets,
     BACK: gl.constexpr,
-    CONSUMERS: gl.constexpr,
-    STAGES: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
     """The backward loop is launched after the forward one but needs nothing of it, so the two share the GPU."""
-    stages = pipeline.allocate(sources_of(sources, CONSUMERS, CONFIG), STAGES, CONSUMERS)
-    outgoing = pipeline.buffer_for(sources.incoming, CONSUMERS)
-    states = pipeline.buffer_for(targets.states, CONSUMERS) if given(targets.states) else outgoing
+    stages = pipeline.allocate(stage_of(sources, CONFIG), STAGES, 1)
+    outgoing = pipeline.buffer_for(sources.incoming, 1).index(0)
+    states = pipeline.buffer_for(targets.states, 1).index(0) if given(targets.states) else outgoing
     if not BACK:
         roles.follow_previous_kernel()
-    PARTS: gl.constexpr = CONFIG.value_blocks // CONSUMERS
-    number, head = gl.program_id(0) // (PARTS * CONFIG.heads), gl.program_id(0) // PARTS % CONFIG.heads
+    block, rest = gl.program_id(0) % CONFIG.value_blocks, gl.program_id(0) // CONFIG.value_blocks
+    number = rest // CONFIG.heads
     if given(order):
         number = gl.load(order + number)
-    work = Work(sequences.numbered(batch, number, SIDE), head, gl.program_id(0) % PARTS * CONSUMERS)
-    roles.specialize(
-        (consume, (batch, work, through, targets, stages, (outgoing, states), BACK, CONSUMERS, CONFIG)),
-        CONSUMERS,
-        [(produce, (batch, work, sources, stages, BACK, CONSUMERS, CONFIG))],
-        PRODUCER_REGISTERS,
+    work = Work(batch, sequences.numbered(batch, number, SIDE), rest % CONFIG.heads, block)
+    gl.warp_specialize(
+        [
+            (consume, (work, through, targets, stages, (outgoing, states), BACK, CONFIG)),
+            (produce, (work, sources, stages, BACK, CONFIG)),
+        ],
+        [1],
+        [PRODUCER_REGISTERS],
     )
-    if BACK:
+    if BACK:  # The next kernel waits only for this one.
         roles.follow_previous_kernel()
 
 
 @gluon.jit
-def sources_of(sources: Sources, CONSUMERS: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
-    """The tiles of a stage, in the order that `coordinates_of` and `stage_of` have too."""
-    found = (sources.factors, sources.factors, sources.factors)
-    for _ in gl.static_range(CONSUMERS):
-        found += (sources.incoming,)
-    found += (sources.k,)
+def stage_of(sources: Sources, CONFIG: gl.constexpr) -> gl.tuple:
+    found = sources.factors, sources.factors, sources.factors, sources.incoming, sources.k
     if CONFIG.readers == 2:
         found += (sources.matrices,)
     if given(sources.q):
         found += (sources.q, sources.matrices)
     return found
-
-
-@gluon.jit
-def coordinates_of(
-    batch: Sequences, work: Work, chunk: Chunk, CONSUMERS: gl.constexpr, CONFIG: gl.constexpr
-) -> gl.tuple:
-    found = (tiles.factors_at(chunk, QUERY), tiles.factors_at(chunk, KEY), tiles.factors_at(chunk, WRITER))
-    for who in gl.static_range(CONSUMERS):
-        found += (tiles.loaded_at(batch, chunk, chunk.head, (work.block + who) * SIDE),)
-    of_keys = tiles.loaded_at(batch, chunk, chunk.key_head, 0)
-    found += (of_keys,)
-    if CONFIG.readers == 2:
-        found += (tiles.entry_at(chunk, KEY, CONFIG.readers),)
-    return found + (of_keys, tiles.entry_at(chunk, QUERY, CONFIG.readers))
-
-
-@gluon.jit
-def stage_of(held: gl.tuple, WHO: gl.constexpr, CONSUMERS: gl.constexpr, CONFIG: gl.constexpr) -> Stage:
-    K: gl.constexpr = 3 + CONSUMERS
-    LAST: gl.constexpr = len(held) - 1
-    return Stage(
-        (held[0], held[1], held[2]), held[3 + WHO], held[K], held[K + CONFIG.readers - 1], held[LAST - 1], held[LAST]
-    )
 
 
 @gluon.jit
@@ -136,75 +100,54 @@ def chunk_at(work: Work, step: gl.tensor, BACK: gl.constexpr, CONFIG: gl.constex
 
 
 @gluon.jit
-def produce(
-    batch: Sequences,
-    work: Work,
-    sources: Sources,
-    stages: Pipeline,
-    BACK: gl.constexpr,
-    CONSUMERS: gl.constexpr,
-    CONFIG: gl.constexpr,
-) -> None:
+def produce(work: Work, sources: Sources, stages: Pipeline, BACK: gl.constexpr, CONFIG: gl.constexpr) -> None:
     for step in range(gl.cdiv(work.sequence.length, SIDE)):
-        coordinates = coordinates_of(batch, work, chunk_at(work, step, BACK, CONFIG), CONSUMERS, CONFIG)
-        pipeline.fetch(stages, step, sources_of(sources, CONSUMERS, CONFIG), coordinates)
+        chunk = chunk_at(work, step, BACK, CONFIG)
+        of_keys = tiles.loaded_at(work.batch, chunk, chunk.key_head, 0)
+        at = tiles.factors_at(chunk, QUERY), tiles.factors_at(chunk, KEY), tiles.factors_at(chunk, WRITER)
+        at += (tiles.loaded_at(work.batch, chunk, chunk.head, work.block * SIDE), of_keys)
+        if CONFIG.readers == 2:
+            at += (tiles.entry_at(chunk, KEY, CONFIG.readers),)
+        at += (of_keys, tiles.entry_at(chunk, QUERY, CONFIG.readers))
+        pipeline.fetch(stages, step, stage_of(sources, CONFIG), at)
 
 
 @gluon.jit
 def consume(
-    batch: Sequences,
     work: Work,
     through: gl.tensor,
     targets: Targets,
     stages: Pipeline,
     staging: gl.tuple,
     BACK: gl.constexpr,
-    CONSUMERS: gl.constexpr,
     CONFIG: gl.constexpr,
-    WHO: gl.constexpr,
 ) -> None:
-    block = work.block + WHO
-    channels = StateBlock(
-        block * SIDE + layouts.row_indices(SIDE, CONFIG.key_span), layouts.column_indices(CONFIG.key_span)
-    )
-    state = layouts.zeros(SIDE, CONFIG.key_span)
+    rows = work.block * SIDE + layouts.row_indices(SIDE, CONFIG.key_span)
+    channels, state = StateBlock(rows, layouts.column_indices(CONFIG.key_span)), layouts.zeros(SIDE, CONFIG.key_span)
     if given(targets.first):
         pointers, inside = chunks.state_at(targets.first, work.sequence, work.head, channels, CONFIG)
         state = gl.load(pointers, inside, other=0.0)
     for step in range(gl.cdiv(work.sequence.length, SIDE)):
         chunk = chunk_at(work, step, BACK, CONFIG)
         decay = gl.load(through + chunk.entry)
-        stage = stage_of(pipeline.acquire(stages, step), WHO, CONSUMERS, CONFIG)
-        rounded = state.to(stage.k.dtype)
-        HAS_OUT: gl.constexpr = not given(targets.states)
+        stage = pipeline.acquire(stages, step)
+        rounded, reads = state.to(stage[K].dtype), ()
         if BACK or CONFIG.readers == 2:
-            by_keys = start(rounded, transposed(stage.k))
-        if HAS_OUT:
-            by_queries = start(rounded, transposed(stage.q))
+            reads += (start(rounded, transposed(stage[K])),)
+        if not given(targets.states):
+            reads += (start(rounded, transposed(stage[len(stage) - 2])),)
         drain_stores()
         barrier()
         if given(targets.states):
-            at = tiles.entry_at(chunk, block, CONFIG.value_blocks)
-            tiles.send(targets.states, at, rounded, staging[1].index(WHO))
-        incoming = tiles.as_accumulator(transposed(stage.incoming))
+            tiles.send(targets.states, tiles.entry_at(chunk, work.block, CONFIG.value_blocks), rounded, staging[1])
+        incoming = tiles.as_accumulator(transposed(stage[INCOMING]))
         if BACK:
-            summing, outgoing = step_back(stage, finish(by_keys), state * decay, incoming, CONFIG)
+            summing, outgoing = step_back(stage, finish(reads[0]), state * decay, incoming, CONFIG)
         else:
-            outgoing = incoming
-            if CONFIG.readers == 2:
-                outgoing = finish(
-                    start(incoming - finish(by_keys) * by_column(stage.factors[KEY]), transposed(stage.t))
-                )
-            written = outgoing * by_column(stage.factors[WRITER])
-            if HAS_OUT:
-                read = finish(by_queries) * by_column(stage.factors[QUERY])
-                out = start(outgoing, transposed(stage.p), read)
-            summing = start(written, stage.k, pinned(state) * decay)
-            if HAS_OUT:
-                outgoing = finish(out, 1)
+            summing, outgoing = step_forth(stage, reads, state, decay, incoming, CONFIG)
         if given(targets.outgoing):
-            at = tiles.stored_at(batch, chunk, chunk.head, block * SIDE)
-            tiles.send_transposed(targets.outgoing, at, outgoing, staging[0].index(WHO))
+            at = tiles.stored_at(work.batch, chunk, chunk.head, work.block * SIDE)
+            tiles.send_transposed(targets.outgoing, at, outgoing, staging[0])
         state = finish(summing)
         pipeline.release_after_loads(stages, step)
     if given(targets.last):
@@ -214,14 +157,32 @@ def consume(
 
 
 @gluon.jit
+def step_forth(
+    stage: gl.tuple, reads: gl.tuple, state: gl.tensor, decay: gl.tensor, v: gl.tensor, CONFIG: gl.constexpr
+) -> gl.tuple:
+    """The next state, which is still being summed, and O. If the queries have not read the state, E stands for O."""
+    errors = v
+    if CONFIG.readers == 2:
+        errors = finish(start(v - finish(reads[0]) * by_column(stage[KEY]), transposed(stage[T])))
+    written = errors * by_column(stage[WRITER])
+    if len(reads) == CONFIG.readers:
+        read = finish(reads[len(reads) - 1]) * by_column(stage[QUERY])
+        out = start(errors, transposed(stage[len(stage) - 1]), read)
+        return start(written, stage[K], pinned(state) * decay), finish(out, 1)
+    else:
+        return start(written, stage[K], pinned(state) * decay), errors
+
+
+@gluon.jit
 def step_back(
-    stage: Stage, by_keys: gl.tensor, state_grad: gl.tensor, out_grad: gl.tensor, CONFIG: gl.constexpr
+    stage: gl.tuple, by_writer: gl.tensor, state_grad: gl.tensor, out_grad: gl.tensor, CONFIG: gl.constexpr
 ) -> gl.tuple:
     """The state's gradient, which is still being summed, and that of V."""
-    grad = start(out_grad, stage.p, by_keys * by_column(stage.factors[WRITER]))
-    summing = start(out_grad * by_column(stage.factors[QUERY]), stage.q, state_grad)
+    q, p = stage[len(stage) - 2], stage[len(stage) - 1]
+    grad = start(out_grad, p, by_writer * by_column(stage[WRITER]))
+    summing = start(out_grad * by_column(stage[QUERY]), q, state_grad)
     grad = finish(grad, 1)
     if CONFIG.readers == 2:
-        grad, state_grad = warpgroup_mma_wait(0, deps=(start(grad, stage.t), summing))
-        summing = start(grad * -by_column(stage.factors[KEY]), stage.k, state_grad)
+        grad, state_grad = warpgroup_mma_wait(0, deps=(start(grad, stage[T]), summing))
+        summing = start(grad * -by_column(stage[KEY]), stage[K], state_grad)
     return summing, grad

@@ -24,7 +24,7 @@ from tilewright.runtime.plan import Plan
 NARROWEST = 16  # No side of a product is shorter.
 LONGEST_RUN = 8  # A larger group of value heads is shared among programs.
 FINISHED_ROWS = 16
-TILES = {90: (64, 32, 64), 100: (64, NARROWEST, 32)}
+TILES = {90: (64, 64, 64), 100: (64, NARROWEST, 32)}
 
 
 class Tiles(NamedTuple):
@@ -108,7 +108,7 @@ class Passes:
         elif key_span > 128:
             chunk, keys, values = 32, 32, NARROWEST
         elif by_channel:
-            chunk, keys, values = 32, NARROWEST, 32
+            chunk, keys, values = NARROWEST, 64, 64  # Each halving of the chunk costs several products.
         else:
             chunk, keys, values = TILES.get(self.plan.target.arch, (64, 32, 32))
         return Tiles(chunk, key_span, min(keys, key_span), min(values, value_span))
