@@ -30,9 +30,8 @@ MAY_SPILL = {
     "broadcast_gradient_kernel": "attention-(functions|options)",
     "gathering_kernel": "indexed-latent",
     "scattering_kernel": "indexed-latent",
-    **dict.fromkeys(
-        ("prepare_kernel", "scan_kernel", "scan_back_kernel", "pairs_kernel", "shares_kernel"), "recurrent-block.*"
-    ),
+    "prepare_kernel": "recurren.*",
+    "gradients_kernel": "recurren.*",
 }
 TRADES_SPILLS = (
     "attention-(80|128|short-groups|ordered|packed)|block|fp8-block"  # for a faster order: see `forward_config`

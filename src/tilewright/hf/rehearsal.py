@@ -26,6 +26,7 @@ from tilewright.hf.unchanged import inside
 from tilewright.ops.attention import api as attention
 from tilewright.ops.block.api import block as whole_block
 from tilewright.ops.block.problem import Attending, Rotation
+from tilewright.ops.common.copies import Copies
 from tilewright.ops.gemm import api as gemm
 from tilewright.ops.loss.api import OutputLayer, cross_entropy, linear_cross_entropy, log_probs_and_mean
 from tilewright.ops.mlp.api import gated, gated_mlp
@@ -73,9 +74,10 @@ def before_step(config: Any, device: torch.device, shape: tuple[int, ...], keys:
 def _likely_beside(model: Module, case: str) -> list[str]:
     """The kinds of batch to expect, after one of this kind. A padded batch that loses its padding is a packed one."""
     skips = isinstance(part_of(model), loss.WithoutLogits) or vars(model).get(names.TRAINER) == ""
+    shared = ["shared"] * getattr(part_of(model.base_model), "shares_prefixes", False)
     if skips and not by_token.why_not_by_token(model.base_model):
-        return list(dict.fromkeys([case, "plain", "packed"]))
-    return ["packed"] if case == "packed" else ["plain", "padded"]
+        return list(dict.fromkeys([case, "plain", "packed", *shared]))
+    return (["packed"] if case == "packed" else ["plain", "padded"]) + shared
 
 
 @contextlib.contextmanager
@@ -135,7 +137,7 @@ class _Step:
     length: int
     autocast: torch.dtype | None
     keys: Keys
-    cases: list[str]  # The kinds of batch to rehearse: "plain", "padded" or "packed".
+    cases: list[str]  # The kinds of batch to rehearse: "plain", "padded", "packed" or "shared".
 
     def rehearse_all(self, modules: list[Module]) -> None:
         for module in modules:
@@ -217,6 +219,8 @@ class _Step:
             "padded": attending._replace(mask=self._padding),
             "packed": attending._replace(causal=False, window=self._packed_window, offsets=self._offsets),
         }
+        copies = Copies(*[self._tokens(dtype=torch.int64).flatten() for _ in Copies._fields])
+        cases["shared"] = cases["packed"]._replace(copies=copies, key_offsets=self._offsets)
         recomputes = layer.gradient_checkpointing and found.why_not_whole is None
         for case in self.cases:
             both_passes(whole_block(x, weights, rotation, cases[case], recomputes), (x, weights.tensors))

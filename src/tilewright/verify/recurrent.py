@@ -150,6 +150,7 @@ CASES = [
     recurrence("float64", (1, 40), (1, 2), (20, 18), lengths=(1, 35), state=True, dtype=torch.float64),
     recurrence("no-tokens", (2, 0), (1, 1), (16, 16), state=True),
     recurrence("large", (2, 1100), (4, 8), (128, 128), large=True),
+    recurrence("large-packed", (1, 3200), (2, 6), (128, 128), lengths=(0, 1, 63, 64, 65, 3000), state=True, large=True),
     recurrence("kda", (1, 100), (1, 1), (64, 64), 1.0, state=True, essential=True),
     recurrence("kda-fast-forgetting", (1, 70), (1, 2), (40, 32), 30.0, lengths=(1, 66), dtype=torch.float16),
     recurrence("kda-float64", (2, 20), (1, 1), (20, 18), 1.0, state=True, dtype=torch.float64),

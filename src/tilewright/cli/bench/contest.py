@@ -35,6 +35,7 @@ class Contest:
     chip: str | None = None  # The chip whose code a newer GPU is to run in place of its own.
     rounds: int = 12
     repeats: int = 0  # The calls in a round, where their number must not follow the clock.
+    warm_up: int = 0  # Each contender first makes this many more calls, where they differ and a peer compiles for some.
     close: Callable[[], None] = lambda: None  # This ends what the row has started, such as a peer's process.
 
 
@@ -133,6 +134,8 @@ def measure(name: str, build: Callable[[], Contest], backend: str | None = None,
         if not result.accurate:
             return result
         calls = {OURS: contest.ours()} | _peers_that_run(contest, result, without)
+        for call in [*calls.values()] * contest.warm_up:
+            call()
         times = timing.side_by_side(calls, rounds=contest.rounds, repeats=contest.repeats)
         result.clock, result.gpu_milliseconds = contest.clock, {who: x.device for who, x in times.items()}
         result.host_milliseconds = {who: x.host for who, x in times.items()}

@@ -75,6 +75,7 @@ def training_step(job: Job, fp8: bool = False) -> Contest:
         close=unsloth.close,
         rounds=4,
         repeats=4 if job.batch is short else 0,  # Then all the contenders meet the same lengths.
+        warm_up=12 if job.batch is short else 0,
     )
 
 

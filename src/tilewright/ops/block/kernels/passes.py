@@ -9,12 +9,13 @@ from torch import Tensor
 
 from tilewright.core.backends import BACKENDS
 from tilewright.ops.attention import problem as attention
+from tilewright.ops.block.kernels import shared_keys
 from tilewright.ops.block.kernels.branch import Residual
 from tilewright.ops.block.kernels.heads import Projections
 from tilewright.ops.block.kernels.parts import Parts
 from tilewright.ops.block.kernels.recurrence import Mixer
 from tilewright.ops.block.problem import Attended, Backward, Inputs, Kept, Options
-from tilewright.ops.common.copies import Copies, added_up, copy_into
+from tilewright.ops.common.copies import Copies
 from tilewright.ops.gemm.formats import Forms, Tokens
 from tilewright.ops.gemm.planning.main_loop import MainLoop
 from tilewright.ops.gemm.problem import FP8
@@ -163,17 +164,10 @@ class _Block:
 
     def _copied(self, heads: Tensor) -> Tensor:
         """Keys or values as attention reads them. Copies are not kept, so each pass makes its own."""
-        if self.copies is None:
-            return heads
-        out = self.p.plan.empty((1, self.copies.sources.shape[0], heads.shape[1], heads.shape[3]), heads.dtype)
-        self.p.plan.call(copy_into, swapped(heads)[0], self.copies, out[0])
-        return swapped(out)
+        return heads if self.copies is None else swapped(shared_keys.copied(self.p.plan, swapped(heads), self.copies))
 
     def _added_up(self, grad: Tensor) -> Tensor:
-        if self.copies is None:
-            return grad
-        self.p.plan.call(_add_up_into, grad[0], self.copies, (out := self.p.empty(*grad.shape[2:]))[0])
-        return out
+        return grad if self.copies is None else shared_keys.added_up(self.p.plan, grad, self.copies)
 
     def _up(self) -> Any:
         return self.p.weight(*self.design.up, activation=self.design.activation)
@@ -213,7 +207,3 @@ class _RecurrentBlock(_Block):
 
 def _kind_of(options: Options) -> type[_Block]:
     return _Block if options.design.recurrence is None else _RecurrentBlock
-
-
-def _add_up_into(grad: Tensor, copies: Copies, out: Tensor) -> None:
-    out.copy_(added_up(grad, copies))
