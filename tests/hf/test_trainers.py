@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -230,3 +231,11 @@ def test_a_users_loss_keeps_its_logits(tmp_path):
 
     found, expected = logs(tw.hf.enable(plain_trainer(tmp_path, Own)))[0], logs(plain_trainer(tmp_path, Own))[0]
     assert found[0] == pytest.approx(expected[0], rel=1e-3)
+
+
+def test_the_parameters_are_counted_once_for_the_same_total_of_operations(tmp_path):
+    stock, ours = trainer_of("SFT", tmp_path), tw.hf.enable(trainer_of("SFT", tmp_path))
+    stock.train()
+    with mock.patch.object(ours.model, "num_parameters", wraps=ours.model.num_parameters) as count:
+        ours.train()
+    assert ours.state.total_flos == stock.state.total_flos > 0 and count.call_count == 1

@@ -71,7 +71,7 @@ def before_step(config: Any, device: torch.device, shape: tuple[int, ...], keys:
             rehearsal.go_on_to_other_lengths(described, functools.partial(step.rehearse_other_lengths, modules, cases))
 
 
-def _likely_beside(model: Module, case: str) -> list[str]:
+def _likely_beside(model: Any, case: str) -> list[str]:
     """The kinds of batch to expect, after one of this kind. A padded batch that loses its padding is a packed one."""
     skips = isinstance(part_of(model), loss.WithoutLogits) or vars(model).get(names.TRAINER) == ""
     shared = ["shared"] * getattr(part_of(model.base_model), "shares_prefixes", False)

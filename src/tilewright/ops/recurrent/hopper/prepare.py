@@ -45,13 +45,13 @@ def prepare_kernel(
         k_norm = inverse_norms(of_keys, CONFIG)
         products = of_queries * q_norm[:, None], of_keys * k_norm[:, None]
         barrier()  # q and k have been read, and their places serve for P and T.
-        staging = [as_staging(buffer, described.matrices).index(0) for buffer in loads.buffers]
+        idle = [as_staging(buffer, described.matrices).index(0) for buffer in loads.buffers]
         for place in range(RUN):
             head = chunks.later_head(chunk, place)
             weights = store_factors(prepared, head, gates, q_norm, k_norm)
             if RUN > 1:
                 gates = load_gates(inputs, chunks.later_head(chunk, (place + 1) % RUN))
-            store_matrices(described.matrices, head, products, weights, staging + (known,), CONFIG)
+            store_matrices(described.matrices, head, products, weights, (idle[QUERY], idle[KEY], known), CONFIG)
 
 
 @gluon.jit
