@@ -5,7 +5,7 @@ As with modules, only a library's unmodified code is ever replaced, and only on 
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -89,7 +89,8 @@ def _call_model_init(enable: Callable[[Module], Module], trainer: Any, *args: An
 
 def _floating_point_ops(known: dict[str, Any], trainer: Any, inputs: Any) -> int:
     """Transformers counts the parameters anew in each step, while the GPU waits. Once for each run will do."""
-    tokens = inputs.get(getattr(trainer.model, "main_input_name", "input_ids"))
+    name = getattr(trainer.model, "main_input_name", "input_ids")
+    tokens = inputs.get(name) if isinstance(inputs, Mapping) else None
     if not isinstance(tokens, Tensor) or not tokens.numel():
         return int(type(trainer).floating_point_ops(trainer, inputs))
     if known.get("run") is not trainer.state:
