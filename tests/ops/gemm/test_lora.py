@@ -180,7 +180,8 @@ def test_a_seed_gives_the_same_masks_on_every_backend(kernels, name):
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.oldest
 def test_it_compiles_without_a_break(name):
-    ours, _, *given = call(name, (4, 0, 3), dropout=0.1)
+    """On a GPU a compiled call draws its seeds from a generator of its own, and so gets other masks."""
+    ours, _, *given = call(name, (4, 0, 3), dropout=0.1 * (DEVICE.type == "cpu"))
     torch.compiler.reset()
     assert identical(results(torch.compile(ours, backend="aot_eager", fullgraph=True), *given), results(ours, *given))
 

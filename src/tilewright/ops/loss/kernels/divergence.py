@@ -10,7 +10,7 @@ from tilewright.ops.common.elements import at
 from tilewright.ops.loss.kernels.logits import Head, capped, exp, targets, through_softcap
 from tilewright.ops.loss.kernels.statistics import NOTHING
 from tilewright.ops.loss.problem import gain
-from tilewright.runtime.arguments import Size, Strided, optional, scalar, strided
+from tilewright.runtime.arguments import Size, Strided, scalar, strided
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.triton_compat import given
 from tilewright.runtime.types import Float, Int, Pointer
@@ -32,7 +32,8 @@ class Divergence(NamedTuple):
     unit: Float  # The gradient of a token's loss.
     losses: Pointer
     entropy: Pointer
-    grad: Strided | None
+    grad: Strided
+    keeps_grad: Int  # This is not compiled in, or the sums would be added in another order without a gradient.
 
 
 def run(
@@ -41,16 +42,18 @@ def run(
     sums: tuple[Tensor, Tensor],
     beta: float,
     out: tuple[Tensor, Tensor],
-    grad: Tensor | None,
+    grad: Tensor,
+    keeps_grad: bool,
 ) -> None:
     """The student comes first in each pair, and `out` is for the losses and the student's entropy."""
     (rows, size), dtype = sums[0].shape, sums[0].dtype
     student, teacher = (Model(head, strided(x)) for head, x in zip(heads, sums, strict=True))
     weight = scalar(beta, dtype) if 0 < beta < 1 else None
-    unit = scalar(1.0 if grad is None else gain(grad), dtype)
-    problem = Divergence(student, teacher, Size(size), weight, bool(beta == 1), unit, *out, optional(grad))
-    # The compiler would fuse other multiplications when there is a gradient, and change the bits of the loss.
-    plan.launch(divergence_kernel, rows, problem, num_warps=8, enable_fp_fusion=False)
+    unit = scalar(gain(grad), dtype)
+    problem = Divergence(
+        student, teacher, Size(size), weight, bool(beta == 1), unit, *out, strided(grad), int(keeps_grad)
+    )
+    plan.launch(divergence_kernel, rows, problem, num_warps=8)
 
 
 @triton.jit
@@ -95,7 +98,8 @@ def compare(p: Divergence, start: tl.tensor, of_student: tl.tuple, of_teacher: t
 @triton.jit
 def store_gradient(p: Divergence, start: tl.tensor, grad: tl.tensor, logits: tl.tensor, live: tl.tensor) -> None:
     columns, grad = start + tl.arange(0, BLOCK), through_softcap(p.student.head, grad * p.unit, logits)
-    tl.store(at(p.grad, tl.program_id(0), columns), tl.where(live, grad, 0.0), columns < p.size)
+    is_kept = (columns < p.size) & (p.keeps_grad != 0)
+    tl.store(at(p.grad, tl.program_id(0), columns), tl.where(live, grad, 0.0), is_kept)
 
 
 @triton.jit
@@ -112,7 +116,7 @@ def divergence_kernel(p: Divergence) -> None:
         from_student += weighted(exp(student), student - mixture)
         from_teacher += weighted(exp(teacher), teacher - mixture)
         entropy -= weighted(exp(student), student)
-        if IS_FORWARD and given(p.grad):
+        if IS_FORWARD:
             store_gradient(p, start, exp(student) - exp(teacher), logits, live)
     own = tl.sum(from_student, 0)
     if given(p.beta):
@@ -121,8 +125,8 @@ def divergence_kernel(p: Divergence) -> None:
         loss = own if p.is_reverse else tl.sum(from_teacher, 0)
     tl.store(p.losses + row, tl.where(live, loss, 0.0))
     tl.store(p.entropy + row, tl.where(live, tl.sum(entropy, 0), 0.0))
-    if given(p.grad) and not IS_FORWARD:
-        for again in range(0, p.size, BLOCK):
+    if not IS_FORWARD:
+        for again in range(0, p.size * p.keeps_grad, BLOCK):
             found = compare(p, again, of_student, of_teacher)
             grad = weighted(exp(found[1]), found[1] - found[3] - own)
             store_gradient(p, again, grad * (1 - p.beta) if given(p.beta) else grad, found[0], live)

@@ -107,12 +107,12 @@ class Layer:
     def distilled(self, plan: Plan, t: Distilled, options: Distilling) -> Divergences:
         student, teacher = (_Products(self.loop, plan, *model) for model in both_models(t, options))
         found = [plan.empty(t.target.shape, sum_type(t.x.dtype)) for _ in range(2)]
-        grads = student.allocate_gradients(sum_type(t.x.dtype))
+        grads, keeps_grad = student.allocate_gradients(sum_type(t.x.dtype)), any(options.needs_grad)
         for chunk, theirs in zip(student.chunks(WIDE_CHUNK_TOKENS), teacher.chunks(WIDE_CHUNK_TOKENS), strict=True):
-            values = student.allocate_logits(chunk) if any(options.needs_grad) else None
+            values = student.allocate_logits(chunk if keeps_grad else replace(chunk, count=1))
             sums, out = (student.sums(chunk), teacher.sums(chunk)), (chunk.rows(found[0]), chunk.rows(found[1]))
-            divergence.run(plan, (chunk.head, theirs.head), sums, options.beta, out, values)
-            if values is not None:
+            divergence.run(plan, (chunk.head, theirs.head), sums, options.beta, out, values, keeps_grad)
+            if keeps_grad:
                 student.add_gradients(chunk, values, chunk.of(t.token_weights), grads)
         return found[0], found[1], grads
 
