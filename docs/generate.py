@@ -21,15 +21,15 @@ CHARTED = (
     r"attention/.*ward/(plain-(2048|8192)-causal|documents|bias|head-64)$|matmul/forward/(8192|16384x3072)|loss/|mlp/1024"
     r"|grouped/forward/128-experts-131072x1536|moe/128|sparse/(dsd|attention/forward)/block-128"
 )
-COMPARED = {
-    "Attention, forward": "attention/forward",
-    "Attention, backward": "attention/backward",
-    "Matmul": "matmul",
-    "Grouped matmul": "grouped",
-}
-STEPS = {OURS: chart.AHEAD, "compiled": "#e0a030", "Liger": "#6aa56e", "stock": "#999999"}
+STEPS = {OURS: chart.AHEAD, "compiled": "#e0a030", "Unsloth": "#b06ab3", "Liger": "#6aa56e", "stock": "#999999"}
 PAGES = [DOCS.parent / "README.md", *(DOCS / name for name in ("performance.md", "benchmarks.md", "fp8.md"))]
 HEADLINES = {
+    "A Llama-3-8B step with LoRA": "job/lora-8b",
+    "The same over weights in NF4": "job/qlora",
+    "A Qwen3-30B-A3B step with LoRA": "job/lora-experts",
+    "A Qwen3-0.6B step on 8 answers to one prompt": "job/shared",
+    "A Llama-3.2-1B step with 45% padding": "job/padded",
+    "A Qwen3-30B-A3B step": "model/qwen3-30b",
     "A Llama-3-8B step": "model/llama-3-8b$",
     "A Qwen3-0.6B step": "model/qwen3-0.6b$",
     "Attention at head size 128, forward": "attention/forward/plain",
@@ -44,8 +44,9 @@ class Stored(Result):
     machine: dict[str, str] = field(default_factory=dict)
 
 
-def load(name: str = "h100.json") -> list[Stored]:
-    return [Stored(**{k: x for k, x in row.items() if k != "ratio"}) for row in json.loads((DOCS / name).read_text())]
+def load() -> list[Stored]:
+    rows = json.loads((DOCS / "h100.json").read_text())
+    return [Stored(**{k: x for k, x in row.items() if k != "ratio"}) for row in rows]
 
 
 def merge(measured: Path, commit: str, into: Path) -> None:
@@ -109,13 +110,13 @@ def model(row: Stored) -> str:
 
 
 def steps(rows: list[Stored]) -> str:
-    rarer = [who for who in ("Unsloth", "FLA with Liger") if any(who in row.milliseconds for row in rows)]
-    lines = [["Model", "`logits=False`", "Plain `enable`", "Stock", "Compiled", "Liger", *rarer, "Ratio", "Commit"]]
+    names = {OURS: "`logits=False`", WITH_LOGITS: "Plain `enable`", "stock": "Stock", "compiled": "Compiled"}
+    timed = dict.fromkeys([OURS, *(who for row in rows for who in contenders(row))])
+    lines = [["Model", *(names.get(who, who) for who in timed), "Ratio", "Commit"]]
     for row in rows:
         found = {who: f"{time:.0f}, {memory:.1f}" for who, (time, memory) in contenders(row).items()}
-        cells = [found.get(who, "refused") for who in (OURS, WITH_LOGITS, "stock", "compiled", "Liger")]
-        cells += [found.get(who, "") for who in rarer]
-        lines.append([model(row), *cells, f"{row.ratio:.2f}", row.commit])
+        cells = [found.get(who, "refused" if who in row.refused else "") for who in timed]
+        lines.append([model(row), *cells, f"{row.ratio:.2f}" if row.ratio else "", row.commit])
     return markdown(*lines)
 
 
@@ -129,19 +130,6 @@ def swept(rows: list[Stored]) -> str:
 
 
 TABLES = {"swept": swept, "table": table, "mean": mean, "steps": steps, "headline": headline}
-
-
-def releases(name: str) -> str:
-    """Beside the results in that file, and against their fastest peers."""
-    runs = load(), load(name)
-    lines = [["Work", "Rows", *(f"Triton {rows[0].machine['Triton']}" for rows in runs)]]
-    for work, start in COMPARED.items():
-        peers = {x.name: x.fastest_peer for x in runs[1] if x.name.startswith(start)}
-        ratios = (
-            [x.milliseconds[peers[x.name]] / x.milliseconds[OURS] for x in rows if x.name in peers] for rows in runs
-        )
-        lines.append([work, str(len(peers)), *(f"{statistics.geometric_mean(x):.2f}" for x in ratios)])
-    return markdown(*lines)
 
 
 def curves(name: str) -> dict[str, dict[str, list[float]]]:
@@ -175,8 +163,7 @@ def draw_losses(path: Path, name: str) -> None:
 def filled(page: str, results: list[Stored]) -> str:
     def fill(block: re.Match[str]) -> str:
         rows = [x for x in results if re.match(block[3], x.name)]
-        of_file = {"releases": releases, "losses": losses}.get(block[2])
-        text = of_file(block[3]) if of_file else TABLES[block[2]](rows)
+        text = losses(block[3]) if block[2] == "losses" else TABLES[block[2]](rows)
         return f"{block[1]}\n{text}\n{block[4]}"
 
     return BLOCK.sub(fill, page)
@@ -185,17 +172,20 @@ def filled(page: str, results: list[Stored]) -> str:
 def draw_steps(path: Path, rows: list[Stored], title: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 1.2 + 0.9 * len(rows)), dpi=110, layout="constrained")
-    panels, names = figure.subplots(1, 2, sharey=True), [model(x).replace(", ", ",\n") for x in rows]
+    bars = [(n, who) for n, row in enumerate(rows) for who in STEPS if who in contenders(row)]
+    places = {bar: index + 0.7 * bar[0] for index, bar in enumerate(bars)}  # A gap follows each row's bars.
+    figure = Figure(figsize=(11, 1.2 + 0.23 * max(places.values())), dpi=110, layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
     for panel, (axes, unit) in enumerate(zip(panels, ("Milliseconds a step", "Peak memory, GiB"), strict=True)):
-        for i, (who, colour) in enumerate(STEPS.items()):
-            found = {n + 0.21 * i: contenders(x)[who][panel] for n, x in enumerate(rows) if who in contenders(x)}
+        for who, colour in STEPS.items():
+            found = {place: contenders(rows[n])[who][panel] for (n, other), place in places.items() if other == who}
             name = "stock Transformers" if who == "stock" else PEERS.get(who, who)
-            bars = axes.barh(list(found), list(found.values()), 0.19, color=colour, label=None if panel else name)
-            axes.bar_label(bars, fmt="%.1f" if panel else "%.0f", padding=3, fontsize=9)
-        axes.set(xlabel=f"{unit} (less is better)", ylim=(len(rows) - 0.1, -0.25))
+            drawn = axes.barh(list(found), list(found.values()), 0.9, color=colour, label=None if panel else name)
+            axes.bar_label(drawn, fmt="%.1f" if panel else "%.0f", padding=3, fontsize=9)
+        axes.set(xlabel=f"{unit} (less is better)", ylim=(max(places.values()) + 1, -1))
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks([n + 0.32 for n in range(len(rows))], names)
+    middles = [statistics.mean(place for bar, place in places.items() if bar[0] == n) for n in range(len(rows))]
+    panels[0].set_yticks(middles, [model(row).replace(", ", ",\n", 1) for row in rows])
     figure.legend(loc="outside lower center", ncols=len(STEPS), frameon=False)
     figure.suptitle(title)
     figure.savefig(path)
@@ -209,7 +199,7 @@ if __name__ == "__main__":
     for page in PAGES:
         page.write_text(filled(page.read_text(), results))
     draw_losses(DOCS / "fp8.png", "fp8-losses.json")
-    models = [x for x in results if re.match("model/(llama|qwen3-0.6b)", x.name)]
+    models = [x for kind in ("job/", "model/") for x in results if x.name.startswith(kind) and x.ratio]
     device = results[0].machine["device"]
-    draw_steps(DOCS / "steps.png", models, f"A training step on 16,384 tokens; {device}")
+    draw_steps(DOCS / "steps.png", models, f"A training step; {device}")
     chart.draw(DOCS / "speed.png", [x for x in results if re.match(CHARTED, x.name)], device)

@@ -1,6 +1,7 @@
 """Bad offsets, targets, indices and page tables raise where the host reads them, and are never silent elsewhere."""
 
 import contextlib
+import re
 import sys
 from functools import partial
 from unittest import mock
@@ -95,7 +96,8 @@ def test_elsewhere_they_fail_an_assertion(name):
     call, message = ASSERTED[name]
     if DEVICE.type == "cuda":
         done = run_python("-m", __name__, name)
-        assert done.returncode and "device-side assert" in done.stderr, done.stderr[-2000:]
+        # Whichever call meets the error first reports it in its own words, but the GPU prints the assertion.
+        assert done.returncode and re.search("device-side assert|Assertion `", done.stderr), done.stderr[-2000:]
     else:
         with unchecked(), tw.backend("portable"), pytest.raises(Exception, match=message) as raised:
             call()
