@@ -36,7 +36,8 @@ MAY_SPILL = {
 TRADES_SPILLS = (
     "attention-(80|128|short-groups|ordered|packed)|block|fp8-block"  # for a faster order: see `forward_config`
 )
-BOUND_BY_MEMORY = ("thin_kernel",)  # These need not overlap their products.
+# These need not overlap their products. One is bound by memory, and in the other each product needs the last.
+UNPIPELINED = ("thin_kernel", "prepare_kernel")
 EVERYTHING, EACH_TILING = "", r"tile-shapes|attention-\d"
 LEFT_TO_PORTABLE = "fp8|tile-shapes-float|sparse-16|attention-(512|float)"
 CHIPS = {  # the work that is compiled for each
@@ -79,7 +80,7 @@ def test_kernels_compile(arch, name):
         for kernel in kernels
         if kernel["shared"] > SHARED_MEMORY[arch]
         or kernel["spilled"] > allowed(name, work, kernel)
-        or (kernel["serialized"] and kernel["name"] not in BOUND_BY_MEMORY)
+        or (kernel["serialized"] and kernel["name"] not in UNPIPELINED)
         or (kernel["for_hopper"] and arch < 90)
     ]
     assert not faults, "\n".join(map(str, faults))
