@@ -20,8 +20,8 @@ from tilewright.core.backends import Explained, Explanation, state, warn_once
 from tilewright.core.checks import without_autocast
 from tilewright.core.extras import O, T, from_leaves, leaves
 from tilewright.core.rehearsal import Rehearsal, Rehearsed
+from tilewright.runtime import contexts
 from tilewright.runtime import target as targets
-from tilewright.runtime import torch_compat
 from tilewright.runtime.lengths import value_of
 from tilewright.runtime.plan import Bind, Plan, Run, sizes_of
 
@@ -312,7 +312,7 @@ def _built_if_cached(plan: Plan, results: Any) -> _Finished | None:
 
 
 def _on(device: torch.device, run: Any) -> Callable[[Any], Any]:
-    return functools.partial(torch_compat.on_gpu, device.index, run) if device.type == "cuda" else lambda row: run(*row)
+    return functools.partial(contexts.on_gpu, device.index, run) if device.type == "cuda" else lambda row: run(*row)
 
 
 def _standing_in(tensors: Any, options: Any, device: torch.device, settings: dict[str, Any]) -> tuple[Plan, Any, Any]:

@@ -33,6 +33,13 @@ def current_context() -> int | None:
     return answer.context.value
 
 
+@functools.cache
+def primary_context(device: int) -> int | None:
+    """The one that PyTorch works in, unless a thread has entered another, such as a green context."""
+    _cuda().cuDevicePrimaryCtxRetain(byref(context := c_void_p()), device)
+    return context.value
+
+
 def stream_identity(handle: int) -> object:
     """A handle alone does not identify a stream: each context has its default streams, and each thread has one."""
     if handle > PER_THREAD_STREAM:

@@ -4,7 +4,6 @@ import functools
 import importlib.abc
 import importlib.machinery
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
@@ -14,14 +13,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 
-from tilewright.runtime import driver
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _C = torch._C
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _SDPA = _C._nn.scaled_dot_product_attention
-_thread = threading.local()
 
 any_autocast: Callable[[], bool] = getattr(_C, "_is_any_autocast_enabled", lambda: True)
 keep_gpu_busy = torch.cuda._sleep  # for a number of cycles
@@ -29,6 +25,7 @@ tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _p
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")  # of each module
 REPLICATE = "_replicate_for_data_parallel"  # the method that `DataParallel` copies a module with
 HigherOrderOperator, without_overrides = torch._ops.HigherOrderOperator, _C.DisableTorchFunctionSubclass
+dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version  # It differs after any change.
 assert_on_device = torch._assert_async
 is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing)
 current_gpu: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
@@ -182,18 +179,6 @@ def stream_getter(device: torch.device) -> Callable[[], int]:
     if direct := getattr(_C, "_cuda_getCurrentRawStream", None):
         return functools.partial(direct, device.index)
     return lambda: torch.cuda.current_stream(device).cuda_stream
-
-
-def on_gpu(index: int, run: Callable[..., Any], tensors: Sequence[Tensor | None]) -> Any:
-    if current_gpu() != index:
-        with torch.cuda.device(index):
-            return on_gpu(index, run, tensors)
-    if getattr(_thread, "gpu", None) != index:
-        # A new thread has no context until its device is set. Setting it would also replace a green context.
-        if torch.version.hip or driver.current_context() is None:
-            torch.cuda.set_device(index)
-        _thread.gpu = index
-    return run(*tensors)
 
 
 class _FlopFormulas(importlib.abc.MetaPathFinder):
