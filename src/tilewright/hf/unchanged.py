@@ -9,7 +9,7 @@ from typing import Any
 from torch.nn import Module
 
 from tilewright.hf.origin import code_of
-from tilewright.runtime.torch_compat import HOOK_TABLES, hook_tables
+from tilewright.runtime.torch_compat import HOOK_TABLES, dict_version, hook_tables
 
 ALWAYS = {"training", "forward", "_tilewright_part"}  # These matter whether or not a module's code reads them.
 # These say which of its adapters a layer of PEFT's applies, and how.
@@ -73,17 +73,27 @@ class Unchanged:
         self.contents = [list(x) for x in self.lists]
         self.places, self.unhooked = (list(zip(*x, strict=True)) or [(), ()] for x in (places, unhooked))
         self.values = list(map(dict.get, *self.places))
+        self.watched = self.sized + self.hooks
+        self.versions: list[int] = []  # These two are from the last time that all entries held.
+        self.empty_hooks: list[Any] = []
 
     def holds(self) -> bool:
         if list(map(len, self.sized)) != self.sizes or list(map(type, self.modules)) != self.kinds:
             return False
+        versions = list(map(dict_version, self.watched))
+        if versions != self.versions or any(self.empty_hooks):
+            if not self._entries_hold():
+                return False
+            self.versions, self.empty_hooks = versions, list(map(dict.get, *self.unhooked))
+        return self.lists == self.contents and all([code.stands(kind) for kind, code in self.codes])
+
+    def _entries_hold(self) -> bool:
+        """Looking entries up takes several times as long as reading their tables' versions, since no cache has them."""
         if any(map(dict.get, *self.unhooked)):
             return False
         if list(map(len, self.hooks)) != self.hook_counts and not self._has_only_repeated_hooks():
             return False
-        if not all(map(operator.is_, map(dict.get, *self.places), self.values)) and not self._follows_flags():
-            return False
-        return self.lists == self.contents and all([code.stands(kind) for kind, code in self.codes])
+        return all(map(operator.is_, map(dict.get, *self.places), self.values)) or self._follows_flags()
 
     def _has_only_repeated_hooks(self) -> bool:
         """Transformers gives the embeddings one more of the same each time that checkpointing is turned on."""
