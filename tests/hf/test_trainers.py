@@ -14,6 +14,7 @@ from tests.hf.tiny import transformers
 from tests.support import DEVICE
 from tests.support.calls import Recorder
 from tilewright.hf import compaction
+from tilewright.runtime.readback import Readback
 
 trl, datasets, peft = map(pytest.importorskip, ("trl", "datasets", "peft"))
 WORDS = [f"w{i}" for i in range(tiny.VOCABULARY - 1)]
@@ -239,3 +240,36 @@ def test_the_parameters_are_counted_once_for_the_same_total_of_operations(tmp_pa
     with mock.patch.object(ours.model, "num_parameters", wraps=ours.model.num_parameters) as count:
         ours.train()
     assert ours.state.total_flos == stock.state.total_flos > 0 and count.call_count == 1
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_loss_that_is_not_finite_is_left_out_of_the_log_without_asking_the_gpu(bad, tmp_path):
+    class Spoilt(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) + (bad if self.state.global_step == 1 else 0)
+
+    def losses(trainer):
+        trainer.args.max_steps, trainer.args.logging_steps = 3, 3
+        return logs(trainer)[0][0]["loss"]
+
+    ours = tw.hf.enable(plain_trainer(tmp_path, Spoilt))
+    with mock.patch.object(Readback, "on_host", autospec=True, side_effect=Readback.on_host) as read:
+        found = losses(ours)
+    assert math.isfinite(found) and found == pytest.approx(losses(plain_trainer(tmp_path, Spoilt)), rel=1e-3)
+    assert read.call_count >= 5 and type(ours._tr_loss) is torch.Tensor and "backward" not in vars(ours.accelerator)
+
+
+def test_dpos_reference_spares_the_walks_and_leaves_the_adapters_as_they_were(tmp_path):
+    def fresh():
+        torch.manual_seed(0)
+        return trainer_of("DPO", tmp_path, model("qwen3"), adapters(), max_steps=4)
+
+    stock, ours, status = fresh(), tw.hf.enable(fresh()), peft.PeftModel.get_model_status
+    watched = mock.patch.object(peft.PeftModel, "get_model_status", autospec=True, side_effect=status)
+    with watched as asked, tw.backend("reference"):
+        found = logs(ours)[0]
+    assert found == [pytest.approx(entry, rel=2e-3, abs=2e-5) for entry in logs(stock)[0]]
+    assert asked.call_count <= 2 and ours.model.get_model_status() == stock.model.get_model_status()
+    assert len(ours.model.get_input_embeddings()._forward_hooks) < len(
+        stock.model.get_input_embeddings()._forward_hooks
+    )

@@ -20,6 +20,7 @@ from tilewright.hf.findings import remembered, runs_only_libraries_code
 from tilewright.hf.marks import is_vouched_for, may_read, no_padding, restarts_of, vouched_for
 from tilewright.hf.switch import MANAGERS, note
 from tilewright.runtime.integers import round_up
+from tilewright.runtime.readback import Readback
 
 IGNORED = -100
 PER_TOKEN = ("use_cache", "output_hidden_states", "output_attentions", "output_router_logits")
@@ -35,8 +36,7 @@ class Labelled:
 
     def __init__(self, labels: Tensor) -> None:
         self.labels = labels
-        self._count = (labels != IGNORED).sum().to("cpu", non_blocking=labels.is_cuda)
-        self._copied = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
+        self._count = Readback((labels != IGNORED).sum())
 
     def counts(self, labels: Tensor) -> bool:
         """Whether these are the call's labels, as they are or flattened."""
@@ -44,9 +44,8 @@ class Labelled:
 
     def rows(self, target: Tensor) -> Tensor | None:
         """The places that have a label, and a few others, if the loss had better compute only those."""
-        if self._copied is not None:
-            self._copied.synchronize()
-        if not 0 < (count := round_up(int(self._count), compaction.GRAIN)) <= (1 - FEWEST_SKIPPED) * target.numel():
+        count = round_up(int(self._count.on_host()), compaction.GRAIN)
+        if not 0 < count <= (1 - FEWEST_SKIPPED) * target.numel():
             return None
         return (target.flatten() == IGNORED).argsort(stable=True)[:count]
 

@@ -5,16 +5,15 @@ As with modules, only a library's unmodified code is ever replaced, and only on 
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf import untuned
 from tilewright.hf.origin import comes_from
 from tilewright.hf.switch import calling, has_users_hooks
-from tilewright.hf.trainers import distillation, scoring
+from tilewright.hf.trainers import distillation, scoring, stalls
 
 SHARING = ("DPOTrainer", "GRPOTrainer")  # Their batches repeat each prompt.
 
@@ -60,7 +59,10 @@ def attach(trainer: Any, models: list[Any], enable_new_model: Callable[[Module],
         for model in models:
             scoring.attach(model)
     if comes_from(trainer.floating_point_ops, "transformers"):
-        _override(trainer, "floating_point_ops", functools.partial(_floating_point_ops, {}))
+        _override(trainer, "floating_point_ops", functools.partial(stalls.floating_point_ops, {}))
+    _override(trainer, "training_step", stalls.training_step)
+    if is_trls(trainer, "DPOTrainer") and hasattr(trainer, "_compute_loss"):
+        _override(trainer, "_compute_loss", stalls.compute_loss)
     if comes_from(trainer.compute_loss, "transformers") and comes_from(trainer.prediction_step, "transformers"):
         _override(trainer, "compute_loss", _compute_loss)
         _override(trainer, "prediction_step", _prediction_step)
@@ -85,17 +87,6 @@ def _override(trainer: Any, name: str, function: Callable[..., Any]) -> None:
 
 def _call_model_init(enable: Callable[[Module], Module], trainer: Any, *args: Any, **kwargs: Any) -> Module:
     return enable(type(trainer).call_model_init(trainer, *args, **kwargs))
-
-
-def _floating_point_ops(known: dict[str, Any], trainer: Any, inputs: Any) -> int:
-    """Transformers counts the parameters anew in each step, while the GPU waits. Once for each run will do."""
-    name = getattr(trainer.model, "main_input_name", "input_ids")
-    tokens = inputs.get(name) if isinstance(inputs, Mapping) else None
-    if not isinstance(tokens, Tensor) or not tokens.numel():
-        return int(type(trainer).floating_point_ops(trainer, inputs))
-    if known.get("run") is not trainer.state:
-        known.update(run=trainer.state, each=type(trainer).floating_point_ops(trainer, inputs) // tokens.numel())
-    return int(known["each"] * tokens.numel())
 
 
 def _compute_loss(trainer: Any, model: Module, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
