@@ -139,11 +139,11 @@ class Entry(Generic[T, O, R]):
                 return 0
             plan, planned = found
             wanted += plan.binaries
-            _workers().order(plan.binaries)
             return int(plan.turns)
 
         if rehearsal.of_next_call:
             order(rehearsal.needed, turn=0)
+            _workers().order(rehearsal.needed)
         if rehearsal.of_other_lengths:
             for turn in range(1, order(rehearsal.later, is_standby=True, turn=0)):
                 order(rehearsal.later, is_standby=True, turn=turn)

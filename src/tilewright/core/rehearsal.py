@@ -6,6 +6,7 @@ the fastest ones for a new length are being compiled.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tilewright.core.backends import state, why_not_here
+from tilewright.runtime import contexts
 from tilewright.runtime import target as targets
 from tilewright.runtime.lengths import value_of
 from tilewright.runtime.torch_compat import fake_tensors, tree_leaves, tree_map_only
@@ -95,7 +97,22 @@ def rehearsing(device: torch.device) -> Iterator[Rehearsal]:
             yield rehearsal
     finally:
         state.rehearsal = outer
-    workers.wait_for(rehearsal.needed, rehearsal.later, PATIENCE)
+    workers.order(sorted(rehearsal.later, key=lambda binary: not binary.is_large))  # The workers then end together.
+    workers.wait_for(rehearsal.needed, rehearsal.later, PATIENCE, functools.partial(_load, device))
+
+
+def _load(device: torch.device, binary: "Binary") -> None:
+    if device.type == "cuda":
+        with contextlib.suppress(Exception):  # It will fail again in the call that needs it.
+            contexts.on_gpu(device.index, lambda: binary.loaded, ())
+
+
+def get_ready(device: torch.device) -> None:
+    """For a caller that is likely to rehearse soon."""
+    if is_worthwhile(device):
+        from tilewright.runtime import workers
+
+        workers.get_ready()
 
 
 def both_passes(results: Any, sources: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch.nn import Module
 
+from tilewright.core.rehearsal import get_ready
 from tilewright.hf import batching, trainers
 from tilewright.hf import layers as switching
 from tilewright.hf.names import FOR_OFFSETS, NAME, WITHOUT_PACKING
@@ -175,6 +176,7 @@ def _switch(
     model: Any, given: dict[str, bool], s: Settings, losses: switching.Losses, fuses_on_request: bool = False
 ) -> None:
     modules, parts = modules_of(model)
+    get_ready(next(model.parameters()).device)
     disable(model)
     register()
     configured = _configured(modules)

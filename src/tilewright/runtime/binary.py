@@ -88,6 +88,10 @@ class Group:
             self._list.write_text(" ".join({binary.key for binary in binaries}))
 
 
+def cache_is_empty() -> bool:
+    return not _in_cache("", "built").parent.exists()
+
+
 def _in_cache(key: str, kind: str) -> Path:
     return Path(triton_compat.cache_folder(), "tilewright", f"{key}.{kind}")
 

@@ -16,11 +16,11 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from tilewright.runtime import waiting
-from tilewright.runtime.binary import Binary
+from tilewright.runtime.binary import Binary, cache_is_empty
 
 VARIABLE = "TILEWRIGHT_COMPILE_WORKERS"
 MOST = 16  # By default there are no more workers than this, since each may take half a gigabyte.
@@ -68,15 +68,26 @@ _ordering = threading.Lock()
 
 def order(binaries: Iterable[Binary]) -> None:
     """Starts on those that are not in the cache, in this order, and returns at once."""
-    global _server
     with _ordering:
         for binary in binaries:
             if binary.key not in _ordered and not binary.is_cached() and count():
                 _ordered.add(binary.key)
                 with contextlib.suppress(OSError, pickle.PicklingError):
-                    if _server is None or not _server.is_running():
-                        _server = _Server()
-                    _server.order(binary)
+                    _running_server().order(binary)
+
+
+def get_ready() -> None:
+    """The server takes seconds to start. With an empty cache it is sure to be needed."""
+    with _ordering, contextlib.suppress(OSError):
+        if cache_is_empty():
+            _running_server()
+
+
+def _running_server() -> _Server:
+    global _server
+    if _server is None or not _server.is_running():
+        _server = _Server()
+    return _server
 
 
 def build(binaries: Sequence[Binary]) -> None:
@@ -92,13 +103,25 @@ def is_pending(binary: Binary) -> bool:
     return _server is not None and (_server.folder / binary.key).exists() and _server.is_running()
 
 
-def wait_for(needed: Sequence[Binary], later: Sequence[Binary] = (), patience: float = 0.0) -> None:
-    """Waits for the `needed` ones, and then at most `patience` seconds for those that may be needed `later`."""
+def wait_for(
+    needed: Sequence[Binary],
+    later: Sequence[Binary] = (),
+    patience: float = 0.0,
+    prepare: Callable[[Binary], object] = lambda binary: None,
+) -> None:
+    """Waits for the `needed` ones, and then at most `patience` seconds for those that may be needed `later`.
+
+    It uses that time to `prepare` the needed ones that are there.
+    """
     pending = [x for x in {*needed, *later} if is_pending(x)]
-    total, deadline = len(pending), None
+    total, deadline, unprepared = len(pending), None, set(needed)
     with waiting.announced(lambda: f"compiling kernels, {total - len(pending)} of {total} done"):
         while pending and (deadline is None or time.monotonic() < deadline):
-            time.sleep(0.05)
+            if there := next((x for x in unprepared.difference(pending) if x.is_cached()), None):
+                unprepared.remove(there)
+                prepare(there)
+            else:
+                time.sleep(0.05)
             pending[:] = filter(is_pending, pending)
             if deadline is None and not any(x in pending for x in needed):
                 deadline = time.monotonic() + patience
