@@ -20,13 +20,22 @@ def on_gpu(index: int, run: Callable[..., Any], tensors: Sequence[Tensor | None]
     if context is None:  # A new thread has none until its device is set.
         torch.cuda.set_device(index)
     elif torch.cuda.current_stream().cuda_stream <= driver.PER_THREAD_STREAM:
-        with torch.cuda.use_mem_pool(_memory_of(context)):
-            return run(*tensors)
+        return _on_own_stream(run, tensors)
     return run(*tensors)
 
 
-@functools.cache
-def _memory_of(context: int) -> torch.cuda.MemPool:
+def _on_own_stream(run: Callable[..., Any], tensors: Sequence[Tensor | None]) -> Any:
     """PyTorch's allocator takes the default streams of all contexts for one. It would give the temporaries that one
-    context's kernels still use to another, so each context gets a pool of its own."""
-    return torch.cuda.MemPool()
+    context's kernels still use to another. So the plan runs on a stream of this context's own."""
+    default, own = torch.cuda.current_stream(), _stream_of(driver.context_number())
+    own.wait_stream(default)
+    try:
+        with torch.cuda.stream(own):
+            return run(*tensors)
+    finally:
+        default.wait_stream(own)
+
+
+@functools.cache
+def _stream_of(context: int) -> torch.cuda.Stream:
+    return torch.cuda.ExternalStream(driver.new_stream())

@@ -6,6 +6,7 @@ import threading
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 PER_THREAD_STREAM = 2  # the handles 0 and 1 are a context's default stream
+NON_BLOCKING = 1
 
 
 @functools.cache
@@ -38,6 +39,19 @@ def primary_context(device: int) -> int | None:
     """The one that PyTorch works in, unless a thread has entered another, such as a green context."""
     _cuda().cuDevicePrimaryCtxRetain(byref(context := c_void_p()), device)
     return context.value
+
+
+def context_number() -> int:
+    """Of the current context. Unlike its handle, no later context gets the same."""
+    _cuda().cuCtxGetId(None, byref(number := c_uint64()))
+    return number.value
+
+
+def new_stream() -> int:
+    """The handle of one that belongs to the current context."""
+    if status := _cuda().cuStreamCreate(byref(stream := c_void_p()), NON_BLOCKING):
+        raise RuntimeError(f"CUDA could not create a stream in this thread's context: error {status}")
+    return stream.value or 0
 
 
 def stream_identity(handle: int) -> object:
