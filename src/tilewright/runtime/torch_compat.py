@@ -111,6 +111,11 @@ def accumulates_every_leaf() -> bool:
     return _C._current_graph_task_id() >= 0 and torch.autograd._is_checkpoint_valid()
 
 
+def is_recomputing() -> bool:
+    """Whether this is inside a backward pass, in which nothing watches operations."""
+    return not torch.compiler.is_compiling() and _C._current_graph_task_id() >= 0 and not is_watched()
+
+
 def is_hooked(node: Any) -> bool:
     """Whether any Python hook would see the gradient that this leaf's node accumulates.
 

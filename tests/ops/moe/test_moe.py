@@ -1,8 +1,10 @@
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
 from tests.support import DEVICE, gradients, identical, randn
+from tilewright.ops.moe import api
 
 
 def layer(tokens=60, experts=4, top_k=2, hidden=32, inner=24, weights=torch.bfloat16):
@@ -86,3 +88,24 @@ def test_shapes_are_checked():
         tw.moe(x, ids, weights, up, down, activation=torch.relu)
     with pytest.raises(TypeError, match="expert_ids"):
         tw.moe(x, weights, weights, up, down)
+
+
+@pytest.mark.parametrize(("is_last", "reentrant"), [(True, False), (False, False), (True, True)])
+def test_a_recomputation_leaves_out_the_result_only_where_nothing_reads_it(is_last, reentrant, kernels, monkeypatch):
+    x, ids, *others = layer()
+    monkeypatch.setattr(api, "_read_when_recomputed", set())
+
+    def function(x):
+        out = tw.moe(x, ids, *others)
+        return out + x if is_last else out.square()
+
+    def gradients_of(out):
+        for leaf in (x, *others):
+            leaf.grad = None
+        out.backward(torch.ones_like(out))
+        return [leaf.grad for leaf in (x, *others)]
+
+    expected = gradients_of(function(x))
+    for _ in range(2):
+        assert identical(gradients_of(checkpoint(function, x, use_reentrant=reentrant)), expected)
+    assert bool(api._read_when_recomputed) == (reentrant or not is_last)

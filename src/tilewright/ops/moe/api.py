@@ -15,6 +15,7 @@ from tilewright.ops.gemm.problem import width_after
 from tilewright.ops.moe import operation, unfused
 from tilewright.ops.moe.problem import Combined, Options, StoredExperts, Tensors
 from tilewright.ops.moe.routing import route
+from tilewright.runtime.torch_compat import is_recomputing
 
 Activation = str | Callable[[Tensor], Tensor] | None
 
@@ -99,7 +100,22 @@ def _fused(t: Tensors, options: Options, adapters: dict[str, Tensor | float | No
     keep_preact = checks.needs_gradient(t.x, t.weights, t.up, t.down, t.up_bias, t.down_bias) or needs_gradient(
         adapters
     )
-    return operation.moe(*extras.attach(t, options._replace(keep_preact=keep_preact), adapters))
+    t, options = extras.attach(t, options._replace(keep_preact=keep_preact), adapters)
+    return _recomputed(t, options) if keep_preact and is_recomputing() else operation.moe(t, options)
+
+
+_read_when_recomputed: set[tuple[torch.Size, ...]] = set()  # Such layers are known by their weights' shapes.
+
+
+def _recomputed(t: Tensors, options: Options) -> Tensor:
+    """A checkpoint ends its recomputation once it has all that the backward pass needs. Where the experts come last,
+    that is inside their call, and their result is never read."""
+    if (shapes := (t.up.shape, t.down.shape)) in _read_when_recomputed:
+        return operation.moe(t, options)
+    out = operation.moe(t, options._replace(only_preact=True))
+    _read_when_recomputed.add(shapes)
+    with torch.no_grad():
+        return out.copy_(operation.moe(t, options))
 
 
 def check_arguments(

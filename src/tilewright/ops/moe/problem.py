@@ -61,6 +61,7 @@ class Options(NamedTuple):
     extra_names: str = ""
     extra_numbers: tuple[float, ...] = ()
     block: tuple[int, ...] = ()  # The rows and columns that share a scale. They divide the weights'.
+    only_preact: bool = False  # Whether the result may be left unwritten.
 
 
 class Choices(NamedTuple):

@@ -35,6 +35,8 @@ class Layer:
         up, down, _ = self._weights(plan, t, options)
         preact = up.empty_preact() if options.keep_preact else None
         activated = up.forward_to_next(up.project(up.format.tokens(t.x, Forms(rowwise=True), t.tokens)), preact)
+        if options.only_preact:
+            return plan.empty(t.x.shape, t.x.dtype), preact
         values = down.forward(down.project(activated), _empty_rows(plan, t))
         return combining.combine(plan, values, combining.slots_of(t.rows, t.weights, t.offsets)), preact
 
