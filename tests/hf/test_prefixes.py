@@ -171,7 +171,8 @@ def test_a_hybrid_says_that_it_does_not_share():
 def test_each_prefix_is_computed_exactly_once(rows):
     tokens, prefixes = torch.tensor(rows), {tuple(row[: i + 1]) for row in rows for i in range(5)}
     with mock.patch.object(compaction, "FEWEST_SHARED", 0):
-        row = compaction.compacted(tokens >= 0, tokens >= 0, tokens[..., None], tokens.device)
+        ids = tokens.numpy()
+        row = compaction.compacted(ids >= 0, ids >= 0, ids[..., None], tokens.device)
     assert (tokens.numel() if row is None else row.places.numel()) == len(prefixes)
     for place, source in enumerate([] if row is None else row.places[0, row.results.sources].tolist()):
         assert rows[place // 5][: place % 5 + 1] == rows[source // 5][: source % 5 + 1]

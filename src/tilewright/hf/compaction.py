@@ -2,18 +2,21 @@
 
 A token is left out if no result that is read depends on it, or if another row has the same prefix up to it. What is
 left of each row is then its end. Those tokens are the queries, and their keys are copies of the whole row's. All this
-is worked out on the host.
+is worked out on the host, while the GPU waits, so it is left to NumPy, whose operations start far sooner.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.ops.common.copies import Copies, copied, copies_of
+from tilewright.ops.common.copies import Copies, copied
 from tilewright.runtime.integers import round_up
 from tilewright.runtime.torch_compat import tree_map_only
+
+Array = np.ndarray[Any, Any]
 
 GRAIN = 64  # Counts of tokens are rounded up to a multiple of this, so that they recur and find their launches ready.
 FEWEST_SHARED = 0.05  # Copying the keys in each layer pays if it saves this share of the tokens.
@@ -59,7 +62,7 @@ class Row(NamedTuple):
         return tree_map_only(Tensor, in_the_batch, results)
 
 
-def compacted(real: Tensor, read: Tensor, identities: Tensor | None, device: torch.device) -> Row | None:
+def compacted(real: Array, read: Array, identities: Array | None, device: torch.device) -> Row | None:
     """`None` if the batch had better stay as it is.
 
     Args:
@@ -68,42 +71,63 @@ def compacted(real: Tensor, read: Tensor, identities: Tensor | None, device: tor
         identities: `[B, S, ...]`, all that a token's result depends on beside its prefix, if prefixes may be shared.
         device: Where the batch is.
     """
-    kept = read | (real & (read.flip(1).cumsum(1).flip(1) > 0))
-    own = torch.arange(kept.numel()).view(kept.shape)
-    owners = own if identities is None else _owners(torch.cat([identities, (real + 2 * kept)[..., None]], 2))
+    kept = read | (real & np.logical_or.accumulate(read[:, ::-1], 1)[:, ::-1])
+    own = np.arange(kept.size).reshape(kept.shape)
+    owners = own if identities is None else _owners(np.dstack([identities, real + 2 * kept]))
     is_new = kept & (owners == own)
     if not (is_shared := is_new.sum() < (1 - FEWEST_SHARED) * kept.sum()):
         owners, is_new = own, kept
     # Where each row is one run of real tokens, a document's queries are the last of its keys.
-    is_plain = not (kept & ~real).any() and F.pad(kept.int(), (1, 1)).diff().abs().sum(1).max() <= 2
+    is_plain = not (kept & ~real).any() and np.diff(kept, prepend=False, append=False).sum(1).max() <= 2
     places = own[is_new]
-    count = min(round_up(len(places), GRAIN), kept.numel())
-    if not count or not (is_shared or (is_plain and (count < kept.numel() or (~real).any()))):
+    count = min(round_up(len(places), GRAIN), kept.size)
+    if not count or not (is_shared or (is_plain and (count < kept.size or not real.all()))):
         return None
-    numbers = (is_new.flatten().cumsum(0) - 1)[owners]  # For each token, that of the row which stands for it.
-    places = F.pad(places, (0, count - len(places)), value=int(places[0]))[None].to(device)
-    is_document, keys = is_new.any(1), None
+    numbers = (is_new.cumsum() - 1)[owners]  # For each token, that of the row which stands for it.
+    places = np.append(places, np.full(count - len(places), places[0]))
+    is_document = is_new.any(1)
+    lengths = is_new[is_document].sum(1)
+    indices, offsets = [places, *_copies(count, np.where(kept, numbers, -1).ravel())], [_offsets(lengths)]
     if is_shared:
         is_key = kept & real & is_document[:, None]
-        offsets, before = _offsets(is_key[is_document].sum(1)), _offsets(is_key.flatten())
-        copies = copies_of(count, numbers[is_key]).to(device)
-        keys = SharedKeys(
-            copies, offsets.to(device) if is_plain else None, before.to(device), places, places % kept.shape[1]
-        )
-    lengths = is_new[is_document].sum(1)
-    results = copies_of(count, numbers.masked_fill(~kept, -1).flatten())
-    return Row(tuple(kept.shape), places, _offsets(lengths).to(device), int(lengths.max()), results.to(device), keys)
+        indices += [*_copies(count, numbers[is_key]), places % kept.shape[1]]
+        offsets += [_offsets(is_key[is_document].sum(1)), _offsets(is_key)]
+    (in_batch, *lists), (starts, *of_keys) = _uploaded(indices, device), _uploaded(offsets, device)
+    keys = None
+    if is_shared:
+        key_starts = of_keys[0] if is_plain else None
+        keys = SharedKeys(Copies(*lists[3:6]), key_starts, of_keys[1], in_batch[None], lists[6][None])
+    return Row(kept.shape, in_batch[None], starts, int(lengths.max()), Copies(*lists[:3]), keys)
 
 
-def _offsets(lengths: Tensor) -> Tensor:
-    return F.pad(lengths.cumsum(0), (1, 0)).int()
+def _offsets(lengths: Array) -> Array:
+    return np.append(0, lengths.cumsum()).astype(np.int32)
 
 
-def _owners(identities: Tensor) -> Tensor:
+def _owners(identities: Array) -> Array:
     """For each token, the place of the one that stands for all with its prefix. Sorting makes their rows neighbours."""
     batch, length = identities.shape[:2]
-    order = torch.tensor(sorted(range(batch), key=lambda row: identities[row].numpy().tobytes()))
-    ordered = identities[order]
-    has_parted = F.pad((ordered[1:] != ordered[:-1]).any(2), (0, 0, 1, 0), value=True).cumsum(1) > 0
-    firsts = (torch.arange(batch)[:, None] * has_parted).cummax(0).values
-    return (order[firsts] * length + torch.arange(length))[order.argsort()]
+    order = sorted(range(batch), key=lambda row: identities[row].tobytes())
+    owners = np.arange(batch * length).reshape(batch, length)
+    for before, row in itertools.pairwise(order):
+        differs = np.append(identities[row] != identities[before], True)
+        common = differs.argmax() // identities.shape[2]
+        owners[row, :common] = owners[before, :common]
+    return owners
+
+
+def _copies(rows: int, sources: Array) -> list[Array]:
+    """The fields of `Copies`. A negative source stands for a copy that nobody reads: it gets the first row, and gives
+    no gradient."""
+    firsts = np.bincount(sources + 1, minlength=rows + 1).cumsum()[:-1]
+    return [sources.clip(min=0), sources.argsort(kind="stable")[firsts[0] :], firsts - firsts[0]]
+
+
+def _uploaded(vectors: list[Array], device: torch.device) -> list[Tensor]:
+    """In one copy, in which each starts on a boundary of 16 bytes."""
+    starts = list(itertools.accumulate((round_up(len(x), 4) for x in vectors), initial=0))
+    whole = np.zeros(starts.pop(), vectors[0].dtype)
+    for start, x in zip(starts, vectors, strict=True):
+        whole[start : start + len(x)] = x
+    there = torch.from_numpy(whole).to(device)
+    return [there[start : start + len(x)] for start, x in zip(starts, vectors, strict=True)]

@@ -5,9 +5,10 @@ Such a batch becomes one row of packed documents, so that every part of the mode
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -53,15 +54,18 @@ class Labelled:
 class _Reader(threading.local):
     def __init__(self) -> None:
         self.base: Module | None = None
-        self.read: Tensor | None = None
+        self.read: Callable[[], Tensor | None] | None = None
 
 
 _reader = _Reader()
 
 
 @contextlib.contextmanager
-def reading_only(base: Module, read: Tensor | None) -> Iterator[None]:
-    """For a caller of this base model that reads the results of only some tokens, or with `None` of any."""
+def reading_only(base: Module, read: Callable[[], Tensor | None] | None) -> Iterator[None]:
+    """For a caller of this base model that reads the results of only some tokens, or with `None` of any.
+
+    Only a call that could leave tokens out asks which.
+    """
     outer, (_reader.base, _reader.read) = (_reader.base, _reader.read), (base, read)
     try:
         yield
@@ -94,8 +98,9 @@ def without_marks(model: Any, given: dict[str, Any]) -> dict[str, Any] | None:
 def compacted(base: Any, given: dict[str, Any], shares: bool) -> tuple[dict[str, Any], Row | None]:
     """For a call of a base model: the arguments to use instead, and what brings its results back, if need be."""
     tokens, mask, positions = [given.get(name) for name in ("input_ids", "attention_mask", "position_ids")]
-    mask, read = None if is_vouched_for(mask) else mask, _reader.read if _reader.base is base else None
-    if not shares and (read is None or mask is None):
+    mask = None if is_vouched_for(mask) else mask
+    read = _reader.read() if _reader.base is base and _reader.read and (shares or mask is not None) else None
+    if not shares and read is None:
         return given, None
     reason = _why_not_call(base, given, mask, positions, read) or why_not_by_token(base)
     if shares:
@@ -106,16 +111,14 @@ def compacted(base: Any, given: dict[str, Any], shares: bool) -> tuple[dict[str,
     assert tokens is not None
     mask = None if mask is None else mask.bool()  # A mask in half precision would round the ids in `stack`.
     each = [x.expand(tokens.shape) for x in (tokens, mask, positions, read) if x is not None]
-    on_host = iter(torch.stack(each).cpu()[..., None])
+    on_host = iter(torch.stack(each).cpu().numpy())
     ids, real, places, is_read = (None if x is None else next(on_host) for x in (tokens, mask, positions, read))
-    with torch.device("cpu"):
-        everywhere = torch.ones(tokens.shape, dtype=torch.bool)
-        real, is_read = (everywhere if x is None else x[..., 0] != 0 for x in (real, is_read))
-        if places is not None and _marks_documents(places[..., 0], real, mask is not None):
-            return given, None
-        is_read = is_read | real if _asked(base, given, "output_router_logits") else is_read
-        identities = torch.cat([x for x in (ids, places) if x is not None], 2) if shares else None
-        row = compaction.compacted(real, is_read, identities, tokens.device)
+    real, is_read = (np.ones(tokens.shape, bool) if x is None else x != 0 for x in (real, is_read))
+    if places is not None and _marks_documents(*map(torch.from_numpy, (places, real)), has_mask=mask is not None):
+        return given, None
+    is_read = is_read | real if _asked(base, given, "output_router_logits") else is_read
+    identities = np.dstack([x for x in (ids, places) if x is not None]) if shares else None
+    row = compaction.compacted(real, is_read, identities, tokens.device)
     if row is None:
         return given | {"attention_mask": no_padding(tokens)} if real.all() else given, None
     return given | {

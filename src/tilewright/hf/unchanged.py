@@ -73,23 +73,24 @@ class Unchanged:
         self.contents = [list(x) for x in self.lists]
         self.places, self.unhooked = (list(zip(*x, strict=True)) or [(), ()] for x in (places, unhooked))
         self.values = list(map(dict.get, *self.places))
-        self.watched = self.sized + self.hooks
-        self.versions: list[int] = []  # These two are from the last time that all entries held.
-        self.empty_hooks: list[Any] = []
+        self.filled = list(filter(None, self.sized + self.hooks))
+        self.versions: list[int] | None = None  # These two are from the last time that all entries held.
+        self.empty: list[Any] = []
 
     def holds(self) -> bool:
-        if list(map(len, self.sized)) != self.sizes or list(map(type, self.modules)) != self.kinds:
+        if list(map(type, self.modules)) != self.kinds:
             return False
-        versions = list(map(dict_version, self.watched))
-        if versions != self.versions or any(self.empty_hooks):
+        versions = list(map(dict_version, self.filled))
+        if versions != self.versions or any(self.empty):
             if not self._entries_hold():
                 return False
-            self.versions, self.empty_hooks = versions, list(map(dict.get, *self.unhooked))
+            self.versions = versions
+            self.empty = [*itertools.filterfalse(None, self.sized), *map(dict.get, *self.unhooked)]
         return self.lists == self.contents and all([code.stands(kind) for kind, code in self.codes])
 
     def _entries_hold(self) -> bool:
         """Looking entries up takes several times as long as reading their tables' versions, since no cache has them."""
-        if any(map(dict.get, *self.unhooked)):
+        if list(map(len, self.sized)) != self.sizes or any(map(dict.get, *self.unhooked)):
             return False
         if list(map(len, self.hooks)) != self.hook_counts and not self._has_only_repeated_hooks():
             return False

@@ -134,7 +134,7 @@ class WithoutLogits:
         read = None
         if not reason and len(args) <= 1:
             if getattr(model.loss_function, "shifts", False) and padding.returns_only_its_loss(model, given):
-                read = padding.predicting(labels)
+                read = functools.partial(padding.predicting, labels)
             if (marked := padding.without_marks(model, given)) is not None:
                 args, kwargs = (), marked
         forward = type(model).forward

@@ -108,7 +108,7 @@ def _last_hidden_state(models: list[Any], trainer: Any, model: Any, tokens: Tens
     """The loss reads no padding's result."""
     base = next((x.base_model for x in models if any(x is y for y in model.modules())), model)
     is_read = None if _why_not(trainer) or not comes_from(type(trainer)._get_last_hidden_state, "trl") else mask != 0
-    with body.within_head(), padding.reading_only(base, is_read):
+    with body.within_head(), padding.reading_only(base, lambda: is_read):
         return type(trainer)._get_last_hidden_state(trainer, model, tokens, mask, *rest)
 
 

@@ -113,7 +113,8 @@ def _in_place_of(theirs: Any) -> Any:
     def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("fused_lm_head") or names.TRAINER not in vars(model) or not is_ready(model):
             return theirs(model, *args, **kwargs)
-        read = padding.predicting(kwargs.get("labels")) if kwargs.get("shift_labels") is None else None
+        labels = kwargs.get("labels") if kwargs.get("shift_labels") is None else None
+        read = functools.partial(padding.predicting, labels)
         with body.within_head(), padding.reading_only(model.base_model, read), calling(is_scoring=True):
             return ours(model, *args, **kwargs)
 

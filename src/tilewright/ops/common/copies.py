@@ -16,13 +16,6 @@ class Copies(NamedTuple):
         return Copies(*[x.to(device) for x in self])
 
 
-def copies_of(rows: int, sources: Tensor) -> Copies:
-    """A negative source stands for a copy that nobody reads. It gets the first row, and gives no gradient."""
-    ordered, by_source = sources.sort(stable=True)
-    firsts = torch.searchsorted(ordered, torch.arange(rows, device=sources.device))
-    return Copies(sources.clamp(min=0), by_source[firsts[0] :], firsts - firsts[0])
-
-
 def copy_into(x: Tensor, copies: Copies, out: Tensor) -> None:
     torch.index_select(x, 0, copies.sources, out=out)
 
