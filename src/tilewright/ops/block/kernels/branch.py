@@ -34,32 +34,34 @@ class Residual:
         forms = Forms(True, self.p.trains(*self.first))
         if norm is None:
             return p.tokens(self.x, Forms(rowwise=True))
+        copy = p.keep(self._name("copy"), self._like_the_stream()) if _is_bare_sum(self.branch) and will_join else None
         if isinstance(p.format, Fp8):
-            tokens = self._quantized(p.format, forms)
+            tokens = self._quantized(p.format, forms, copy)
             if tokens.columnwise is not None and tokens.columnwise.scales is not None:
                 p.keep(self._name("input"), tokens.columnwise.matrix)
                 p.keep(self._name("scales"), tokens.columnwise.scales)
             lacks_values = tokens.unquantized is None and p.has_adapters(*self.first)
             return tokens._replace(unquantized=self._normed()) if lacks_values else tokens
         is_recomputing = any(p.options.needs_grad) and not p.options.keeps
-        copy = p.keep(self._name("copy"), self._like_the_stream()) if _is_bare_sum(self.branch) and will_join else None
-        normed = p.rowwise(self.x, p.empty(self.x.shape[2]), norm, total=copy)
+        normed = self._normed(copy)
         return p.tokens(p.keep(self._name("input"), normed) if forms.columnwise or is_recomputing else normed, forms)
 
-    def _normed(self) -> Tensor:
+    def _normed(self, copy: Tensor | None = None) -> Tensor:
         norm = self.branch.before
-        return self.x if norm is None else self.p.rowwise(self.x, self.p.empty(self.x.shape[2]), norm)
+        return self.x if norm is None else self.p.rowwise(self.x, self.p.empty(self.x.shape[2]), norm, total=copy)
 
-    def _quantized(self, fp8: Fp8, forms: Forms) -> Tokens:
+    def _quantized(self, fp8: Fp8, forms: Forms, copy: Tensor | None) -> Tokens:
         """The quantizer applies an RMS norm itself, so that no wider copy is written."""
         p, norm = self.p, self.branch.before
         assert norm is not None
         if norm.centred or (by_column := p.given.get(f"{norm.name}.weight")) is None or f"{norm.name}.bias" in p.given:
-            return fp8.tokens(self._normed(), forms)
+            return fp8.tokens(self._normed(copy), forms)
         if norm.offset:
             p.plan.call(_offset, by_column, norm.offset, by_column := p.plan.empty(by_column.shape, torch.float32))
         x = p.plan.as_rows(self.x)
-        return fp8.scaled_tokens(x, forms, p.rows.factors(x, p.row_options(norm)), by_column)
+        return fp8.scaled_tokens(
+            x, forms, p.rows.factors(x, p.row_options(norm), copy and p.plan.as_rows(copy)), by_column
+        )
 
     def entered_backward(
         self, grads: Sequence[Tokens], residual_grad: Tensor | None, *more: tuple[str, Tokens, Tokens]

@@ -56,12 +56,12 @@ class Rows(Launcher):
             self._add(problem._replace(total=_ordered(total, t), dropout=dropout, factor=scale), problem.blocks, warps)
         return out
 
-    def factors(self, x: Tensor, options: Options) -> Tensor:
-        """What an RMS norm would multiply each row of a matrix by."""
+    def factors(self, x: Tensor, options: Options, copy: Tensor | None = None) -> Tensor:
+        """What an RMS norm would multiply each row of a matrix by. The same pass can copy the matrix."""
         out = self.plan.empty([x.shape[0]], torch.float32)
         if x.numel():
             problem, warps = self._problem(passes.factors, Tensors(x), options, None)
-            self._add(problem._replace(out=strided(out)), problem.blocks, warps)
+            self._add(problem._replace(out=strided(out), total=_ordered(copy, Tensors(x))), problem.blocks, warps)
         return out
 
     def backward(

@@ -139,8 +139,10 @@ def forward(p: Problem, block: tl.tensor, programs: tl.tensor, CONFIG: tl.conste
 def factors(p: Problem, block: tl.tensor, programs: tl.tensor, CONFIG: tl.constexpr) -> None:
     """Only what an RMS norm would multiply each row by."""
     index, inside = rows.locate(block, p.shape, CONFIG)
-    inverse = inverse_rms(rows.load(p.x, index, inside, CONFIG), p.eps, CONFIG)
-    tl.store(p.out.pointer + index[2], inverse.to(tl.float32), inside)
+    row = rows.load(p.x, index, inside, CONFIG)
+    tl.store(p.out.pointer + index[2], inverse_rms(row, p.eps, CONFIG).to(tl.float32), inside)
+    if given(p.total):
+        rows.store(p.total, index, inside, row, CONFIG)
 
 
 @triton.jit
