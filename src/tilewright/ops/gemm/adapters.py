@@ -91,6 +91,10 @@ class Adapters:
             x.a_grad is not None or (x.b_grad is not None and self.low is None) for x in filter(None, self.adapters)
         )
 
+    @property
+    def drop(self) -> bool:
+        return any(x.dropout for x in filter(None, self.adapters))
+
     def project(self, x: Tokens) -> Tensor:
         """Works out `low`. A backward pass that is given it saves a pass over `x`."""
         pieces = list(self._pieces())
@@ -130,10 +134,10 @@ class Adapters:
 
     def dgrad_segments(self, out: Tensor) -> list[Segment]:
         """With dropout there is none. The masked terms are then written into `out`, for dgrad's epilogue to add."""
-        pieces = list(self._pieces())
-        if not any(x.adapter.dropout for x in pieces):
+        if not self.drop:
             return [self.format.low_rank_segment(self.thin, self._low_grad, [self.a.mT])]
-        self.thin.spread(out, [(_columns(self._low_grad, x), self._of_a(x), x.adapter.dropout) for x in pieces])
+        terms = [(_columns(self._low_grad, x), self._of_a(x), x.adapter.dropout) for x in self._pieces()]
+        self.thin.spread(out, terms)
         return []
 
     def finish(self, x: Tokens) -> None:

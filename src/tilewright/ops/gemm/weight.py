@@ -3,9 +3,8 @@
 forward: out = x @ weight.T          dgrad: x_grad = grad @ weight          wgrad: weight_grad = grad.T @ x
 """
 
-import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from tilewright.ops.gemm.adapters import Adapters
 from tilewright.ops.gemm.epilogues import Epilogue, EpilogueParams
 from tilewright.ops.gemm.epilogues.chain import Chain
 from tilewright.ops.gemm.epilogues.steps import Step, residual
-from tilewright.ops.gemm.formats import Backwards, Format, Forms, Preact, Tokens
+from tilewright.ops.gemm.formats import Backwards, Dgrad, Format, Forms, Preact, Tokens
 from tilewright.ops.gemm.formats.fp8 import Fp8
 from tilewright.ops.gemm.formats.plain import Plain
 from tilewright.ops.gemm.kernels import rowwise
@@ -101,7 +100,8 @@ class Weight:
         chain = chain or Chain()
         low_rank = self.adapters.dgrad_segments(rows) if self.adapters else []
         if self.adapters and not low_rank:
-            chain = dataclasses.replace(chain, steps=[residual.step(rows), *chain.steps])
+            is_bare = not chain.steps and split_k == 1
+            chain = Chain(adds=True) if is_bare else replace(chain, steps=[residual.step(rows), *chain.steps])
         self._by_rows(segments + low_rank, rows, chain, split_k)
         return out
 
@@ -113,7 +113,8 @@ class Weight:
         def dgrad(out: Tensor, chain: Chain) -> None:
             self.dgrad([grad], out, chain, split_k=1)
 
-        return self.format.through_activation(dgrad, preact, forms, result_forms, row_weights)
+        product = Dgrad(dgrad, self.adapters is not None and self.adapters.drop)
+        return self.format.through_activation(product, preact, forms, result_forms, row_weights)
 
     def wgrad(self, grad: Tokens, x: Tokens, part: int = 0) -> Tensor:
         return self.wgrad_into(grad, x, empty_gradient(self.format.plan, self.parts[part]))

@@ -55,7 +55,11 @@ class Backwards(NamedTuple):
     row_dots: Tensor | None  # `[parts, rows]`, which add up to the gradient of each row's routing weight
 
 
-Dgrad = Callable[[Tensor, Chain], object]  # launches the product that gives the gradient of an activation's result
+class Dgrad(NamedTuple):
+    """The product that gives the gradient of an activation's result."""
+
+    launch: Callable[[Tensor, Chain], object]
+    has_own_term: bool  # Whether it adds a term from memory, as adapters with dropout make it.
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ class Fp8(Format):
         self, dgrad: Dgrad, preact: Preact, forms: Forms, result_forms: Forms, row_weights: Tensor | None
     ) -> Backwards:
         """An epilogue has too few of a column's rows to quantize it, so the quantizer runs the activation backwards."""
-        dgrad(grad := self.plan.empty([self.rows, preact.width], self.dtype), Chain())
+        dgrad.launch(grad := self.plan.empty([self.rows, preact.width], self.dtype), Chain())
         return self._backwards(grad, preact, forms, result_forms, row_weights)
 
     @property

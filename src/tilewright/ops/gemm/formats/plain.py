@@ -71,7 +71,11 @@ class Plain(Format):
         row_dots = None if row_weights is None else empty_row_sums(self.plan, result)
         activation = Activation.named(preact.activation, self.dtype)
         kept = preact.values.chunk(len(halves), 1)
-        dgrad(result, Chain([activation_backward.step(activation, kept, halves, row_weights, row_dots)]))
+        if dgrad.has_own_term and row_weights is None:  # An epilogue that loaded a third tile would be slower.
+            dgrad.launch(result, Chain())
+            rowwise.activate(self.plan, kept, [*halves, result], preact.activation, result)
+        else:
+            dgrad.launch(result, Chain([activation_backward.step(activation, kept, halves, row_weights, row_dots)]))
         return Backwards(parts, self.tokens(result, result_forms), row_dots)
 
     def _empty_preact_grad(self, preact: Preact) -> tuple[list[Tokens], list[Tensor]]:

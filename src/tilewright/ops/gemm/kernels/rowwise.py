@@ -24,7 +24,7 @@ SUM_ROWS, SUM_COLUMNS = tl.constexpr(64), tl.constexpr(64)
 def activate(
     plan: Plan, preact: Sequence[Tensor], out: Sequence[Tensor], name: str, grad: Tensor | None = None
 ) -> None:
-    """`preact` has a matrix for each half of a gate. With `grad`, `out` gets the gradient of each."""
+    """`preact` has a matrix for each half of a gate. With `grad`, `out` gets their gradients, and then the result."""
     m, n = preact[0].shape
     columns = min(max(next_power_of_two(n), 64), 512)
     matrices = tuple(map(strided, preact)), optional(grad), tuple(map(strided, out))
@@ -52,10 +52,11 @@ def activation_kernel(
         halves += (widened(tl.load(at(preact[i], rows, columns), inside, other=0.0)),)
     if given(grad):
         incoming = tl.load(at(grad, rows, columns), inside, other=0.0).to(halves[0].dtype)
-        _, results = activations.differentiate(halves, incoming, ACTIVATION)
+        value, results = activations.differentiate(halves, incoming, ACTIVATION)
+        results += (value,)
     else:
         results = (activations.activate(halves, ACTIVATION),)
-    for i in tl.static_range(len(results)):
+    for i in tl.static_range(len(out)):
         tl.store(at(out[i], rows, columns), results[i].to(out[i].pointer.dtype.element_ty), inside)
 
 
