@@ -22,6 +22,7 @@ class _State(threading.local):
         self.forced = ""
         self.explaining = False
         self.rehearsal: Any = None
+        self.unawaited: tuple[Any, ...] = ()  # The rehearsals whose kernels no call has waited for yet.
 
 
 state = _State()

@@ -19,7 +19,7 @@ from tilewright.core import backends
 from tilewright.core.backends import Explained, Explanation, state, warn_once
 from tilewright.core.checks import without_autocast
 from tilewright.core.extras import O, T, from_leaves, leaves
-from tilewright.core.rehearsal import Rehearsal, Rehearsed
+from tilewright.core.rehearsal import Rehearsal, Rehearsed, the_workers, wait_for_rehearsed
 from tilewright.runtime import contexts
 from tilewright.runtime import target as targets
 from tilewright.runtime.lengths import value_of
@@ -111,6 +111,7 @@ class Entry(Generic[T, O, R]):
             if (call := (self, key, rehearsal.of_next_call, rehearsal.of_other_lengths)) not in rehearsal.planned:
                 rehearsal.planned[call] = self._rehearse(tensors, options, rehearsal)
             raise Rehearsed(rehearsal.planned[call])
+        wait_for_rehearsed()
         plans = self._plans[kind]
         numbers = sizes_of(leaves(tensors)) + _numbers_of(options)
         choose = functools.partial(self._choose, tensors, options, device)
@@ -143,7 +144,7 @@ class Entry(Generic[T, O, R]):
 
         if rehearsal.of_next_call:
             order(rehearsal.needed, turn=0)
-            _workers().order(rehearsal.needed)
+            the_workers().order(rehearsal.needed)
         if rehearsal.of_other_lengths:
             for turn in range(1, order(rehearsal.later, is_standby=True, turn=0)):
                 order(rehearsal.later, is_standby=True, turn=turn)
@@ -263,7 +264,7 @@ class _Fitting(NamedTuple):
     run: Run
 
     def awaits(self) -> bool:
-        return bool(self.plan.ordered) and any(map(_workers().is_pending, self.plan.ordered))
+        return bool(self.plan.ordered) and any(map(the_workers().is_pending, self.plan.ordered))
 
     def build(self) -> bool:
         """Builds the kernels that were ordered, if that is quick."""
@@ -287,23 +288,17 @@ def _fitting(
     return _Fitting(fresh, cast(Run, fresh.bind(*numbers)))
 
 
-def _workers() -> Any:
-    from tilewright.runtime import workers  # This imports Triton.
-
-    return workers
-
-
 def _built(plan: Plan, results: Any) -> _Finished:
     """All its kernels are compiled first, so that a plan fails before any of it has run."""
     if plan.binaries:
-        _workers().build(plan.binaries)
+        the_workers().build(plan.binaries)
     return _Finished(plan.finish(results), [])
 
 
 def _ordered(plan: Plan, results: Any) -> _Finished:
     if all(x.is_cached() for x in plan.binaries):
         return _built(plan, results)
-    _workers().order(plan.binaries)
+    the_workers().order(plan.binaries)
     return _Finished(plan.finish(results), list(plan.binaries))
 
 

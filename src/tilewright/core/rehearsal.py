@@ -6,7 +6,6 @@ the fastest ones for a new length are being compiled.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -75,21 +74,26 @@ def on_meta(tree: Any) -> Any:
     return tree_map_only(Tensor, like, tree)
 
 
+def the_workers() -> Any:
+    from tilewright.runtime import workers  # This imports Triton.
+
+    return workers
+
+
 def is_worthwhile(device: torch.device) -> bool:
     """Whether kernels are compiled for this device, and there are workers to do it."""
     target = targets.target_of(device)
     if target is None or target.interpreted or state.forced == "reference" or why_not_here("portable", device):
         return False
-    from tilewright.runtime import workers  # This imports Triton.
-
-    return workers.count() > 0
+    return bool(the_workers().count())
 
 
 @contextlib.contextmanager
 def rehearsing(device: torch.device) -> Iterator[Rehearsal]:
-    """Inside, operations on meta or fake tensors order their kernels for this device. At the end, it waits for them."""
-    from tilewright.runtime import workers
+    """Inside, operations on meta or fake tensors order their kernels for this device.
 
+    The first real call waits for them, so that several rehearsals can precede it.
+    """
     outer = state.rehearsal
     state.rehearsal = (rehearsal := Rehearsal(device))
     try:
@@ -97,12 +101,21 @@ def rehearsing(device: torch.device) -> Iterator[Rehearsal]:
             yield rehearsal
     finally:
         state.rehearsal = outer
-    workers.order(sorted(rehearsal.later, key=lambda binary: not binary.is_large))  # The workers then end together.
-    workers.wait_for(rehearsal.needed, rehearsal.later, PATIENCE, functools.partial(_load, device))
+    the_workers().order(
+        sorted(rehearsal.later, key=lambda binary: not binary.is_large)
+    )  # The workers then end together.
+    state.unawaited += (rehearsal,)
 
 
-def _load(device: torch.device, binary: "Binary") -> None:
-    if device.type == "cuda":
+def wait_for_rehearsed() -> None:
+    if rehearsals := state.unawaited:
+        state.unawaited = ()
+        needed, later = [x for r in rehearsals for x in r.needed], [x for r in rehearsals for x in r.later]
+        the_workers().wait_for(needed, later, PATIENCE, _load)
+
+
+def _load(binary: "Binary") -> None:
+    if (device := binary.request.target.device).type == "cuda":
         with contextlib.suppress(Exception):  # It will fail again in the call that needs it.
             contexts.on_gpu(device.index, lambda: binary.loaded, ())
 
@@ -110,9 +123,7 @@ def _load(device: torch.device, binary: "Binary") -> None:
 def get_ready(device: torch.device) -> None:
     """For a caller that is likely to rehearse soon."""
     if is_worthwhile(device):
-        from tilewright.runtime import workers
-
-        workers.get_ready()
+        the_workers().get_ready()
 
 
 def both_passes(results: Any, sources: Any) -> None:
@@ -140,7 +151,7 @@ def precompile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> No
         raise ValueError("precompile needs an example of the function's input, with at least one tensor")
     if (device := next((x.device for x in given if is_worthwhile(x.device)), None)) is None:
         return
-    with rehearsing(device), fake_tensors() as mode:
+    with rehearsing(device) as rehearsal, fake_tensors() as mode:
         module = function if isinstance(function, torch.nn.Module) else None
         own = dict(module.named_parameters()) | dict(module.named_buffers()) if module is not None else {}
         own, args, kwargs = inputs = tree_map_only(Tensor, mode.from_tensor, (own, args, kwargs))
@@ -148,3 +159,5 @@ def precompile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> No
             both_passes(function(*args, **kwargs), inputs)
         else:
             both_passes(torch.func.functional_call(module, own, args, kwargs), inputs)
+    wait_for_rehearsed()
+    the_workers().wait_for(rehearsal.needed)

@@ -109,14 +109,14 @@ def wait_for(
     patience: float = 0.0,
     prepare: Callable[[Binary], object] = lambda binary: None,
 ) -> None:
-    """Waits for the `needed` ones, and then at most `patience` seconds for those that may be needed `later`.
+    """Waits for the standbys, which may be needed `later` and can serve now, or without any for the `needed` ones.
 
-    It uses that time to `prepare` the needed ones that are there.
+    Once those are there, it waits at most `patience` seconds more. Meanwhile it `prepare`s the needed ones that are.
     """
     pending = [x for x in {*needed, *later} if is_pending(x)]
-    total, deadline, unprepared = len(pending), None, set(needed)
+    total, deadline, awaited, unprepared = len(pending), None, set(later or needed), set(needed)
     with waiting.announced(lambda: f"compiling kernels, {total - len(pending)} of {total} done"):
-        while pending and (deadline is None or time.monotonic() < deadline):
+        while not awaited.isdisjoint(pending) and (deadline is None or time.monotonic() < deadline):
             if there := next((x for x in unprepared.difference(pending) if x.is_cached()), None):
                 unprepared.remove(there)
                 prepare(there)
