@@ -10,12 +10,11 @@ from torch import Tensor
 
 from tilewright.gluon.sm90 import descriptors, roles
 from tilewright.ops.gemm.epilogues import EpilogueParams
-from tilewright.ops.gemm.epilogues.chain import Chain
 from tilewright.ops.gemm.hopper import deferred, fixup
 from tilewright.ops.gemm.hopper.formats import ROW_BYTES, HopperConfig
 from tilewright.ops.gemm.hopper.kernel import gemm_kernel
 from tilewright.ops.gemm.hopper.memory import ThroughTma
-from tilewright.ops.gemm.hopper.operands import Destination, Loads, LookAhead, Source, gathered, halved, tiled, warming
+from tilewright.ops.gemm.hopper.operands import Destination, Loads, LookAhead, Source, gathered, halved, tiled
 from tilewright.ops.gemm.hopper.problems import Problem
 from tilewright.ops.gemm.hopper.tilings import built_in, decompositions_for, format_of, shared_tilings, tilings_for
 from tilewright.ops.gemm.matrices import Operand, Segment, Span, Tiling
@@ -143,7 +142,7 @@ def problem_of(
         epilogue_steps=config.columns // 64 if prefetched and prefetched.tiles else 0,
         held=deferred.chunks_to_hold(built.epilogue, config) if defers and number_format.DEFERS else 0,
     )
-    return Problem(loads, look_ahead_of(product, config), number_format.MMA, built.epilogue, work, config)
+    return Problem(loads, look_ahead_of(product), number_format.MMA, built.epilogue, work, config)
 
 
 def loads_of(segment: Segment, span: Span, product: Product, config: HopperConfig, halves: bool) -> Loads:
@@ -171,13 +170,9 @@ def loads_of(segment: Segment, span: Span, product: Product, config: HopperConfi
     return Loads(sources, span, Constant(by_tma * ROW_BYTES), halved.expect if halves else tiled.expect)
 
 
-def look_ahead_of(product: Product, config: HopperConfig) -> LookAhead:
+def look_ahead_of(product: Product) -> LookAhead:
     gather = product.a.gather if product.b.gather is None else product.b.gather
-    if gather is not None:
-        return gathered.look_ahead(gather, product.schedule.ragged_k)
-    if config.epilogue_steps and isinstance(product.epilogue, Chain):
-        return warming.look_ahead([x for step in product.epilogue.steps if step.heavy for x in step.loads])
-    return tiled.NO_LOOK_AHEAD
+    return tiled.NO_LOOK_AHEAD if gather is None else gathered.look_ahead(gather, product.schedule.ragged_k)
 
 
 def rows_to_copy(product: Product, config: HopperConfig) -> int:
