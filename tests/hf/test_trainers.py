@@ -259,17 +259,19 @@ def test_a_loss_that_is_not_finite_is_left_out_of_the_log_without_asking_the_gpu
     assert read.call_count >= 5 and type(ours._tr_loss) is torch.Tensor and "backward" not in vars(ours.accelerator)
 
 
-def test_dpos_reference_spares_the_walks_and_leaves_the_adapters_as_they_were(tmp_path):
+@pytest.mark.parametrize("saved_whole", [None, ["norm"], ["lm_head"]])
+def test_dpos_reference_spares_the_walks_and_leaves_the_adapters_as_they_were(saved_whole, tmp_path):
     def fresh():
         torch.manual_seed(0)
-        return trainer_of("DPO", tmp_path, model("qwen3"), adapters(), max_steps=4)
+        config = peft.LoraConfig(r=2, target_modules="all-linear", modules_to_save=saved_whole)
+        return trainer_of("DPO", tmp_path, model("qwen3"), {"peft_config": config}, max_steps=4)
 
     stock, ours, status = fresh(), tw.hf.enable(fresh()), peft.PeftModel.get_model_status
     watched = mock.patch.object(peft.PeftModel, "get_model_status", autospec=True, side_effect=status)
     with watched as asked, tw.backend("reference"):
         found = logs(ours)[0]
     assert found == [pytest.approx(entry, rel=2e-3, abs=2e-5) for entry in logs(stock)[0]]
-    assert asked.call_count <= 2 and ours.model.get_model_status() == stock.model.get_model_status()
+    assert asked.called == bool(saved_whole) and ours.model.get_model_status() == stock.model.get_model_status()
     assert len(ours.model.get_input_embeddings()._forward_hooks) < len(
         stock.model.get_input_embeddings()._forward_hooks
     )

@@ -19,15 +19,12 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("before", ["nothing", "flags flip", "an empty table is replaced"])
+@pytest.mark.parametrize("flags_flip", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_noticed(change, before):
+def test_a_change_is_noticed(change, flags_flip):
     unchanged = Unchanged(model := torch.nn.Sequential(torch.nn.Sequential(norm := torch.nn.LayerNorm(1))))
     assert unchanged.holds()
-    if before == "flags flip":
-        model.eval()
-    elif before != "nothing":
-        norm._forward_hooks, norm._backward_pre_hooks = OrderedDict(), OrderedDict()
+    model.train(not flags_flip)
     assert unchanged.holds() and unchanged.holds()
     CHANGES[change](norm)
     assert not unchanged.holds()

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.nn import Module
@@ -26,11 +26,35 @@ def inside(module: Module) -> Iterator[Module]:
             yield child
 
 
+class _Entries:
+    """Some or all of a table's, as they were."""
+
+    def __init__(self, table: dict[Any, Any], names: Iterable[Any] | None = None) -> None:
+        self.table, self.size = table, len(table)
+        self.values = {name: table[name] for name in (table if names is None else names)}
+
+    def flipped(self) -> tuple[Any, ...] | None:
+        """The flags that differ now, or `None` if anything else does."""
+        now = self.table.get
+        names = tuple([name for name, value in self.values.items() if now(name) is not value])
+        are_flags = all([type(now(name)) is type(self.values[name]) is bool for name in names])
+        return names if are_flags and self._has_nothing_new() else None
+
+    def _has_nothing_new(self) -> bool:
+        return len(self.table) == self.size
+
+
+class _Hooks(_Entries):
+    def _has_nothing_new(self) -> bool:
+        """Transformers gives the embeddings one more of the same each time that checkpointing is turned on."""
+        return _codes_in(self.table) == _codes_in(self.values)
+
+
 class Unchanged:
     """Holds the code, children, parameters and hooks of a module's descendants, and the settings that their code reads.
 
-    All comparisons are by identity, in loops that run in C. It does not hold the module itself, which would then
-    outlive its last user.
+    It compares the versions of the tables that hold these, in loops that run in C, and looks only into those that have
+    changed. It does not hold the module itself, which would then outlive its last user.
 
     Trainers flip flags in every step, such as the training mode, or whether adapters apply. That is no change here, but
     each state of the flags has `findings` of its own.
@@ -38,16 +62,14 @@ class Unchanged:
 
     def __init__(self, module: Module) -> None:
         self.findings: dict[Any, Any] = {}  # For the caller to fill in. They are those of the flags' present state.
-        self.flipped = frozenset[int]()
-        self.states = {self.flipped: self.findings}
+        self.flipped: dict[int, tuple[Any, ...]] = {}  # By the index of their table.
+        self.states = {frozenset[Any](): self.findings}
         self.modules = list(inside(module))
         self.kinds = list(map(type, self.modules))
         codes = {kind: code_of(kind, "forward") for kind in self.kinds}
         self.codes = list(codes.items())
         whole: list[dict[Any, Any]] = [module._modules, *hook_tables()]  # Every entry of these counts.
-        self.lists: list[list[Any]] = []
-        self.hooks: list[dict[int, Any]] = []
-        places, unhooked, called, configs = [], [], [], {}
+        hooks, self.entries, configs = [], list[_Entries](), {}
         for child in self.modules:
             own = vars(child)
             if type(child).forward is Module.forward:  # It is a container, and is never called.
@@ -57,59 +79,33 @@ class Unchanged:
             if type(child).__module__.startswith("peft."):
                 read |= OF_PEFT & own.keys()
                 whole += [own[name] for name in read if type(own[name]) is dict]
-            places += [(own, name) for name in read] + [(own, name) for name in HOOK_TABLES if own[name]]
-            unhooked += [(own, name) for name in HOOK_TABLES if not own[name]]
+            self.entries.append(_Entries(own, [*read, *HOOK_TABLES]))
             whole += filter(None, (child._modules, child._parameters))
-            self.hooks += filter(None, map(own.get, HOOK_TABLES))
-            called.append(own)
-            self.lists += [own[name] for name in read if type(own[name]) is list]
+            hooks += [own[name] for name in HOOK_TABLES]
             configs[id(own.get("config"))] = getattr(own.get("config"), "__dict__", {})
         whole += configs.values()
-        self.lists += [x for config in configs.values() for x in config.values() if type(x) is list]
-        places += [(table, name) for table in whole + self.hooks for name in table]
-        self.sized = [*whole, *called]
-        self.sizes, self.hook_counts = list(map(len, self.sized)), list(map(len, self.hooks))
-        self.hook_codes = list(map(_codes_in, self.hooks))
+        self.entries += [*map(_Entries, filter(None, whole)), *map(_Hooks, filter(None, hooks))]
+        self.empty = list(itertools.filterfalse(None, whole + hooks))
+        self.tables = [x.table for x in self.entries]
+        self.versions = list(map(dict_version, self.tables))
+        self.lists = [x for entries in self.entries for x in entries.values.values() if type(x) is list]
         self.contents = [list(x) for x in self.lists]
-        self.places, self.unhooked = (list(zip(*x, strict=True)) or [(), ()] for x in (places, unhooked))
-        self.values = list(map(dict.get, *self.places))
-        self.filled = list(filter(None, self.sized + self.hooks))
-        self.versions: list[int] | None = None  # These two are from the last time that all entries held.
-        self.empty: list[Any] = []
 
     def holds(self) -> bool:
-        if list(map(type, self.modules)) != self.kinds:
+        if list(map(type, self.modules)) != self.kinds or any(self.empty):
             return False
-        versions = list(map(dict_version, self.filled))
-        if versions != self.versions or any(self.empty):
-            if not self._entries_hold():
-                return False
-            self.versions = versions
-            self.empty = [*itertools.filterfalse(None, self.sized), *map(dict.get, *self.unhooked)]
+        if (versions := list(map(dict_version, self.tables))) != self.versions and not self._follows_flags(versions):
+            return False
         return self.lists == self.contents and all([code.stands(kind) for kind, code in self.codes])
 
-    def _entries_hold(self) -> bool:
-        """Looking entries up takes several times as long as reading their tables' versions, since no cache has them."""
-        if list(map(len, self.sized)) != self.sizes or any(map(dict.get, *self.unhooked)):
-            return False
-        if list(map(len, self.hooks)) != self.hook_counts and not self._has_only_repeated_hooks():
-            return False
-        return all(map(operator.is_, map(dict.get, *self.places), self.values)) or self._follows_flags()
-
-    def _has_only_repeated_hooks(self) -> bool:
-        """Transformers gives the embeddings one more of the same each time that checkpointing is turned on."""
-        tables = zip(self.hooks, self.hook_counts, self.hook_codes, strict=True)
-        return all(_codes_in(table) == codes for table, count, codes in tables if len(table) != count)
-
-    def _follows_flags(self) -> bool:
+    def _follows_flags(self, versions: list[int]) -> bool:
         """If nothing but flags has changed, it goes over to their new state."""
-        now = list(map(dict.get, *self.places))
-        changed = frozenset(itertools.compress(itertools.count(), map(operator.is_not, now, self.values)))
-        if len(self.states) > MOST_STATES or not all(type(now[i]) is type(self.values[i]) is bool for i in changed):
+        changed = itertools.compress(itertools.count(), map(operator.ne, versions, self.versions))
+        flipped = self.flipped | {index: self.entries[index].flipped() for index in changed}
+        if None in flipped.values() or len(self.states) > MOST_STATES:
             return False
-        self.values = now
-        self.flipped ^= changed
-        self.findings = self.states.setdefault(self.flipped, {})
+        self.versions, self.flipped = versions, {index: names for index, names in flipped.items() if names}
+        self.findings = self.states.setdefault(frozenset(self.flipped.items()), {})
         return True
 
     def __reduce__(self) -> tuple[Any, ...]:

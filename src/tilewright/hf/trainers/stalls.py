@@ -5,18 +5,24 @@ Each public function takes the place of one of the trainer's methods, and runs t
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
+from tilewright.hf import adapters
 from tilewright.hf.findings import remembered
 from tilewright.hf.functions import with_globals
 from tilewright.hf.origin import comes_from
 from tilewright.hf.switch import basis_of, part_of
+from tilewright.hf.unchanged import inside
 from tilewright.runtime.readback import Readback
 from tilewright.runtime.torch_compat import version_of, without_overrides
+
+DISABLED = "_disable_adapters"
 
 
 def floating_point_ops(known: dict[str, Any], trainer: Any, inputs: Any) -> int:
@@ -61,7 +67,7 @@ class _CopiedLoss(Tensor):
 
 
 def compute_loss(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Around its reference's pass, TRL has every module visited ten times. These are the visits that can be spared."""
+    """Around its reference's pass, TRL has every module visited ten times. Most of that can be spared."""
     method = type(trainer)._compute_loss
     exchanged = {name: functools.partial(ours, x) for name, ours in _LEANER.items() if (x := _trls(method, name))}
     return (with_globals(method, exchanged) if exchanged else method)(trainer, *args, **kwargs)
@@ -81,19 +87,34 @@ def _without_checkpointing(theirs: Callable[..., Any], model: Any, settings: Any
     return contextlib.nullcontext() if is_silent and not torch.is_grad_enabled() else theirs(model, settings)
 
 
+def _using_adapter(theirs: Callable[..., Any], model: Any, adapter_name: str | None) -> Any:
+    """Without gradients, all that matters of turning plain LoRA off is each layer's flag."""
+    is_plain = all(x.peft_type == "LORA" and x.bias == "none" for x in model.peft_config.values())
+    base = model.get_base_model().base_model
+    if adapter_name is None and is_plain and not torch.is_grad_enabled() and part_of(base) is not None:
+        basis_of(base)
+        within = remembered(base, "adapted layers", lambda: _adapted(inside(base)))
+        layers = within + _adapted(x for _, x in model.named_modules({base}))
+        if all(adapters.is_lora(x) and getattr(x, DISABLED, None) is False and not x.merged for x in layers):
+            return _disabled(layers)
+    return theirs(model, adapter_name)
+
+
+def _adapted(modules: Iterable[Module]) -> list[Module]:
+    """Those that PEFT would turn off."""
+    kinds = sys.modules["peft.tuners.tuners_utils"].BaseTunerLayer, sys.modules["peft.utils"].AuxiliaryTrainingWrapper
+    return [x for x in modules if isinstance(x, kinds)]
+
+
 @contextlib.contextmanager
-def _using_adapter(theirs: Callable[..., Any], model: Any, adapter_name: str | None) -> Iterator[None]:
-    """PEFT takes stock of all its layers, only to learn whether their adapters are on."""
-
-    def status() -> Any:
-        basis_of(enabled)
-        return remembered(enabled, "adapters' status", stock)
-
-    enabled, stock = model.get_base_model().base_model, model.get_model_status
-    with contextlib.ExitStack() as entered:
-        with _shadowed(model, "get_model_status", stock if part_of(enabled) is None else status):
-            entered.enter_context(theirs(model, adapter_name))
+def _disabled(layers: list[Module]) -> Iterator[None]:
+    try:
+        for layer in layers:
+            vars(layer)[DISABLED] = True
         yield
+    finally:
+        for layer in layers:
+            vars(layer)[DISABLED] = False
 
 
 _LEANER = {"disable_gradient_checkpointing": _without_checkpointing, "use_adapter": _using_adapter}

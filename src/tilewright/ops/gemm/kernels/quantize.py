@@ -34,9 +34,7 @@ from tilewright.runtime.triton_compat import count_of, given
 
 RASTER_GROUP = 4
 WEIGHT, BY_ROW = Config(problem.BLOCK, warps=4, weight=True), Config(32, warps=4)
-BY_COLUMN = Config(problem.BLOCK, warps=4, shuffled=True)
-# Running an activation backwards holds three tiles.
-BACKWARDS_BY_ROW, BACKWARDS = Config(16, warps=4), Config(problem.BLOCK, warps=16, shuffled=True)
+BY_COLUMN, BACKWARDS = Config(problem.BLOCK, warps=4, shuffled=True), Config(problem.BLOCK, warps=8, shuffled=True)
 
 
 def empty(plan: Plan, batch: Sequence[int], rows: int, blocks: int) -> Scaled:
@@ -94,9 +92,8 @@ class Quantizer:
         It is followed by the activation's result, and by the dot products.
         """
         activation = Activation.named(name, FP8)
+        grid = self._grid(grad, BACKWARDS)
         rowwise, columnwise, unquantized = forms
-        config = BACKWARDS if columnwise or result_forms[1] else BACKWARDS_BY_ROW
-        grid = self._grid(grad, config)
         each = activation.halves // parts
         grads, outputs = zip(*(self._allocate(grad, each, rowwise, columnwise) for _ in range(parts)), strict=True)
         wide = [self.plan.empty((self.rows, each * grad.shape[1]), grad.dtype) for _ in range(parts * unquantized)]
@@ -106,8 +103,9 @@ class Quantizer:
         halves = tuple(Written(strided(half.values[None]), table(half.scales[None])) for half in kept)
         plain = tuple(strided(half[None]) for part in wide for half in part.chunk(each, 1)) or None
         arguments = grid, strided(grad[None]), halves, row_weights, sum(outputs, ()), plain, out, dots, activation
-        settings = {"num_warps": config.warps, "enable_fp_fusion": False}  # The bits then do not depend on the forms.
-        self.plan.launch(through_activation_kernel, grid.down * grid.across, *arguments, config, **settings)
+        programs = (activation.halves + 1) * grid.down * grid.across
+        settings = {"num_warps": BACKWARDS.warps}
+        self.plan.launch(through_activation_kernel, programs, *arguments, BACKWARDS, **settings, maxnreg=128)
         return list(itertools.zip_longest(grads, wide)), activated, dots
 
     def _grid(self, like: Tensor, config: Config) -> Grid:
@@ -177,19 +175,26 @@ def through_activation_kernel(
     ACTIVATION: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    tile = tile_of(grid, tl.program_id(0), CONFIG)
-    exists, incoming = tile.rows < tile.row_end, load(grad, tile, tile.rows)
-    if row_weights is not None:
-        weights = tl.load(row_weights + tile.rows, exists, other=0.0).to(tl.float32)[:, None]
-    weighted = incoming if row_weights is None else incoming * weights
-    value, grads = activations.differentiate([load_dequantized(half, tile) for half in preact], weighted, ACTIVATION)
-    if row_weights is None:
-        store(activated, tile, value if ACTIVATION.halves == 2 else value * exists.to(tl.float32)[:, None], CONFIG)
-    else:
-        tl.store(dots + tile.across.to(tl.int64) * grid.rows + tile.rows, tl.sum(incoming * value, 1), exists)
-        store(activated, tile, value * weights, CONFIG)
-    for half in tl.static_range(count_of(preact)):
-        store(preact_grad[half], tile, grads[half], CONFIG)
-        if given(unquantized):
-            places = at(unquantized[half], tile.batch, tile.rows[:, None], tile.columns[None, :])
-            tl.store(places, grads[half].to(unquantized[half].pointer.dtype.element_ty), inside(tile))
+    """A tile has a program for each half's gradient and one for the result: one program's registers would not do."""
+    PARTS: tl.constexpr = count_of(preact) + 1
+    for part in tl.static_range(PARTS):
+        if tl.program_id(0) % PARTS == part:
+            tile = tile_of(grid, tl.program_id(0) // PARTS, CONFIG)
+            exists, incoming = tile.rows < tile.row_end, load(grad, tile, tile.rows)
+            weights = exists.to(tl.float32)[:, None]
+            if row_weights is not None:
+                weights = tl.load(row_weights + tile.rows, exists, other=0.0).to(tl.float32)[:, None]
+            weighted = incoming if row_weights is None else incoming * weights
+            value, grads = activations.differentiate(
+                [load_dequantized(half, tile) for half in preact], weighted, ACTIVATION
+            )
+            if part < PARTS - 1:
+                store(preact_grad[part], tile, grads[part], CONFIG)
+                if given(unquantized):
+                    places = at(unquantized[part], tile.batch, tile.rows[:, None], tile.columns[None, :])
+                    tl.store(places, grads[part].to(unquantized[part].pointer.dtype.element_ty), inside(tile))
+            else:
+                if dots is not None:
+                    places = dots + tile.across.to(tl.int64) * grid.rows + tile.rows
+                    tl.store(places, tl.sum(incoming * value, 1), exists)
+                store(activated, tile, value * weights, CONFIG)
