@@ -14,6 +14,7 @@ from tilewright.ops.gemm.formats import Forms, Tokens
 from tilewright.ops.gemm.formats.fp8 import Fp8
 from tilewright.ops.gemm.matrices import Operand
 from tilewright.ops.rowwise.kernels.launch import Join
+from tilewright.ops.rowwise.problem import Tensors as RowTensors
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,7 @@ class Residual:
             if tokens.columnwise is not None and tokens.columnwise.scales is not None:
                 p.keep(self._name("input"), tokens.columnwise.matrix)
                 p.keep(self._name("scales"), tokens.columnwise.scales)
-            lacks_values = tokens.unquantized is None and p.has_adapters(*self.first)
-            return tokens._replace(unquantized=self._normed()) if lacks_values else tokens
+            return tokens
         is_recomputing = any(p.options.needs_grad) and not p.options.keeps
         normed = self._normed(copy)
         return p.tokens(p.keep(self._name("input"), normed) if forms.columnwise or is_recomputing else normed, forms)
@@ -51,17 +51,18 @@ class Residual:
         return self.x if norm is None else self.p.rowwise(self.x, self.p.empty(self.x.shape[2]), norm, total=copy)
 
     def _quantized(self, fp8: Fp8, forms: Forms, copy: Tensor | None) -> Tokens:
-        """The quantizer applies an RMS norm itself, so that no wider copy is written."""
+        """The quantizer applies an RMS norm itself, so that a wider result is written only for adapters to read."""
         p, norm = self.p, self.branch.before
         assert norm is not None
-        if norm.centred or (by_column := p.given.get(f"{norm.name}.weight")) is None or f"{norm.name}.bias" in p.given:
+        if norm.centred or (weight := p.given.get(f"{norm.name}.weight")) is None or f"{norm.name}.bias" in p.given:
             return fp8.tokens(self._normed(copy), forms)
+        by_column = weight
         if norm.offset:
-            p.plan.call(_offset, by_column, norm.offset, by_column := p.plan.empty(by_column.shape, torch.float32))
+            p.plan.call(_offset, weight, norm.offset, by_column := p.plan.empty(weight.shape, torch.float32))
         x = p.plan.as_rows(self.x)
-        return fp8.scaled_tokens(
-            x, forms, p.rows.factors(x, p.row_options(norm), copy and p.plan.as_rows(copy)), by_column
-        )
+        normed = p.plan.empty(x.shape, p.options.dtype) if p.has_adapters(*self.first) else None
+        by_row = p.rows.factors(RowTensors(x, weight), p.row_options(norm), normed, copy and p.plan.as_rows(copy))
+        return fp8.scaled_tokens(x, forms, by_row, by_column)._replace(unquantized=normed)
 
     def entered_backward(
         self, grads: Sequence[Tokens], residual_grad: Tensor | None, *more: tuple[str, Tokens, Tokens]

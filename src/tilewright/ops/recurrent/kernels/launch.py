@@ -24,7 +24,7 @@ from tilewright.runtime.plan import Plan
 NARROWEST = 16  # No side of a product is shorter.
 LONGEST_RUN = 8  # A larger group of value heads is shared among programs.
 FINISHED_ROWS = 16
-TILES = {90: (64, 32, 64), 100: (64, NARROWEST, 32)}
+TILES = {80: (32, 64, 64), 90: (64, 32, 64), 100: (64, NARROWEST, 32)}
 
 
 class Tiles(NamedTuple):

@@ -56,13 +56,13 @@ class Rows(Launcher):
             self._add(problem._replace(total=_ordered(total, t), dropout=dropout, factor=scale), problem.blocks, warps)
         return out
 
-    def factors(self, x: Tensor, options: Options, copy: Tensor | None = None) -> Tensor:
-        """What an RMS norm would multiply each row of a matrix by. The same pass can copy the matrix."""
-        out = self.plan.empty([x.shape[0]], torch.float32)
-        if x.numel():
-            problem, warps = self._problem(passes.factors, Tensors(x), options, None)
-            self._add(problem._replace(out=strided(out), total=_ordered(copy, Tensors(x))), problem.blocks, warps)
-        return out
+    def factors(self, t: Tensors, options: Options, out: Tensor | None, total: Tensor | None) -> Tensor:
+        """What an RMS norm multiplies each row by. `out` and `total` are those of `forward`, and may be left out."""
+        inverses = self.plan.empty([math.prod(t.x.shape[:-1])], torch.float32)
+        if t.x.numel():
+            problem, warps = self._problem(passes.forward, t, options, out)
+            self._add(problem._replace(total=_ordered(total, t), inverses=inverses), problem.blocks, warps)
+        return inverses
 
     def backward(
         self,

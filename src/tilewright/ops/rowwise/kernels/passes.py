@@ -35,6 +35,7 @@ class Problem(NamedTuple):
     # These are for the forward pass,
     dropout: Dropout | None = None
     factor: Float | None = None
+    inverses: Pointer = None  # What the norm multiplies each row by.
     # and these for the backward pass. Each program keeps its share of the weight's gradient, and of the bias's.
     grad: Strided | None = None
     weight_shares: Strided | None = None
@@ -120,7 +121,10 @@ def forward(p: Problem, block: tl.tensor, programs: tl.tensor, CONFIG: tl.conste
     if CONFIG.centred:
         row = rows.centred(row, CONFIG)
     if CONFIG.normalise:
-        row = rows.scaled(row, inverse_rms(row, p.eps, CONFIG))
+        inverse = inverse_rms(row, p.eps, CONFIG)
+        if given(p.inverses):
+            tl.store(p.inverses + block * CONFIG.rows + tl.arange(0, CONFIG.rows)[:, None], inverse, inside)
+        row = rows.scaled(row, inverse)
     if given(p.weight):
         row = rows.times(row, load_weight(p, CONFIG))
     if given(p.bias):
@@ -132,17 +136,8 @@ def forward(p: Problem, block: tl.tensor, programs: tl.tensor, CONFIG: tl.conste
     row = rows.rotate(row, p.tables, block, p.shape, False, CONFIG)
     if CONFIG.in_place:  # One thread may store a channel that another reads as its partner.
         tl.debug_barrier()
-    rows.store(p.out, index, inside, row, CONFIG)
-
-
-@triton.jit
-def factors(p: Problem, block: tl.tensor, programs: tl.tensor, CONFIG: tl.constexpr) -> None:
-    """Only what an RMS norm would multiply each row by."""
-    index, inside = rows.locate(block, p.shape, CONFIG)
-    row = rows.load(p.x, index, inside, CONFIG)
-    tl.store(p.out.pointer + index[2], inverse_rms(row, p.eps, CONFIG).to(tl.float32), inside)
-    if given(p.total):
-        rows.store(p.total, index, inside, row, CONFIG)
+    if given(p.out):
+        rows.store(p.out, index, inside, row, CONFIG)
 
 
 @triton.jit
