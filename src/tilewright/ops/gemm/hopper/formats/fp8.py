@@ -150,12 +150,13 @@ def scaled_by_column(
         columns = block.slice(wave % 2 * WIDTH, WIDTH).load(gl.SliceLayout(0, MMA))[None, :]
         if wave == len(accs) - 1:
             barrier()
-        sums = warpgroup_mma_wait(0, deps=(started,))
+        sums = scaled(warpgroup_mma_wait(0, deps=(started,)), columns)
         if wave == len(accs) - 1:
             pipeline.release(stages, step)
         else:
             started = start_wave(a, stages.buffers[1].index(slot), wave + 1, WIDTH)
-        updated += (add_scaled(accs[wave], sums * columns, rows),)
+            end_basic_block(step)
+        updated += (add_scaled(accs[wave], sums, rows),)
     return updated
 
 
@@ -163,6 +164,20 @@ def scaled_by_column(
 def start_wave(a: gl.base_value, b: gl.base_value, WAVE: gl.constexpr, WIDTH: gl.constexpr) -> gl.base_value:
     zeros = gl.zeros([64, WIDTH], gl.float32, wave_layout(WIDTH))
     return warpgroup_mma(a, b.slice(WAVE * WIDTH, WIDTH).permute((1, 0)), zeros, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def end_basic_block(step: gl.tensor) -> None:
+    """A loop that never runs. Without it, ptxas puts a wave's adding between the instructions of the next product."""
+    NEVER: gl.constexpr = """{ .reg .pred p; AGAIN: setp.lt.s32 p, $1, 0;
+        @p nanosleep.u32 1; @p bra.uni AGAIN; mov.b32 $0, 0; }"""
+    gl.inline_asm_elementwise(NEVER, "=r,r", [step], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def scaled(values: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    """This is marked impure, so that it frees the product's registers before the next one starts."""
+    return gl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [values, scale], gl.float32, False, 1)
 
 
 @gluon.jit
