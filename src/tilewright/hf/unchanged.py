@@ -67,7 +67,10 @@ class Unchanged:
         self.modules = list(inside(module))
         self.kinds = list(map(type, self.modules))
         codes = {kind: code_of(kind, "forward") for kind in self.kinds}
-        self.codes = list(codes.items())
+        bindings = {(x, name): value for code in codes.values() for x, name, value in code.bindings}
+        bindings |= {(kind, name): method for kind, code in codes.items() for name, method in code.methods.items()}
+        self.holders, self.names = [x for x, _ in bindings], [name for _, name in bindings]
+        self.bound = list(bindings.values())
         whole: list[dict[Any, Any]] = [module._modules, *hook_tables()]  # Every entry of these counts.
         hooks, self.entries, configs = [], list[_Entries](), {}
         for child in self.modules:
@@ -90,13 +93,16 @@ class Unchanged:
         self.versions = list(map(dict_version, self.tables))
         self.lists = [x for entries in self.entries for x in entries.values.values() if type(x) is list]
         self.contents = [list(x) for x in self.lists]
+        self.touched = [*self.modules, *self.tables, *self.empty]
 
     def holds(self) -> bool:
+        self.touched.copy()  # A step has driven them all out of the CPU's caches. So tight a loop fetches many at once.
         if list(map(type, self.modules)) != self.kinds or any(self.empty):
             return False
         if (versions := list(map(dict_version, self.tables))) != self.versions and not self._follows_flags(versions):
             return False
-        return self.lists == self.contents and all([code.stands(kind) for kind, code in self.codes])
+        bound = map(getattr, self.holders, self.names, itertools.repeat(None))
+        return self.lists == self.contents and all(map(operator.is_, bound, self.bound))
 
     def _follows_flags(self, versions: list[int]) -> bool:
         """If nothing but flags has changed, it goes over to their new state."""
