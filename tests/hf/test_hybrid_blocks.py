@@ -1,6 +1,7 @@
 """A layer with the gated delta rule runs as a block."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,11 +9,12 @@ import torch
 import tilewright as tw
 from tests.hf import sweep, test_padding, tiny
 from tests.hf.test_blocks import nodes, on_the_portable_kernels, reasons  # noqa: F401
-from tests.support import DEVICE, identical, slow
+from tests.support import DEVICE, identical, relative_error, slow
 from tests.support.calls import Recorder
 from tests.support.process import run_python
 from tilewright.hf import compaction
 from tilewright.hf.parts import block
+from tilewright.hf.parts.recurrent_block import RecurrentBlock
 
 pytestmark = pytest.mark.oldest
 ROWS = ("ppaaaaaaaaaa", "...pppaaaa..")
@@ -101,6 +103,25 @@ def test_with_adapters_in_bfloat16_it_is_as_accurate_as_its_chain(family, fp8):
         sum((x[name] - y).square().sum() for name, y in truth.items() if name != "logits") for x in (found, chained)
     ]
     assert blocks == 2 and errors[0] <= 2**2 * errors[1]
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", *slow("qwen3_next", "olmo_hybrid", "qwen3_5_moe_text", "lara_mini", "qwen4_text")]
+)
+def test_generate_goes_through_the_block_with_its_cache_and_left_padding(family):
+    ours, stock = pair(family)
+    tokens, mask = tiny.tokens(2, 6), (torch.arange(6, device=DEVICE) >= torch.tensor([[0], [2]], device=DEVICE)).long()
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "use_cache": True, "pad_token_id": 0}
+    options |= {"attention_mask": mask, "output_logits": True, "return_dict_in_generate": True}
+    with mock.patch.object(RecurrentBlock, "around", autospec=True, side_effect=RecurrentBlock.around) as around:
+        found, expected = (torch.stack(x.eval().generate(tokens, **options).logits) for x in (ours, stock))
+    assert relative_error(found, expected) < 1e-4 and around.call_count == 3
+
+
+def test_a_call_that_fills_a_cache_has_stocks_gradients():
+    ours, stock = pair()
+    tiny.assert_same(*(step(model, padded() | {"use_cache": True})[0] for model in (ours, stock)))
+    assert not any(reason.startswith(block.BY_PARTS) for reason in reasons(ours))
 
 
 BESIDE_FLA = """

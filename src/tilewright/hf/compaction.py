@@ -6,7 +6,7 @@ is worked out on the host, while the GPU waits, so it is left to NumPy, whose op
 """
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from tilewright.ops.common.copies import Copies, copied
 from tilewright.runtime.integers import round_up
 from tilewright.runtime.torch_compat import tree_map_only
 
-Array = np.ndarray[Any, Any]
+Array: TypeAlias = np.ndarray
 
 GRAIN = 64  # Counts of tokens are rounded up to a multiple of this, so that they recur and find their launches ready.
 FEWEST_SHARED = 0.05  # Copying the keys in each layer pays if it saves this share of the tokens.

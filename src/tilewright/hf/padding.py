@@ -114,7 +114,7 @@ def compacted(base: Any, given: dict[str, Any], shares: bool) -> tuple[dict[str,
     on_host = iter(torch.stack(each).cpu().numpy())
     ids, real, places, is_read = (None if x is None else next(on_host) for x in (tokens, mask, positions, read))
     real, is_read = (np.ones(tokens.shape, bool) if x is None else x != 0 for x in (real, is_read))
-    if places is not None and _marks_documents(*map(torch.from_numpy, (places, real)), has_mask=mask is not None):
+    if places is not None and _marks_documents(torch.from_numpy(places), torch.from_numpy(real), mask is not None):
         return given, None
     is_read = is_read | real if _asked(base, given, "output_router_logits") else is_read
     identities = np.dstack([x for x in (ids, places) if x is not None]) if shares else None

@@ -53,6 +53,7 @@ class CacheUse(NamedTuple):
     """How a layer updates its cache."""
 
     passes_keywords: bool
+    keyword: str = ""  # A recurrence updates the cache itself, and takes it under this name.
 
     def update(self, attention: Any, keywords: dict[str, Any], k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         k, v = cache_in(keywords).update(
@@ -115,7 +116,7 @@ class Watch(TorchFunctionMode):
         width: Any = next(x.in_features for x in layer.get_submodule(attention).children() if hasattr(x, "in_features"))
         width = width if recurrence is None else layer.get_submodule(recurrence.projections[0]).in_features
         self.x = probe.random(BATCH, LENGTH, width)
-        cache = None if training else types.SimpleNamespace(update=self._update)
+        self._offered_cache = cache = None if training else types.SimpleNamespace(update=self._update)
         offered = {"attention_mask": self._mask, "position_embeddings": self._tables, SHARED: self.shared}
         offered |= dict.fromkeys(("cache", "past_key_values"), cache)
         taken = inspect.signature(type(module).forward).parameters
@@ -215,6 +216,8 @@ class Watch(TorchFunctionMode):
     def _recur(self, hidden_states: Tensor, attention_mask: Any = None, **keywords: Any) -> Tensor:
         unknown = {name for name, x in keywords.items() if x is not None} - {"cache", "cache_params"}
         require(attention_mask is self._mask and not unknown, "its mixer gets more than its input and the model's mask")
+        if names := [name for name, x in keywords.items() if x is not None and x is self._offered_cache]:
+            self.cache = CacheUse(False, *names)
         return self._note("<recurrence>", hidden_states)
 
     def _attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **keywords: Any) -> Any:

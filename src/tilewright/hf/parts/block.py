@@ -196,6 +196,14 @@ class Block:
             return "it was given no mask"
         return Ready(found, x, keywords, rotation, attending)
 
+    def around(self, ready: Ready) -> Tensor:
+        """Runs the block with Transformers' cache and attention between its two plans."""
+        (w, weights, module, *_), x, keywords, rotation, _ = ready
+        update = functools.partial(_updated, w, module, keywords)
+        settings = w.scale, w.softcap, w.dropout if module.training else 0.0, sinks_of(weights)
+        attend = functools.partial(_attention().around_block, module, keywords, update, *settings)
+        return block_around(x, weights, rotation, attend)
+
     def why_not(self, layer: Any, /) -> str | None:
         weight = like_the_stream(layer)
         if not is_ordinary(weight) or not weight.numel():  # A sharded layer is whole only in its step.
@@ -210,14 +218,12 @@ class Block:
 
 def _run_ready(layer: Any, ready: Ready, recomputes: bool = False) -> Tensor:
     (w, weights, module, _, why_not_whole), x, keywords, rotation, attending = ready
-    update = functools.partial(_updated, w, module, keywords)
     if attending is None:
-        settings = w.scale, w.softcap, w.dropout if module.training else 0.0, sinks_of(weights)
-        attend = functools.partial(_attention().around_block, module, keywords, update, *settings)
-        x = block_around(x, weights, rotation, attend)
+        x = part_of(layer).around(ready)
     else:
         stores = w.shares_as is not None or cache_in(keywords) is not None
-        x = block(x, weights, rotation, attending, recomputes, update if stores else None)
+        update = functools.partial(_updated, w, module, keywords) if stores else None
+        x = block(x, weights, rotation, attending, recomputes, update)
     note(layer, why_not_whole and ONLY_ATTENTION + why_not_whole)
     if w.rest is not None:
         x = _rest_by_parts(layer, w, x)

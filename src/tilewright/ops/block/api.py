@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,14 +82,33 @@ def block(
 
 def block_around(x: Tensor, layer: Layer, rotation: Rotation | None, own: chained.Attend) -> Tensor:
     """The same with the caller's own attention, such as one that reads a cache."""
+    return _around(x, layer, rotation, own, functools.partial(chained.block, x, layer, rotation))
+
+
+def block_around_recurrence(x: Tensor, layer: Layer, own: chained.Mix) -> Tensor:
+    """Likewise with its own way from the projections' results to the input of the layer that ends a recurrence."""
+    names, heads = layer.design.projections, layer.design.v.number
+
+    def mix(*projected: Tensor) -> Tensor:
+        return own(dict(zip(names, projected, strict=True))).unflatten(2, (heads, -1)).transpose(1, 2)
+
+    def chain(mix: Callable[..., Tensor]) -> Tensor:
+        return chained.around_recurrence(x, layer, lambda y: mix(*y.values()).transpose(1, 2).flatten(2))
+
+    return _around(x, layer, None, mix, chain)
+
+
+def _around(
+    x: Tensor, layer: Layer, rotation: Rotation | None, own: Callable[..., Tensor], chain: Callable[[Any], Tensor]
+) -> Tensor:
     is_recorded = torch.is_grad_enabled() and any([y.requires_grad for y in (x, *layer.tensors)])
     if is_recorded or not is_fused(x, layer):
-        return chained.block(x, layer, rotation, own)
+        return chain(own)
     options = _options(layer, rotation)
     t = Inputs(x, *_tables(rotation), _seed(x, layer), extras=layer.tensors)
     heads, kept = operation.before_attention(t, options)
-    if (attended := own(*heads)).requires_grad:  # A cache has brought in keys that need gradients.
-        return chained.block(x, layer, rotation, lambda *_: attended)
+    if (attended := own(*heads)).requires_grad:  # A cache has brought in a past that needs gradients.
+        return chain(lambda *_: attended)
     t = Inputs(x, seed=t.seed, extras=layer.tensors + kept.tensors)
     out: Tensor = operation.after_attention(Attended(attended, t), options._replace(names=layer.names + kept.names))
     return out

@@ -20,6 +20,7 @@ from tilewright.ops.recurrent.api import delta_rule
 from tilewright.ops.rowwise.api import layer_norm, rms_norm, rotate
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # It takes Q, K and V, and like them gives `[B, H, S, D]`.
+Mix = Callable[[dict[str, Tensor]], Tensor]  # It takes each projection's result, by name.
 
 
 def block(x: Tensor, layer: Layer, rotation: Rotation | None, attend: Attend) -> Tensor:
@@ -36,13 +37,17 @@ def block(x: Tensor, layer: Layer, rotation: Rotation | None, attend: Attend) ->
 
 
 def recurrent_block(x: Tensor, layer: Layer, attending: Attending) -> Tensor:
+    given = dict(zip(layer.names, layer.tensors, strict=True))
+    return around_recurrence(x, layer, lambda y: mixed(layer.design, y, given, attending.offsets), attending.mask)
+
+
+def around_recurrence(x: Tensor, layer: Layer, mix: Mix, mask: Tensor | None = None) -> Tensor:
     design = layer.design
     parts = _Parts(layer, None)
     assert not design.stored, "only a fused block decodes weights"
     entered = parts.normed(x, design.attention.before)
-    entered = entered if attending.mask is None else (entered * attending.mask[:, 0].mT).to(entered.dtype)
-    projected = {name: parts.linear(entered, name) for name in design.projections}
-    return parts.after_mixing(x, mixed(design, projected, parts.given, attending.offsets))
+    entered = entered if mask is None else (entered * mask[:, 0].mT).to(entered.dtype)
+    return parts.after_mixing(x, mix({name: parts.linear(entered, name) for name in design.projections}))
 
 
 def mixed(design: Design, projected: dict[str, Tensor], given: dict[str, Tensor], offsets: Tensor | None) -> Tensor:

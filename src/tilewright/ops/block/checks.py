@@ -71,7 +71,8 @@ def inputs(t: Inputs, options: Options) -> None:
 
 def attended(t: Attended, options: Options) -> None:
     (batch, length, _), design = t.inputs.x.shape, options.design
-    check_shape("attention's result", t.attended, "[B, H, S, D]", (batch, design.q.number, length, design.head_size))
+    heads, size = (design.v.number, design.v.step) if design.recurrence else (design.q.number, design.head_size)
+    check_shape("attention's result", t.attended, "[B, H, S, D]", (batch, heads, length, size))
     inputs(t.inputs, options)
 
 

@@ -11,7 +11,7 @@ from tilewright.core.backends import BACKENDS
 from tilewright.ops.attention import problem as attention
 from tilewright.ops.block.kernels import shared_keys
 from tilewright.ops.block.kernels.branch import Residual
-from tilewright.ops.block.kernels.heads import Projections
+from tilewright.ops.block.kernels.heads import Projections, result_of
 from tilewright.ops.block.kernels.parts import Parts
 from tilewright.ops.block.kernels.recurrence import Mixer
 from tilewright.ops.block.problem import Attended, Backward, Inputs, Kept, Options
@@ -49,14 +49,12 @@ class Passes:
         return x_grad, *map(block.p.found.get, options.names[: len(options.needs_grad)])
 
     def before_attention(self, plan: Plan, t: Inputs, options: Options) -> tuple[tuple[Tensor, ...], Kept]:
-        """For a caller that attends itself, without gradients: Q, K and V, and what `after_attention` needs."""
-        (block := _Block(self, plan, t, options)).before_attention()
-        heads = block.for_attention()
-        block.projections.forget()
-        return heads, block.kept()
+        """For a caller that mixes tokens itself, without gradients: its inputs, and what `after_attention` needs."""
+        (block := _kind_of(options)(self, plan, t, options)).before_attention()
+        return block.handed_over(), block.kept()
 
     def after_attention(self, plan: Plan, t: Attended, options: Options) -> Tensor | None:
-        return _Block(self, plan, t.inputs, options).after_attention(t.attended)
+        return _kind_of(options)(self, plan, t.inputs, options).after_attention(t.attended)
 
 
 class _Block:
@@ -74,6 +72,11 @@ class _Block:
 
     def for_attention(self) -> tuple[Tensor, ...]:
         return tuple(swapped(self.projections[role]) for role in "qkv")
+
+    def handed_over(self) -> tuple[Tensor, ...]:
+        heads = self.for_attention()
+        self.projections.forget()
+        return heads
 
     def forward(self, is_needed: bool = True) -> Tensor | None:
         self.before_attention(is_needed or self.design.mlp is not None)
@@ -199,6 +202,13 @@ class _RecurrentBlock(_Block):
         self.before_attention(is_needed or self.design.mlp is not None)
         self.mixer.forward()
         return self.after_mixing(self.mixer.gated(), is_needed)
+
+    def handed_over(self) -> tuple[Tensor, ...]:
+        return tuple(self.p.kept.pop(result_of(layer)) for layer in self.design.projections)
+
+    def after_attention(self, attended: Tensor, is_needed: bool = True) -> Tensor | None:
+        self.p.adapt(*self.inputs[1:])
+        return self.after_mixing(self.projections.merged(swapped(attended)), is_needed)
 
     def _attention_backward(self, b: Backward, grad: Tensor) -> Tensor:
         grad, residual_grad = self._last_backward(grad, self.mixer.gated, (self.design.v.number, self.design.v.step))
