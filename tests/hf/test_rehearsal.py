@@ -83,6 +83,19 @@ def test_no_step_compiles_a_kernel_itself(family, settings, more):
     assert waited_for == []
 
 
+@pytest.mark.parametrize("padded", [False, *slow(True)])
+def test_nor_does_generate(padded):
+    config = transformers.AutoConfig.for_model("qwen3", **SIZES)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    with slow_workers() as waited_for:
+        tw.hf.enable(model)
+        for length in (300, 1022, 70):
+            mask = torch.ones(2, length, dtype=torch.long)
+            mask[0, 0] = not padded
+            model.generate(mask, attention_mask=mask, min_new_tokens=4, max_new_tokens=4, use_cache=True)
+    assert waited_for == []
+
+
 @pytest.mark.parametrize("job", ["lora", *slow("accumulation", "encoder")])
 def test_nor_does_any_step_of_these_jobs(job):
     family, dtype = (

@@ -1,4 +1,4 @@
-"""Before a model's first training step, rehearses what its parts will call, so that their kernels compile side by side.
+"""Before a model's first training step or generation, rehearses what its parts will call, to compile that side by side.
 
 It runs none of the model's own code, hooks or adapters. A kernel that it does not foresee is compiled when needed.
 """
@@ -25,7 +25,8 @@ from tilewright.hf.switch import current_call, inner, part_of
 from tilewright.hf.unchanged import inside
 from tilewright.ops.attention import api as attention
 from tilewright.ops.block.api import block as whole_block
-from tilewright.ops.block.problem import Attending, Rotation
+from tilewright.ops.block.api import block_around, block_around_recurrence
+from tilewright.ops.block.problem import Attending, Layer, Rotation
 from tilewright.ops.common.copies import Copies
 from tilewright.ops.gemm import api as gemm
 from tilewright.ops.loss.api import OutputLayer, cross_entropy, linear_cross_entropy, log_probs_and_mean
@@ -52,21 +53,23 @@ def expect(model: Module, configs: list[Any]) -> None:
 def before_step(config: Any, device: torch.device, shape: tuple[int, ...], keys: Keys, packed: bool) -> None:
     """Called with each mask that a model makes. A trainer's pass of its reference is a part of a step too."""
     model = None if torch.compiler.is_compiling() else _models.get(id(config))
-    if model is None or not (current_call.is_scoring or (model.training and torch.is_grad_enabled())):
+    generates = current_call.has_cache and keys.causal and not torch.is_grad_enabled()
+    if model is None or not (generates or current_call.is_scoring or (model.training and torch.is_grad_enabled())):
         return
     autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-    kind = id(config), device, autocast, forced_backend(), keys.causal, keys.window, torch.is_grad_enabled()
+    kind = id(config), device, autocast, forced_backend(), keys.causal, keys.window, torch.is_grad_enabled(), generates
     case = "packed" if packed else "plain" if keys.mask is None else "padded"
     if (kind, case) in _rehearsed[model] or is_watched() or (device.type == "cuda" and is_capturing()):
         return
-    cases = [x for x in _likely_beside(model, case) if (kind, x) not in _rehearsed[model]]
+    cases = [x for x in ([case] if generates else _likely_beside(model, case)) if (kind, x) not in _rehearsed[model]]
     _rehearsed[model].update((kind, x) for x in cases)
     if is_worthwhile(device):
         with rehearsing(device) as rehearsal, _apart():
-            modules = _one_of_each(model, config, autocast)
-            step = _Step(model, shape[0], shape[2], autocast, keys, [case])
+            modules = _one_of_each(model, config, autocast, generates)
+            step = _Step(model, shape[0], shape[2], autocast, keys, [case], generates)
             rehearsal.of_other_lengths = False
             step.rehearse_all(modules)
+            step.rehearse_next_tokens(modules)
             described = config.to_json_string(), kind[1:], cases
             rehearsal.go_on_to_other_lengths(described, functools.partial(step.rehearse_other_lengths, modules, cases))
 
@@ -95,7 +98,7 @@ def _as_block(layer: Any, autocast: torch.dtype | None) -> block.Found | None:
     return None if isinstance(found, str) else found
 
 
-def _one_of_each(model: Module, config: Any, autocast: torch.dtype | None) -> list[Module]:
+def _one_of_each(model: Module, config: Any, autocast: torch.dtype | None, generates: bool) -> list[Module]:
     """Modules that would need the same kernels count once. Those with the longest to compile come first."""
     fused = {x for module in model.modules() if isinstance(part_of(module), mlp.MLP) for x in module.children()}
     fused |= {x.get_output_embeddings() for x in model.modules() if _loss_of(x)}  # type: ignore[operator]
@@ -103,7 +106,7 @@ def _one_of_each(model: Module, config: Any, autocast: torch.dtype | None) -> li
         if (as_block := _as_block(layer, autocast)) is not None:
             design = as_block.wiring.design
             paths = *as_block.wiring.skipped, *design.layers, *(x.name for x in design.norms)
-            fused |= {layer.get_submodule(path) for path in paths}
+            fused |= {layer.get_submodule(x) for x in paths if not (generates and x == as_block.wiring.attention)}
             fused |= {x for path in design.layers for x in layer.get_submodule(path).modules()}
     fused |= {x for module in filter(adapted_experts.is_candidate, model.modules()) for x in inside(module)}
     found: dict[Any, Module] = {}
@@ -138,6 +141,8 @@ class _Step:
     autocast: torch.dtype | None
     keys: Keys
     cases: list[str]  # The kinds of batch to rehearse: "plain", "padded", "packed" or "shared".
+    generates: bool = False  # Whether attention reads a cache, and no loss follows.
+    past: int = 0  # That cache holds this many tokens.
 
     def rehearse_all(self, modules: list[Module]) -> None:
         for module in modules:
@@ -149,6 +154,12 @@ class _Step:
         by_length = [x for x in modules if asks_for_attention(type(x)) or isinstance(part_of(x), LARGE)]
         for length in SHORT:
             replace(self, batch=1, length=length, cases=cases).rehearse_all(by_length)
+        self.rehearse_next_tokens(modules)
+
+    def rehearse_next_tokens(self, modules: list[Module]) -> None:
+        """Attention splits the keys of a long past."""
+        for past in (SHORT[0], LONG) if self.generates else ():
+            replace(self, length=1, past=past).rehearse_all(modules)
 
     def rehearse(self, module: Any) -> None:
         part = part_of(module)
@@ -169,7 +180,9 @@ class _Step:
             found := adapted_experts.read(module), str
         ):
             self._experts(found[0], [x and x._replace(a=_like(x.a), b=_like(x.b)) for x in found[1]])
-        if _loss_of(module):
+        if _loss_of(module) and self.generates:  # Only each row's last token gets logits.
+            replace(self, length=1)._linear(module.get_output_embeddings())
+        elif _loss_of(module):
             self._loss(module)
         if asks_for_attention(type(module)):
             self._attention(module)
@@ -180,11 +193,11 @@ class _Step:
 
     def _tokens(self, *axes: int, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self._dtype
-        shape = self.batch, self.length, *axes
-        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+        learns = dtype.is_floating_point and not self.generates
+        return torch.empty((self.batch, self.length, *axes), dtype=dtype, device="meta", requires_grad=learns)
 
     def _is_ours(self, layer: Any) -> bool:
-        pays = self.batch * self.length >= linear.FEWEST_ROWS or bool(forced_backend())
+        pays = self.batch * self.length >= linear.FEWEST_ROWS or self.generates or bool(forced_backend())
         return part_of(layer).fp8 or (pays and not linear.why_slower(layer.weight, self.autocast))
 
     def _linear(self, layer: Any) -> None:
@@ -212,6 +225,9 @@ class _Step:
         if wiring.rotation:
             pairs, table = self._table(found.attention, wiring.rotation, wiring.design.head_size, stream)
             rotation = Rotation(table, table, pairs)
+        if self.generates:
+            self._around_a_cache(x, weights, rotation)
+            return
         attending = Attending(self.keys.causal, self.keys.window, scale=wiring.scale, softcap=wiring.softcap)
         attending = attending._replace(dropout=wiring.dropout)
         cases = {
@@ -225,9 +241,20 @@ class _Step:
         for case in self.cases:
             both_passes(whole_block(x, weights, rotation, cases[case], recomputes), (x, weights.tensors))
 
+    def _around_a_cache(self, x: Tensor, layer: Layer, rotation: Rotation | None) -> None:
+        """What runs in between is rehearsed with its own module."""
+        if layer.design.recurrence is None:
+            block_around(x, layer, rotation, lambda q, k, v: self._tokens(*q.shape[1::2]).transpose(1, 2))
+        else:
+            block_around_recurrence(x, layer, lambda _: self._tokens(layer.design.v.number * layer.design.v.step))
+
+    @property
+    def _of_keys(self) -> "_Step":
+        return replace(self, length=self.past + self.length)
+
     @property
     def _padding(self) -> Tensor:
-        return self._tokens(dtype=torch.bool)[:, None, None]
+        return self._of_keys._tokens(dtype=torch.bool)[:, None, None]
 
     @property
     def _offsets(self) -> Tensor:
@@ -266,7 +293,7 @@ class _Step:
         heads = config.num_attention_heads
         key_heads = getattr(config, "num_key_value_heads", None) or heads
         size = getattr(module, "head_dim", None) or config.hidden_size // heads
-        q, k, v = (self._tokens(count, size) for count in (heads, key_heads, key_heads))
+        q, k, v = self._tokens(heads, size), *(self._of_keys._tokens(key_heads, size) for _ in range(2))
         options = {
             "causal": self.keys.causal,
             "window": self.keys.window,

@@ -138,6 +138,7 @@ class _Call(threading.local):
     within: object = None  # The findings of the model whose call this thread is in, if that is `checked_once`.
     needs_only_loss = False  # Whether an enabled trainer is calling, and will read nothing but the loss.
     is_scoring = False  # Whether that is a trainer that compares models, which must then round alike.
+    has_cache = False  # Whether the decoder that was called last was given one.
 
 
 current_call = _Call()

@@ -18,7 +18,7 @@ from tilewright.hf.findings import checked_once
 from tilewright.hf.marks import Marks, current, is_vouched_for, marked, warn_of_cuts
 from tilewright.hf.parts import block, mixer, recurrent
 from tilewright.hf.source import asks_for_attention, mentions
-from tilewright.hf.switch import note, stock, warn, why_out_of_reach
+from tilewright.hf.switch import current_call, note, stock, warn, why_out_of_reach
 from tilewright.runtime.torch_compat import tree_map_only
 
 NO_EFFECT = "tw.hf.enable's logits=False has no effect in this call"
@@ -58,6 +58,8 @@ class Body:
             warn(module, "logits", f"{NO_EFFECT}: the base model is called by code that has a loss of its own")
         for layer in block.layers_of(module) if getattr(module, "gradient_checkpointing", False) else ():
             checkpointing.take_over(layer)
+        if not torch.compiler.is_compiling():
+            current_call.has_cache = any([kwargs.get(name) is not None for name in CACHES])
         with checked_once(module):
             if torch.compiler.is_compiling() or len(args) > len(self.parameters):
                 return self._marking(module, args, kwargs)

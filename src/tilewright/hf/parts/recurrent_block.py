@@ -52,8 +52,8 @@ def _mixed_by_own_code(ready: Ready, projected: dict[str, Tensor]) -> Tensor:
     module, wiring = ready.found.attention, ready.found.wiring
     assert wiring.cache is not None
     ones = ready.x.new_ones((*ready.x.shape[:2], 1), dtype=ready.found.layer.dtype)
-    layers = {name: lambda x, y=y: y if x is ones else (y * x).to(y.dtype) for name, y in projected.items()}
-    layers[wiring.design.attention.last] = lambda x: x  # type: ignore[misc]
+    layers: dict[str, Any] = {wiring.design.attention.last: lambda x: x}
+    layers |= {name: lambda x, y=y: y if x is ones else (y * x).to(y.dtype) for name, y in projected.items()}
     proxy = Proxy(module, {name.rpartition(".")[2]: layer for name, layer in layers.items()})
     given = {wiring.cache.keyword: cache_in(ready.keywords), "attention_mask": ready.keywords.get("attention_mask")}
-    return part_of(module).forward(proxy, ones, **given)  # type: ignore[no-any-return]
+    return part_of(module).forward(proxy, ones, **given)
