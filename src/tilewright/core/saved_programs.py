@@ -58,7 +58,7 @@ ARGUMENTS = {
         "x ids weights offsets tokens rows up down up_bias down_bias activation keep_preact backend | fp8 "
         "extra_names extra_numbers extras up_scales down_scales block only_preact"
     ),
-    "recurrence": "q k v log_decay beta initial_state offsets scale normalize return_state backend",
+    "recurrence": "q k v log_decay beta initial_state offsets scale normalize return_state backend | keeps",
     "rms_norm": (
         "x weight residual cos sin out_dtype normalise eps offset pairs interleaved backend | gate gate_activation"
     ),

@@ -8,6 +8,7 @@ import torch
 
 import tilewright as tw
 from tests.support import DEVICE, gradients, identical, offsets_of, randn, relative_error
+from tests.support.calls import Recorder
 from tilewright.verify.accuracy import failures
 from tilewright.verify.recurrent import recurrence
 
@@ -41,6 +42,15 @@ def both_passes(function, tensors, incoming, **options):
     leaves = [x.clone().requires_grad_() for x in tensors]
     results = function(*leaves, **options)
     return [*results, *torch.autograd.grad(results, leaves, incoming)]
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_a_traced_call_prepares_its_chunks_again_with_the_same_bits(kind, kernels):
+    function, tokens, state = call_of(kind, 70)
+    incoming = [torch.randn_like(x) for x in function(*tokens, state)]
+    with Recorder():
+        expected = both_passes(function, [*tokens, state], incoming)
+    assert identical(both_passes(function, [*tokens, state], incoming), expected)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -4,12 +4,15 @@ linear attention (https://arxiv.org/abs/2405.21060).
 
 from typing import Literal, overload
 
+import torch
 from torch import Tensor
 
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import FLOATS, autocast_type, check_packing, check_shape, check_tensor, real, sum_type
+from tilewright.ops.gemm.checks import needs_gradient
 from tilewright.ops.recurrent import operation
 from tilewright.ops.recurrent.problem import LARGEST_HEAD, Options, Tensors, state_shape
+from tilewright.runtime.torch_compat import is_intercepted
 
 
 @overload
@@ -134,7 +137,10 @@ def recurrence(t: Tensors, scale: float | None, normalize: bool, return_state: b
         check_tensor("initial_state", t.initial_state, (sum_type(t.v.dtype),), t.v)
         check_shape("initial_state", t.initial_state, "[N, H, K, V]", state_shape(t))
     scale = max(t.k.shape[3], 1) ** -0.5 if scale is None else real("scale", scale, t.v.dtype)
-    out, state = operation.recurrence(t, Options(forced_backend(), scale, bool(normalize), bool(return_state)))
+    # How much is kept depends on the backend, which a traced call does not know yet. Its backward pass prepares again.
+    keeps = not (torch.compiler.is_compiling() or is_intercepted()) and needs_gradient(*t)
+    options = Options(forced_backend(), scale, bool(normalize), bool(return_state), keeps=keeps)
+    out, state = operation.recurrence(t, options)
     return (out, state) if return_state else out
 
 

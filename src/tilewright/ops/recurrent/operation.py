@@ -13,7 +13,7 @@ from tilewright.core.operation import Operation
 from tilewright.ops.recurrent import reference
 from tilewright.ops.recurrent.problem import Backward, Gradients, Options, Tensors, state_shape
 
-Results = tuple[Tensor, Tensor | None]
+Results = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 class _LeftToPortable:
@@ -50,7 +50,7 @@ def _forward(t: Tensors, options: Options) -> Results:
 
 def _forward_fake(t: Tensors, options: Options) -> Results:
     state = t.v.new_empty(state_shape(t), dtype=sum_type(t.v.dtype)) if options.return_state else None
-    return t.v.new_empty(t.v.shape), state
+    return t.v.new_empty(t.v.shape), state, None
 
 
 def _backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
@@ -67,15 +67,15 @@ def _flop(t: Tensors) -> int:
 
 
 def _gradients(
-    t: Tensors, options: Options, kept: object, grads: Sequence[Any], needs: Gradients[bool]
+    t: Tensors, options: Options, kept: Sequence[Any], grads: Sequence[Any], needs: Gradients[bool]
 ) -> Gradients[Tensor | None]:
     grad = torch.zeros_like(t.v) if grads[0] is None else grads[0]
     state_grad = grads[1]
-    b = Backward(grad, state_grad if options.return_state else None, t)
+    b = Backward(grad, state_grad if options.return_state else None, kept[0], t)
     found = recurrence_backward(b, options._replace(needs_grad=needs))
     return Gradients(*[x if needed else None for x, needed in zip(found, needs, strict=True)])
 
 
 recurrence = Operation("recurrence", _forward, _forward_fake, lambda t, _: _flop(t))
 recurrence_backward = Operation("recurrence_backward", _backward, _backward_fake, lambda b, _: 2 * _flop(b.inputs))
-recurrence.differentiate(Gradients, _gradients, outputs=2)
+recurrence.differentiate(Gradients, _gradients, lambda t, _, results: (t, results[2:]), outputs=2)

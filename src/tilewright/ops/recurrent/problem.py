@@ -23,6 +23,7 @@ class Tensors(NamedTuple):
 class Backward(NamedTuple):
     grad: Tensor
     state_grad: Tensor | None
+    prepared: Tensor | None  # The bytes that the forward pass kept, if any.
     inputs: Tensors
 
 
@@ -41,6 +42,7 @@ class Options(NamedTuple):
     normalize: bool
     return_state: bool
     needs_grad: Gradients[bool] = Gradients(False, False, False, False, False, False)
+    keeps: bool = False  # Whether a kernel backend's forward pass returns what it has prepared for the chunks.
 
 
 def state_shape(t: Tensors) -> tuple[int, int, int, int]:

@@ -62,7 +62,7 @@ def _step(state: Tensor, x: Tokens, corrects: bool) -> tuple[Tensor, Tensor, Ten
     return decayed, error, decayed + x.k * (x.beta * error)
 
 
-def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None, None]:
     tokens = _tokens(t, options)
     out = t.v.new_zeros(t.v.shape)
     states = _states(t.initial_state, t, tokens.v)
@@ -72,7 +72,7 @@ def forward(t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
             state = _step(state, x := tokens.at(token), t.beta is not None)[2]
             out[:, token] = (x.q * state).sum(2)
         states[numbers] = state
-    return out, states.to(sum_type(t.v.dtype)) if options.return_state else None
+    return out, states.to(sum_type(t.v.dtype)) if options.return_state else None, None
 
 
 def _steps_backwards(

@@ -1,6 +1,6 @@
 """From the projections' results through the convolution, the delta rule and the gated norm, and back.
 
-Only those results and the delta rule's are kept. The backward pass works out the convolution and the gates again.
+Only those results and what the delta rule gives are kept. The convolution and the gates are worked out again.
 """
 
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from tilewright.ops.recurrent.kernels import gates
 from tilewright.ops.recurrent.operation import family
 from tilewright.ops.rowwise import problem as row_problem
 
-MIXED = "the delta rule's result"
+MIXED, PREPARED = "the delta rule's result", "the delta rule's chunks"
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,11 @@ class Mixer:
         self._zero_padding([self.p.recalled(result_of(layer)) for layer in self.p.options.design.projections])
         self._take_apart()
         inputs, settings = self._recurrence()
-        self.p.keep(MIXED, self._kernels(inputs, settings).forward(self.p.plan, inputs, settings)[0])
+        keeps = self.p.options.keeps or self.p.is_backward
+        mixed, _, prepared = self._kernels(inputs, settings).forward(
+            self.p.plan, inputs, settings._replace(keeps=keeps)
+        )
+        self.p.kept |= {MIXED: mixed} | ({} if prepared is None else {PREPARED: prepared})
 
     def gated(self) -> Tensor:
         """Its result as the output layer takes it."""
@@ -52,7 +56,9 @@ class Mixer:
         convolved_grads = {name: self._empty_gradient(name) for name in design.convolved}
         inputs, settings = self._recurrence()
         into = [_heads_in(convolved_grads, design.heads[role]) for role in "qkv"]
-        incoming_grad = recurrent_problem.Backward(mixed_grad, None, inputs)
+        incoming_grad = recurrent_problem.Backward(
+            mixed_grad, None, p.recalled(PREPARED) if p.has_kept(PREPARED) else None, inputs
+        )
         found = self._kernels(inputs, settings).backward(p.plan, incoming_grad, settings, into)
 
         assert found.log_decay is not None and found.beta is not None

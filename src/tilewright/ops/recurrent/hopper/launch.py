@@ -40,18 +40,16 @@ class Passes(launch.Passes):
         key_span = max(key_span, SIDE)
         return Tiles(SIDE, key_span, key_span // 2, SIDE)
 
-    def prepare(self) -> Prepared:
+    def prepare(self, prepared: Prepared) -> None:
         """Keys that may be longer than 1 need an inverse in float32, which the Triton kernel has."""
         c, t = self.config, self.t
         if c.readers == 2 and not c.normalize:
-            return super().prepare()
-        prepared = self.empty_prepared()
+            return super().prepare(prepared)
         q, k = (self._by_head(x, c.key_span) for x in (t.q, t.k))
         described = prepare.Described(q, k, _matrices(prepared.matrices, SIDE))
         run = 1 if c.readers == 2 else c.run  # The inverse leaves no registers to keep the products for another head.
         arguments = self.inputs, prepared, described, Constant(run), c
         self.plan.launch(prepare.prepare_kernel, self.sequences.chunks * (c.heads // run), *arguments, **SHARING_AN_SM)
-        return prepared
 
     def scan(self, prepared: Prepared, forth: Loop, back: Loop | None = None) -> None:
         c, t = self.config, self.t

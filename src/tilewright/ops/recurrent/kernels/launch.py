@@ -1,8 +1,10 @@
-"""The two passes as launches. The forward pass keeps nothing, so the backward pass starts by repeating most of it.
+"""The two passes as launches. The forward pass keeps no state, so the backward pass starts by repeating its loop.
 
 No choice here depends on a length or on the batch, and so no bit does.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -52,19 +54,21 @@ class Passes:
         return None
 
     @classmethod
-    def forward(cls, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+    def forward(cls, plan: Plan, t: Tensors, options: Options) -> tuple[Tensor, Tensor | None, Tensor | None]:
         out = plan.empty(t.v.shape, t.v.dtype)
         final = plan.empty(state_shape(t), sum_type(t.v.dtype)) if options.return_state else None
         if not t.v.shape[2] * t.v.shape[3]:
-            return out, final
+            return out, final, None
         call = cls(plan, t, options)
         loop = Loop(t.initial_state, final, out, None, None)
+        kept = None
         if t.v.shape[1] != 1 or t.offsets is not None:
-            call.scan(call.prepare(), loop)
+            kept, prepared = call.prepared(None)
+            call.scan(prepared, loop)
         if t.v.shape[1] == 1 or t.offsets is not None:
             arguments = call.inputs, _addressed(loop, None), call.config
             plan.launch(step.step_kernel, call.serial_programs, *arguments, enable_fp_fusion=False)
-        return out, final
+        return out, final, kept if options.keeps else None
 
     @classmethod
     def backward(
@@ -80,7 +84,7 @@ class Passes:
             return found
         call = cls(plan, t, options)
         c = call.config
-        prepared = call.prepare()
+        _, prepared = call.prepared(b.prepared)
         states, state_grads = (call.workspace(c.value_blocks, c.value_block, c.key_span) for _ in range(2))
         errors = None if t.beta is None else plan.empty(t.v.shape, t.v.dtype)
         again = Loop(t.initial_state, None, None, errors, states)
@@ -113,22 +117,33 @@ class Passes:
             chunk, keys, values = TILES.get(self.plan.target.arch, (64, 32, 32))
         return Tiles(chunk, key_span, min(keys, key_span), min(values, value_span))
 
-    def workspace(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.plan.empty((self.sequences.chunks, self.config.heads, *shape), dtype or self.t.v.dtype)
+    def workspace(self, *shape: int) -> Tensor:
+        return self.plan.empty((self.sequences.chunks, self.config.heads, *shape), self.t.v.dtype)
 
-    def empty_prepared(self) -> Prepared:
-        c = self.config
-        wide = sum_type(self.t.v.dtype)
-        return Prepared(
-            self.workspace(c.readers, c.chunk, c.chunk),
-            self.workspace(FACTORS.value, c.chunk, dtype=wide),
-            self.workspace(NORMS.value, c.chunk, c.key_span) if c.by_channel else None,
-            self.workspace(c.key_span if c.by_channel else 1, dtype=wide),
-        )
+    def prepared(self, kept: Tensor | None) -> tuple[Tensor, Prepared]:
+        """As bytes, and as the kernels take it. Bytes that were `kept` serve if they are laid out for these tiles."""
+        c, own, wide = self.config, self.t.v.dtype, sum_type(self.t.v.dtype)
+        parts = [
+            ((c.readers, c.chunk, c.chunk), own),
+            ((FACTORS.value, c.chunk), wide),
+            ((NORMS.value * c.by_channel, c.chunk, c.key_span), own),
+            ((c.key_span if c.by_channel else 1,), wide),
+        ]
+        entries = self.sequences.chunks * c.heads
+        sizes = [entries * math.prod(shape) * dtype.itemsize for shape, dtype in parts]
+        is_kept = kept is not None and kept.shape[0] == sum(sizes)
+        whole = kept if kept is not None and is_kept else self.plan.empty([sum(sizes)], torch.uint8)
+        views = [
+            whole.narrow(0, start, size).view(dtype).unflatten(0, (self.sequences.chunks, c.heads, *shape))
+            for (shape, dtype), start, size in zip(parts, itertools.accumulate(sizes, initial=0), sizes, strict=False)
+        ]
+        prepared = Prepared(views[0], views[1], views[2] if c.by_channel else None, views[3])
+        if not is_kept:
+            self.prepare(prepared)
+        return whole, prepared
 
-    def prepare(self) -> Prepared:
-        self._for_each_chunk(prepare.prepare_kernel, self.config.heads, prepared := self.empty_prepared())
-        return prepared
+    def prepare(self, prepared: Prepared) -> None:
+        self._for_each_chunk(prepare.prepare_kernel, self.config.heads, prepared)
 
     def scan(self, prepared: Prepared, forth: Loop, back: Loop | None = None) -> None:
         c = self.config
