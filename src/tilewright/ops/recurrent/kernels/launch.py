@@ -6,6 +6,7 @@ No choice here depends on a length or on the batch, and so no bit does.
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from tilewright.runtime.plan import Plan
 
 NARROWEST = 16  # No side of a product is shorter.
 LONGEST_RUN = 8  # A larger group of value heads is shared among programs.
-FINISHED_ROWS = 16
+FINISHED_ROWS, PREPARED_KEYS = 16, 32
 TILES = {80: (32, 64, 64), 90: (64, 32, 64), 100: (64, NARROWEST, 32)}
 
 
@@ -112,7 +113,7 @@ class Passes:
         elif key_span > 128:
             chunk, keys, values = 32, 32, NARROWEST
         elif by_channel:
-            chunk, keys, values = NARROWEST, 64, 64  # Each halving of the chunk costs several products.
+            chunk, keys, values = NARROWEST, 128, 64  # Each halving of the chunk costs several products.
         else:
             chunk, keys, values = TILES.get(self.plan.target.arch, (64, 32, 32))
         return Tiles(chunk, key_span, min(keys, key_span), min(values, value_span))
@@ -143,7 +144,11 @@ class Passes:
         return whole, prepared
 
     def prepare(self, prepared: Prepared) -> None:
-        self._for_each_chunk(prepare.prepare_kernel, self.config.heads, prepared)
+        """With a decay for each channel, its chunks are too short for four warps."""
+        c, warps = self.config, 4
+        if c.by_channel and c.key_block > PREPARED_KEYS:
+            c, warps = replace(c, key_block=PREPARED_KEYS, key_blocks=cdiv(c.key_size, PREPARED_KEYS)), 2
+        self._launch(prepare.prepare_kernel, self.sequences.chunks * c.heads, prepared, config=c, warps=warps)
 
     def scan(self, prepared: Prepared, forth: Loop, back: Loop | None = None) -> None:
         c = self.config
@@ -175,10 +180,18 @@ class Passes:
     def _for_each_chunk(self, kernel: object, programs: int, *arguments: object) -> None:
         self._launch(kernel, self.sequences.chunks * programs, *arguments)
 
-    def _launch(self, kernel: object, programs: int, *arguments: object, stages: int = 1) -> None:
+    def _launch(
+        self,
+        kernel: object,
+        programs: int,
+        *arguments: object,
+        config: Config | None = None,
+        stages: int = 1,
+        warps: int = 4,
+    ) -> None:
         """Without `maxnreg`, ptxas sometimes spills most of a kernel in order to fit more programs on an SM."""
-        options = {"num_stages": stages} | ({} if torch.version.hip else {"maxnreg": 255})
-        self.plan.launch(kernel, programs, self.inputs, *arguments, self.config, **options)
+        options = {"num_stages": stages, "num_warps": warps} | ({} if torch.version.hip else {"maxnreg": 255})
+        self.plan.launch(kernel, programs, self.inputs, *arguments, config or self.config, **options)
 
     def _config(self, options: Options) -> Config:
         t = self.t
