@@ -94,6 +94,11 @@ class Parts:
                     own = {name.removeprefix(f"{layer}."): x for name, x in self.given.items()}
                     self._cast[layer] = decoder(storage, own, self.options.dtype)
 
+    def forget_decoded(self) -> None:
+        """Decoding those weights again costs a recomputation little, and lowers its peak of memory."""
+        for layer, _ in self.options.design.stored:
+            self._cast.pop(layer, None)
+
     def adapt(self, *inputs: Sequence[str]) -> None:
         """Readies the adapters of the layers that read each of these inputs, in one launch."""
         design = self.options.design

@@ -101,6 +101,7 @@ class _Block:
         middle = self.attention.joined(tokens, is_needed or design.mlp is not None)
         if design.mlp is None or middle is None:
             return middle
+        p.forget_decoded()
         p.cast(*design.up, design.mlp.last)
         mlp = Residual(p, design.mlp, design.up, p.keep("middle", middle))
         up = self._up()
