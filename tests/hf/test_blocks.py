@@ -369,12 +369,14 @@ def test_the_host_reads_no_value_of_a_batch_but_its_mask_and_labels(padded, monk
 
 
 def test_a_model_that_has_run_is_freed_when_it_is_dropped():
-    ours = tw.hf.enable(tiny.build("qwen3", use_cache=False).train(), logits=False)
-    ours(**tiny.batch("qwen3", "right")[0], labels=tiny.tokens()).loss.backward()
-    weight = weakref.ref(ours.model.layers[0].mlp.up_proj)
+    def run():
+        ours = tw.hf.enable(tiny.build("qwen3", use_cache=False).train(), logits=False)
+        ours(**tiny.batch("qwen3", "right")[0], labels=tiny.tokens()).loss.backward()
+        return weakref.ref(ours.model.layers[0].mlp.up_proj)
+
+    run()  # The first imports leave garbage of their own.
     gc.disable()
     try:
-        del ours
-        assert weight() is None
+        assert run()() is None
     finally:
         gc.enable()

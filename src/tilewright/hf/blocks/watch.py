@@ -116,7 +116,7 @@ class Watch(TorchFunctionMode):
         width: Any = next(x.in_features for x in layer.get_submodule(attention).children() if hasattr(x, "in_features"))
         width = width if recurrence is None else layer.get_submodule(recurrence.projections[0]).in_features
         self.x = probe.random(BATCH, LENGTH, width)
-        self._offered_cache = cache = None if training else types.SimpleNamespace(update=self._update)
+        cache = None if training else types.SimpleNamespace(update=self._update)
         offered = {"attention_mask": self._mask, "position_embeddings": self._tables, SHARED: self.shared}
         offered |= dict.fromkeys(("cache", "past_key_values"), cache)
         taken = inspect.signature(type(module).forward).parameters
@@ -216,7 +216,7 @@ class Watch(TorchFunctionMode):
     def _recur(self, hidden_states: Tensor, attention_mask: Any = None, **keywords: Any) -> Tensor:
         unknown = {name for name, x in keywords.items() if x is not None} - {"cache", "cache_params"}
         require(attention_mask is self._mask and not unknown, "its mixer gets more than its input and the model's mask")
-        if names := [name for name, x in keywords.items() if x is not None and x is self._offered_cache]:
+        if names := [name for name, x in keywords.items() if isinstance(x, types.SimpleNamespace)]:
             self.cache = CacheUse(False, *names)
         return self._note("<recurrence>", hidden_states)
 
