@@ -113,7 +113,8 @@ class Passes:
         elif key_span > 128:
             chunk, keys, values = 32, 32, NARROWEST
         elif by_channel:
-            chunk, keys, values = NARROWEST, 128, 64  # Each halving of the chunk costs several products.
+            keys = 64 if self.plan.target.arch == 100 else 128
+            chunk, values = NARROWEST, 64  # Each halving of the chunk costs several products.
         else:
             chunk, keys, values = TILES.get(self.plan.target.arch, (64, 32, 32))
         return Tiles(chunk, key_span, min(keys, key_span), min(values, value_span))
