@@ -118,6 +118,12 @@ def test_generate_goes_through_the_block_with_its_cache_and_left_padding(family)
     assert relative_error(found, expected) < 1e-4 and around.call_count == 3
 
 
+def test_a_second_backward_pass_gives_the_same_gradients():
+    loss = (ours := pair()[0])(**padded()).logits.square().mean()
+    weights = list(ours.model.layers[0].parameters())
+    assert identical(*(torch.autograd.grad(loss, weights, retain_graph=True) for _ in range(2)))
+
+
 def test_a_call_that_fills_a_cache_has_stocks_gradients():
     ours, stock = pair()
     tiny.assert_same(*(step(model, padded() | {"use_cache": True})[0] for model in (ours, stock)))

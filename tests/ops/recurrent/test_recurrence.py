@@ -44,6 +44,15 @@ def both_passes(function, tensors, incoming, **options):
     return [*results, *torch.autograd.grad(results, leaves, incoming)]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_second_backward_pass_finds_what_was_kept_as_it_was(kind, kernels):
+    function, tokens, state = call_of(kind, 70)
+    leaves = [x.requires_grad_() for x in (*tokens, state)]
+    results = function(*leaves)
+    incoming = [torch.randn_like(x) for x in results]
+    assert identical(*(torch.autograd.grad(results, leaves, incoming, retain_graph=True) for _ in range(2)))
+
+
 @pytest.mark.parametrize("kind", KINDS[:3])
 def test_a_traced_call_prepares_its_chunks_again_with_the_same_bits(kind, kernels):
     function, tokens, state = call_of(kind, 70)

@@ -113,8 +113,7 @@ class Passes:
         elif key_span > 128:
             chunk, keys, values = 32, 32, NARROWEST
         elif by_channel:
-            keys = 64 if self.plan.target.arch == 100 else 128
-            chunk, values = NARROWEST, 64  # Each halving of the chunk costs several products.
+            chunk, keys, values = NARROWEST, 64, 64  # Each halving of the chunk costs several products.
         else:
             chunk, keys, values = TILES.get(self.plan.target.arch, (64, 32, 32))
         return Tiles(chunk, key_span, min(keys, key_span), min(values, value_span))
@@ -170,6 +169,8 @@ class Passes:
         q, k = (x if c.run == c.group else shares_of(x, c.heads // c.run, c.key_size) for x in (found.q, found.k))
         log_decay = found.log_decay if c.by_channel else shares_of(found.log_decay, c.heads, c.key_blocks + 1)
         shares = _found(q, k, log_decay, shares_of(found.beta, c.heads, c.key_blocks))
+        # The pairs' gradients take the place of P and T, which another backward pass may still need.
+        prepared = prepared._replace(matrices=self.workspace(c.readers, c.chunk, c.chunk))
         self._for_each_chunk(gradients.pairs_kernel, c.heads, prepared, scanned, shares)
         self._for_each_chunk(gradients.shares_kernel, c.heads // c.run * c.key_blocks, prepared, scanned, shares)
         finished = _found(found.q, found.k, found.log_decay, found.beta)
