@@ -24,11 +24,13 @@ CHARTED = (
 STEPS = {OURS: chart.AHEAD, "compiled": "#e0a030", "Unsloth": "#b06ab3", "Liger": "#6aa56e", "stock": "#999999"}
 PAGES = [DOCS.parent / "README.md", *(DOCS / name for name in ("performance.md", "benchmarks.md", "fp8.md"))]
 HEADLINES = {
+    "A Llama-3.2-1B step with LoRA": "job/lora$",
     "A Llama-3-8B step with LoRA": "job/lora-8b",
     "The same over weights in NF4": "job/qlora",
     "A Qwen3-30B-A3B step with LoRA": "job/lora-experts",
     "A Qwen3-0.6B step on 8 answers to one prompt": "job/shared",
     "A Llama-3.2-1B step with 45% padding": "job/padded",
+    "A Qwen3-0.6B step with float32 weights": "job/float32",
     "A Qwen3-30B-A3B step": "model/qwen3-30b",
     "A Llama-3-8B step": "model/llama-3-8b$",
     "A Qwen3-0.6B step": "model/qwen3-0.6b$",
