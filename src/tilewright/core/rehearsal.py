@@ -101,9 +101,8 @@ def rehearsing(device: torch.device) -> Iterator[Rehearsal]:
             yield rehearsal
     finally:
         state.rehearsal = outer
-    the_workers().order(
-        sorted(rehearsal.later, key=lambda binary: not binary.is_large)
-    )  # The workers then end together.
+    # The large ones go first, so that the workers end together.
+    the_workers().order(sorted(rehearsal.later, key=lambda binary: not binary.is_large))
     state.unawaited += (rehearsal,)
 
 
