@@ -23,6 +23,11 @@ def is_dtensor(value: object) -> bool:
     return type(value).__name__ == "DTensor"
 
 
+def needs_gradient(*values: object) -> bool:
+    """Whether autograd records a call with these arguments, of which only the tensors count."""
+    return torch.is_grad_enabled() and any([isinstance(x, Tensor) and x.requires_grad for x in values])
+
+
 def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], beside: Tensor | None = None) -> None:
     """`value` is a dense tensor of one of `dtypes`, on the same device as `beside`."""
     if not isinstance(value, Tensor):

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core.backends import forced_backend
-from tilewright.core.checks import FLOATS, check_tensor
+from tilewright.core.checks import FLOATS, check_tensor, needs_gradient
 from tilewright.distributed import groups
 from tilewright.distributed.exchange import Trip
 from tilewright.distributed.groups import Group
-from tilewright.ops.gemm.checks import check_fp8, needs_gradient
+from tilewright.ops.gemm.checks import check_fp8
 from tilewright.ops.moe import api, unfused
 from tilewright.ops.moe.problem import Combined, Options
 from tilewright.ops.moe.routing import route

@@ -8,10 +8,19 @@ from torch import Tensor
 
 from tilewright.core import extras
 from tilewright.core.backends import forced_backend
-from tilewright.core.checks import FLOATS, INDICES, check_shape, check_tensor, integer, is_dtensor, sum_type
+from tilewright.core.checks import (
+    FLOATS,
+    INDICES,
+    check_shape,
+    check_tensor,
+    integer,
+    is_dtensor,
+    needs_gradient,
+    sum_type,
+)
 from tilewright.core.sharded import Argument, on_shards
 from tilewright.ops.gemm import checks, grouped_operation, linear_operation, operation
-from tilewright.ops.gemm.lora import LoRA, as_extras, needs_gradient
+from tilewright.ops.gemm.lora import LoRA, as_extras
 from tilewright.ops.gemm.problem import (
     GATES,
     Grouped,
@@ -215,7 +224,7 @@ def _product(t: Tensors, options: Options) -> Tensor:
         t = t._replace(a=as_one_axis(t.a))
     if not options.activation:
         return operation.matmul(t, options)
-    return operation.activated_matmul(t, options._replace(keep_preact=checks.needs_gradient(t.a, t.b, t.bias)))
+    return operation.activated_matmul(t, options._replace(keep_preact=needs_gradient(t.a, t.b, t.bias)))
 
 
 def quantized(x: Tensor, for_weight_grad: bool, offsets: Tensor | None = None) -> tuple[Tensor | None, ...]:
@@ -242,8 +251,8 @@ def layer(
     if (quantize is None or adapter) and (t.x.dtype != dtype or not t.x.is_contiguous()):
         t = t._replace(x=as_one_axis(t.x.to(dtype)))  # As in `_product`, the copy is then what is kept.
     if quantize is not None:
-        t = Linear(t.weight, t.x, t.bias, t.offsets, *quantize(t.x, checks.needs_gradient(t.weight)))  # type: ignore[arg-type]
-    keep_preact = bool(activation) and (checks.needs_gradient(t.x, t.weight, t.bias) or needs_gradient(adapter or {}))
+        t = Linear(t.weight, t.x, t.bias, t.offsets, *quantize(t.x, needs_gradient(t.weight)))  # type: ignore[arg-type]
+    keep_preact = bool(activation) and needs_gradient(t.x, t.weight, t.bias, *(adapter or {}).values())
     options = LinearOptions(dtype, out_dtype, forced_backend(), activation, keep_preact)
     return linear_operation.linear(*extras.attach(t, options, adapter | steps if adapter else steps))
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright.core.backends import forced_backend
-from tilewright.core.checks import FLOATS, HALVES, autocast_type, check_tensor
+from tilewright.core.checks import FLOATS, HALVES, autocast_type, check_tensor, needs_gradient
 from tilewright.ops.gemm.problem import ACTIVATIONS, GATES
 from tilewright.runtime import target as targets
 from tilewright.runtime.torch_compat import constant_when_compiled, unaliased_view
@@ -52,10 +52,6 @@ def activation_name(activation: str | None, width: int) -> str:
 
 def width_before(activation: str | None, width: int) -> int:
     return 2 * width if activation in GATES else width
-
-
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])
 
 
 def as_rows(x: Tensor) -> Tensor:

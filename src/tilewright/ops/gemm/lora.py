@@ -72,10 +72,6 @@ def check(name: str, adapter: Any, x: Tensor, weight: Tensor) -> None:
         raise ValueError(f"{name}.dropout must be at least 0 and below 1, got {adapter.dropout!r}")
 
 
-def needs_gradient(extras: Mapping[str, Any]) -> bool:
-    return bool(extras) and checks.needs_gradient(*[x for x in extras.values() if isinstance(x, Tensor)])
-
-
 def is_adapters(name: str) -> bool:
     return "lora_" in name
 

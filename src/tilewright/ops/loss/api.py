@@ -8,7 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core.backends import forced_backend
-from tilewright.core.checks import FLOATS, INDICES, check_broadcast, check_shape, check_tensor, integer, real, sum_type
+from tilewright.core.checks import (
+    FLOATS,
+    INDICES,
+    check_broadcast,
+    check_shape,
+    check_tensor,
+    integer,
+    needs_gradient,
+    real,
+    sum_type,
+)
 from tilewright.ops.gemm import checks
 from tilewright.ops.loss import operation
 from tilewright.ops.loss.problem import (
@@ -221,7 +231,7 @@ def _known_gradients(t: Tensors, reduction: str) -> Gradients[bool]:
     """Those that the forward pass can work out. An exported program may later be asked for any others."""
     if reduction == "none" or is_exporting():
         return Gradients(False, False, False)
-    return Gradients(checks.needs_gradient(t.x), checks.needs_gradient(t.weight), checks.needs_gradient(t.bias))
+    return Gradients(needs_gradient(t.x), needs_gradient(t.weight), needs_gradient(t.bias))
 
 
 def _head(layer: OutputLayer, target: Tensor, ignored: int, prefix: str = "") -> tuple[Tensors, Options]:

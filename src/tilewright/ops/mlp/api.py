@@ -7,10 +7,10 @@ from torch import Tensor
 
 from tilewright.core import extras
 from tilewright.core.backends import forced_backend
-from tilewright.core.checks import FLOATS, check_shape, check_tensor
+from tilewright.core.checks import FLOATS, check_shape, check_tensor, needs_gradient
 from tilewright.ops.gemm import checks
 from tilewright.ops.gemm.api import quantized
-from tilewright.ops.gemm.lora import LoRA, as_extras, needs_gradient, one_for_each
+from tilewright.ops.gemm.lora import LoRA, as_extras, one_for_each
 from tilewright.ops.gemm.problem import GATES
 from tilewright.ops.mlp import operation
 from tilewright.ops.mlp.problem import GateAndUp, Options, Tensors
@@ -64,10 +64,10 @@ def gated_mlp(
     check_shape("down", down, "[H, I]", (x.shape[-1], gate.shape[0]))
     name = _gate_name(activation)
     adapters = {} if lora is None else as_extras(x, one_for_each(lora, gate=gate, up=up, down=down))
-    keep_preact = checks.needs_gradient(x, gate, up, down) or needs_gradient(adapters)
+    keep_preact = needs_gradient(x, gate, up, down, *adapters.values())
     options = Options(forced_backend(), name, keep_preact=keep_preact, fp8=bool(fp8))
     x = x if x.dtype == dtype else x.to(dtype)
-    forms: tuple[Any, ...] = quantized(x, checks.needs_gradient(gate, up)) if fp8 else ()
+    forms: tuple[Any, ...] = quantized(x, needs_gradient(gate, up)) if fp8 else ()
     return operation.gated_mlp(*extras.attach(Tensors(x, gate, up, down, *forms), options, adapters))
 
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from tilewright.core import extras
 from tilewright.core.backends import forced_backend
-from tilewright.core.checks import FLOATS, INDICES, autocast_type, check_shape, check_tensor
+from tilewright.core.checks import FLOATS, INDICES, autocast_type, check_shape, check_tensor, needs_gradient
 from tilewright.ops.gemm import checks
 from tilewright.ops.gemm.api import grouped_linear
-from tilewright.ops.gemm.lora import LoRA, as_extras, needs_gradient, one_for_each
+from tilewright.ops.gemm.lora import LoRA, as_extras, one_for_each
 from tilewright.ops.gemm.problem import width_after
 from tilewright.ops.moe import operation, unfused
 from tilewright.ops.moe.problem import Combined, Options, StoredExperts, Tensors
@@ -97,9 +97,7 @@ def moe_of_stored(
 
 
 def _fused(t: Tensors, options: Options, adapters: dict[str, Tensor | float | None]) -> Tensor:
-    keep_preact = checks.needs_gradient(t.x, t.weights, t.up, t.down, t.up_bias, t.down_bias) or needs_gradient(
-        adapters
-    )
+    keep_preact = needs_gradient(t.x, t.weights, t.up, t.down, t.up_bias, t.down_bias, *adapters.values())
     t, options = extras.attach(t, options._replace(keep_preact=keep_preact), adapters)
     return _recomputed(t, options) if keep_preact and is_recomputing() else operation.moe(t, options)
 

@@ -8,8 +8,16 @@ import torch
 from torch import Tensor
 
 from tilewright.core.backends import forced_backend
-from tilewright.core.checks import FLOATS, autocast_type, check_packing, check_shape, check_tensor, real, sum_type
-from tilewright.ops.gemm.checks import needs_gradient
+from tilewright.core.checks import (
+    FLOATS,
+    autocast_type,
+    check_packing,
+    check_shape,
+    check_tensor,
+    needs_gradient,
+    real,
+    sum_type,
+)
 from tilewright.ops.recurrent import operation
 from tilewright.ops.recurrent.problem import LARGEST_HEAD, Options, Tensors, state_shape
 from tilewright.runtime.torch_compat import is_intercepted
