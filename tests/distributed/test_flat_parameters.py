@@ -1,6 +1,7 @@
 """FSDP1 keeps one flat parameter for each unit, and gives the modules views of it, which are not parameters."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 import tilewright as tw
 from tests.hf.tiny import build, tokens
 from tests.support import relative_error
+from tilewright.hf import compaction
 
 pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.oldest, pytest.mark.slow]
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
@@ -50,6 +52,27 @@ def enabled(group, family, before, use_orig_params, units):
         report = tw.hf.explain(ours)
     if units == [""] and (before or not use_orig_params):  # Otherwise `enable` finds flat shards in the weights' place.
         assert {row.reason for row in report if row.part == "whole layer"} == {""}, report
+
+
+def padded(group):
+    """The ranks' rows lose different numbers of tokens."""
+
+    def loss_of(model, rows):
+        real = torch.arange(rows.shape[1]) <= rows[:, :1] % 7 + 2
+        labels = rows.where(real, -100)
+        return model(
+            rows, attention_mask=real.long(), labels=labels, use_cache=False, num_items_in_batch=len(rows)
+        ).loss
+
+    stock = build("llama", num_hidden_layers=1).train()
+    ours = wrapped(tw.hf.enable(copy.deepcopy(stock), logits=False), {type(stock.model.layers[0])}, group, True)
+    with mock.patch.object(compaction, "compacted", wraps=compaction.compacted) as compacted:
+        assert_same_step(ours, stock, loss_of, group)
+    assert compacted.call_count == 2
+
+
+def test_it_skips_its_padding(ranks):
+    ranks.run(2, padded)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import tilewright as tw
 from tests.hf.tiny import transformers
+from tilewright.hf import by_token
 from tilewright.hf.parts import block
 from tilewright.hf.switch import part_of
 
@@ -292,7 +293,8 @@ def outcome(family):
     with tw.backend("reference"), warnings.catch_warnings(action="ignore"):  # A forced backend runs blocks anywhere.
         blocks = block_outcome(ours, stock)
         parts = {row.part for row in tw.hf.explain(enabled(family)[0]) if row.runs_on != "PyTorch"}
-        parts |= {"shared prefixes"} if blocks and shares_prefixes(ours, stock, options) else set()
+        may_share = blocks or family in by_token.READ_DECODERS
+        parts |= {"shared prefixes"} if may_share and shares_prefixes(ours, stock, options) else set()
     shown = sorted(parts - {"attention", "linear layer", "output layer with loss", block.NAME}, key=str.lower)
     remarks = ["needs `experts=False`"] * ("experts" in options) + ["keeps its logits"] * ("logits" not in options)
     remarks += ["ignores `position_ids`"] * (not takes_positions(stock))

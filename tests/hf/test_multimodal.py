@@ -41,7 +41,8 @@ def computed(ours, stock, inputs):
     with mock.patch.object(body.Body, "_marking", autospec=True, side_effect=body.Body._marking) as marking:
         found = tiny.results(ours, ours(**inputs).loss)
     tiny.assert_same(found, tiny.results(stock, stock(**inputs).loss))
-    _, _, args, keywords, *_ = marking.call_args_list[0].args
+    outermost = [call.args for call in marking.call_args_list if call.args[1] is ours.model]
+    _, _, args, keywords, *_ = outermost[-1]
     return (args[0] if args else keywords["input_ids"]).numel()
 
 
@@ -50,9 +51,9 @@ def test_text_loses_its_padding_and_its_repeated_prefix(family):
     ours, stock = pair(family)
     assert computed(ours, stock, batch(use_cache=False)) == 11 + 7 + 8
     tw.hf.enable(ours, logits=False, share_prefixes=True).gradient_checkpointing_enable()
-    is_hybrid = family.startswith("qwen3_5")
-    assert computed(ours, stock, batch()) == 11 + 7 + 8 - (0 if is_hybrid else 2 * 6)
-    assert [bool(row.reason) for row in tw.hf.explain(ours) if row.part == "shared prefixes"] == [is_hybrid]
+    shares = family not in ("qwen3_5", "qwen3_5_moe", "gemma4_unified")  # These have a state, or a mask of their own.
+    assert computed(ours, stock, batch()) == 11 + 7 + 8 - (2 * 6 if shares else 0)
+    assert [not row.reason for row in tw.hf.explain(ours) if row.part == "shared prefixes"] == [shares]
 
 
 @pytest.mark.parametrize("asked", ["use_cache", "output_hidden_states"])

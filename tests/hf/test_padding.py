@@ -5,11 +5,12 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 
 import tilewright as tw
-from tests.hf import tiny
-from tests.support import DEVICE
-from tilewright.hf import compaction
+from tests.hf import sweep, tiny
+from tests.support import DEVICE, slow
+from tilewright.hf import by_token, compaction
 from tilewright.hf.parts import body, head
 
 ROWS = {  # A dot is padding, "p" a token without a label, "a" one with a label, and "!" padding with a label.
@@ -63,6 +64,79 @@ def test_only_the_tokens_that_the_loss_needs_are_computed(family, name):
         sum(len(row.lstrip(".").rstrip(".p")[:-1]) for row in rows),
         sum(row.count("a") for row in rows),
     )
+
+
+QUICK = ["gemma4_text", "deepseek_v3", "nemotron_h", "lfm2"]
+READ = sorted((by_token.READ_DECODERS | by_token.READ_HYBRIDS) & set(sweep.FAMILIES))
+EVERY_KIND_OF_LAYER = {
+    "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+}
+
+
+def swept_pair(family, **changes):
+    stock = sweep.build(family, use_cache=False, **EVERY_KIND_OF_LAYER.get(family, {}) | changes).to(DEVICE).train()
+    return tw.hf.enable(copy.deepcopy(stock), logits=False), stock
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("family", [*QUICK, *slow(*[x for x in READ if x not in QUICK])])
+def test_a_model_whose_layers_are_not_blocks_gains_too(family):
+    (ours, stock), rows = swept_pair(family), (*ROWS["left"], *ROWS["right"])
+    inputs = batch(rows)
+    inputs["input_ids"][2, :5] = inputs["input_ids"][0, :5]
+    expected = step(stock, inputs)[0]
+    for shares in (False, True):
+        with tw.backend("reference"):
+            found, (tokens, _) = step(tw.hf.enable(ours, logits=False, share_prefixes=shares), inputs)
+        tiny.assert_same(found, expected)
+        assert tokens == 11 + 7 + 11 + 6 - 5 * (shares and family in by_token.READ_DECODERS)
+        ours.gradient_checkpointing_enable()
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text"])
+def test_padding_that_a_bias_lets_into_a_mixers_state_stays(family):
+    models, inputs = swept_pair(family), batch(ROWS["left"])
+    for model in models:
+        for name, layer in model.named_modules():
+            if name.endswith(("in_proj", "in_proj_qkv")):
+                layer.bias = torch.nn.Parameter(torch.ones(layer.out_features, device=DEVICE))
+    tiny.assert_same(*(step(model, inputs)[0] for model in models))
+
+
+def test_bidirectional_attention_keeps_the_tokens_after_the_last_label():
+    models, inputs = swept_pair("gemma4_text", use_bidirectional_attention="all"), batch(ROWS["no label at the end"])
+    tiny.assert_same(*(step(model, inputs)[0] for model in models))
+
+
+def with_wrapped_layers(model, wrap):
+    model.model.layers = torch.nn.ModuleList(map(wrap, model.model.layers))
+    return model
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+@pytest.mark.parametrize("is_enabled_first", [True, False])
+def test_so_does_one_whose_layers_pytorch_checkpoints(family, is_enabled_first):
+    (ours, stock), inputs = swept_pair(family), batch(ROWS["right"])
+    for model in (ours, stock):
+        with_wrapped_layers(model, lambda layer: offload_wrapper(checkpoint_wrapper(layer)))
+    with tw.backend("reference"):
+        found, (tokens, _) = step(ours if is_enabled_first else tw.hf.enable(ours, logits=False), inputs)
+    tiny.assert_same(found, step(stock, inputs)[0])
+    assert tokens == 17
+
+
+def test_a_users_checkpoint_function_sees_the_whole_batch():
+    seen = set()
+
+    def checkpoint(layer, x, **keywords):
+        seen.add(x.shape[:2])
+        return layer(x, **keywords)
+
+    with_wrapped_layers(pair()[0], lambda x: checkpoint_wrapper(x, checkpoint_fn=checkpoint))(**batch(ROWS["right"]))
+    assert seen == {(2, 12)}
 
 
 @pytest.mark.parametrize(("grain", "counts"), [(5, (20, 15)), (64, (24, 24))])

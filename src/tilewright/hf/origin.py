@@ -16,6 +16,7 @@ from torch.nn import Module
 # `kernels` wraps Transformers' functions, and DeepSpeed's ZeRO-3 puts a leaner `linear` in the place of PyTorch's.
 LIBRARIES = ("torch", "transformers", "kernels", "deepspeed.runtime.zero.linear", "re", "inspect")
 GETENV = os.getenv  # Transformers' checks call this. Python freezes its module, so it has no file to judge it by.
+MEMOIZED = type(functools.cache(int))  # Transformers' checks for optional packages are of this type.
 
 
 def function_of(x: Any) -> Any:
@@ -28,6 +29,7 @@ def function_of(x: Any) -> Any:
 def comes_from(x: Any, *packages: str) -> bool:
     """By the file that holds its code, since `functools.wraps` gives a patch the name of what it replaces."""
     function = function_of(x)
+    function = function.__wrapped__ if type(function) is MEMOIZED else function
     if inspect.isbuiltin(function) or function is GETENV:
         return True
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)

@@ -151,6 +151,11 @@ def bare_copy(module: torch.nn.Module) -> torch.nn.Module:
     return twin
 
 
+def wrapped_layer(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module inside, if this is FSDP1's wrapper or one for checkpointing or offloading."""
+    return module._modules.get("_checkpoint_wrapped_module", module._modules.get("_fsdp_wrapped_module"))
+
+
 def within_compiled_call() -> bool:
     """Also in a frame that runs eagerly after a graph break, whose caller or callees may still be compiled."""
     return torch.compiler.is_compiling() or _C._dynamo.eval_frame.get_eval_frame_callback() is not None

@@ -26,6 +26,7 @@ from tilewright.ops.attention.api import LARGEST_HEAD
 from tilewright.ops.block.api import block, block_around, is_fused, sinks_of
 from tilewright.ops.block.checks import Misfit
 from tilewright.ops.block.problem import Attending, Layer, Rotation
+from tilewright.runtime.torch_compat import wrapped_layer
 
 NAME = "whole layer"
 EXTENTS = tuple(Extent)  # The compiler of PyTorch 2.11 cannot iterate over an enumeration.
@@ -271,8 +272,13 @@ def like_the_stream(layer: Module) -> Tensor:
 
 
 def layers_of(body: Module) -> list[Any]:
+    """A model's layers, without the wrappers that FSDP1 or PyTorch's checkpointing may have put around them."""
     lists = [x for x in body._modules.values() if isinstance(x, torch.nn.ModuleList)]
-    return [layer for x in lists for layer in x._modules.values()]
+    return [_unwrapped(layer) for x in lists for layer in x._modules.values()]
+
+
+def _unwrapped(layer: Any) -> Any:
+    return layer if layer is None or (held := wrapped_layer(layer)) is None else _unwrapped(held)
 
 
 def ran_within(layer: Module) -> list[Module]:
