@@ -1,10 +1,13 @@
 """An enabled model under Accelerate's FSDP2 wrapping and DeepSpeed's ZeRO-3. Both leave state in their processes."""
 
+import functools
+import itertools
 import os
 import sys
 import types
 import warnings
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -13,14 +16,16 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import tilewright as tw
 from tests.distributed.ranks import WORLD
-from tests.hf.tiny import build, tokens
+from tests.hf.tiny import LENGTH, VOCABULARY, build, tokens
 from tests.support import relative_error
 from tests.support.calls import Recorder
+from tilewright.hf.trainers import distillation, scoring
 
 pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.oldest, pytest.mark.slow]
+IS_ZERO_3 = "transformers.integrations.deepspeed.is_deepspeed_zero3_enabled"  # A trainer would make this true.
 
 
-def compare(wrap, backward, whole_gradient, family):
+def in_the_models_loss(wrap, backward, whole_gradient, family):
     """Each rank has one row, and the stock model has them all."""
     warnings.filterwarnings("error", ".*has no effect")
     rows = tokens(WORLD)
@@ -41,7 +46,41 @@ def compare(wrap, backward, whole_gradient, family):
             assert relative_error(wrapped(own).logits[0], expected.logits[dist.get_rank()]) < 1e-4
 
 
-def with_accelerates_units(group):
+def distilled(function, teacher, student, rows):
+    """TRL's trainer, too, works this out inside the student's call. One rank has no token that counts."""
+    x, counts = student.model(rows).last_hidden_state, rows[:, :1] != tokens(WORLD)[0, 0]
+    weights = student.lm_head.weight, teacher[1]
+    return function(x, teacher[0].expand(len(x), -1, -1), *weights, counts.expand_as(rows), 0.3, len(x))[0]
+
+
+def in_trls_losses(wrap, backward, whole_gradient, family):
+    """Both reach past the output layer's call for its weight."""
+    from trl.trainer.utils import add_fused_lm_head
+
+    rows, teacher = tokens(WORLD), (torch.randn(1, LENGTH, 8), torch.randn(VOCABULARY, 8))
+    own = rows[dist.get_rank(), None]
+    for tied, distills in itertools.product((False, True), repeat=2):
+        stock, model = (build(family, tie_word_embeddings=tied) for _ in range(2))
+        add_fused_lm_head(model)
+        scoring.attach(tw.hf.enable(model))
+        if distills:
+            expected = distilled(distillation.divergence, teacher, stock, rows)
+            ours = functools.partial(distillation._divergence, [model], None)
+            model.forward = functools.partial(distilled, ours, teacher, model)
+        else:
+            expected = stock(rows, labels=rows).loss
+        expected.backward()
+        wrapped, is_split = wrap(model), hasattr(model.lm_head.weight, "ds_id")
+        with mock.patch(IS_ZERO_3, return_value=is_split), tw.backend("reference"), Recorder() as recorder:
+            loss = wrapped(own) if distills else wrapped(own, labels=own, fused_lm_head=True).loss
+        backward(wrapped, loss)
+        reached = {operation.__name__.partition(".")[0] for operation, _ in recorder.calls}
+        assert ("distillation" if distills else "token_statistics") in reached, (tied, reached)
+        for name, weight in model.named_parameters():
+            assert relative_error(whole_gradient(weight), stock.get_parameter(name).grad) < 1e-4, (tied, distills, name)
+
+
+def with_accelerates_units(group, compare):
     from accelerate import FullyShardedDataParallelPlugin, PartialState
     from accelerate.utils.fsdp_utils import fsdp2_prepare_model
 
@@ -60,7 +99,7 @@ def with_accelerates_units(group):
     compare(wrap, lambda _, loss: loss.backward(), lambda weight: weight.grad.full_tensor(), "qwen3")
 
 
-def with_zero_3(group):
+def with_zero_3(group, compare):
     os.environ |= {"DS_ACCELERATOR": "cpu", "LOCAL_RANK": str(rank := dist.get_rank()), "RANK": str(rank)}
     os.environ["WORLD_SIZE"] = str(WORLD)
     import deepspeed
@@ -79,11 +118,13 @@ def with_zero_3(group):
     compare(wrap, lambda engine, loss: engine.backward(loss), deepspeed.utils.safe_get_full_grad, "gemma3_text")
 
 
+@pytest.mark.parametrize("compare", [in_the_models_loss, in_trls_losses])
 @pytest.mark.parametrize(("package", "trains"), [("accelerate", with_accelerates_units), ("deepspeed", with_zero_3)])
-def test_trains_as_one_process_and_builds_no_logits(ranks, package, trains):
-    if not find_spec(package):
-        pytest.skip(f"{package} is not installed")
+def test_trains_as_one_process_and_builds_no_logits(ranks, package, trains, compare):
+    for name in [package] + ["trl"] * (compare is in_trls_losses):
+        if not find_spec(name):
+            pytest.skip(f"{name} is not installed")
     try:
-        ranks.run(WORLD, trains)
+        ranks.run(WORLD, trains, compare)
     finally:
         ranks.stop()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from tests.hf import sweep
 from tests.hf.tiny import assert_same, build, tokens
 from tests.support import DEVICE, relative_error
 from tests.support.calls import Recorder
@@ -191,6 +192,17 @@ def test_under_autocast_each_norm_keeps_its_type(family):
         return found
 
     assert types(tw.hf.enable(build(family))) == types(build(family))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*pad on the right")
+def test_a_full_graph_fuses_a_soft_cap_that_is_written_with_pytorchs_functional():
+    torch.compiler.reset()
+    stock = sweep.build("recurrent_gemma", logits_soft_cap=0.5, use_cache=False).to(DEVICE).train()
+    ours = tw.hf.enable(copy.deepcopy(stock), logits=False)
+    found = torch.compile(ours, fullgraph=True, backend="eager")(tokens(), labels=tokens())
+    assert found.logits is None
+    torch.testing.assert_close(found.loss, stock(tokens(), labels=tokens()).loss)
 
 
 @pytest.mark.slow

@@ -67,12 +67,14 @@ def _as_pytorchs(
 
 
 class Compilable:
-    """The `forward` of such a model for the compiler, which would call a `CrossEntropyLoss` behind our back."""
+    """A model's `forward` for the compiler, which cannot pass deferred logits to `CrossEntropyLoss` or `F.tanh`."""
 
     def __init__(self, kind: type[Module]) -> None:
         self.kind = kind
         ours = {"CrossEntropyLoss": _cross_entropy_loss}
-        self.forward = rebound(kind.forward, ours | {"nn": types.SimpleNamespace(**vars(nn) | ours)})
+        functional = types.SimpleNamespace(**vars(F) | {"tanh": lambda x: x.tanh()})
+        our_nn = types.SimpleNamespace(**vars(nn) | ours | {"functional": functional})
+        self.forward = rebound(kind.forward, ours | {"nn": our_nn})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compilable, (self.kind,)

@@ -117,7 +117,7 @@ class WithoutLogits:
 
     labels: int  # The position of `labels` among the arguments of the model's `forward`.
     in_training: bool = True  # Otherwise it acts only where an enabled trainer asks for nothing but the loss.
-    compilable: Compilable | None = None  # A model that calls PyTorch's loss has this.
+    compilable: Compilable | None = None  # Only a model that passes its logits to PyTorch's functions has this.
 
     relies_on = "code"
 
@@ -227,8 +227,8 @@ def recognise(model: Any) -> Loss | str:
 
 def without_logits(model: Module, in_training: bool) -> WithoutLogits:
     names = list(inspect.signature(type(model).forward).parameters)[1:]
-    calls_pytorchs = not _calls_loss_function(type(model)) and not why_not_stock(model)
-    compilable = Compilable(type(model)) if calls_pytorchs else None
+    calls_pytorch = not _calls_loss_function(type(model)) or _forward_mentions(type(model), "functional")
+    compilable = Compilable(type(model)) if calls_pytorch and not why_not_stock(model) else None
     return WithoutLogits(names.index("labels") if "labels" in names else 2**31, in_training, compilable)
 
 

@@ -1,7 +1,9 @@
 """TRL's distillation trainer gets the models' last hidden states, and gives them to a function for the divergence."""
 
+import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +15,11 @@ from tilewright.hf import names, padding
 from tilewright.hf.functions import with_globals
 from tilewright.hf.origin import comes_from
 from tilewright.hf.parts import body, probe
-from tilewright.hf.trainers.scoring import UNKNOWN, why_not_head
+from tilewright.hf.trainers.scoring import UNKNOWN, lasting, why_not_head
 from tilewright.ops.loss.api import OutputLayer, distillation_and_entropy
 
 FUNCTION = "_chunked_divergence_loss"
+ROLES = ("student", "teacher")
 
 
 def divergence(
@@ -83,11 +86,20 @@ def _why_not(trainer: Any) -> str | None:
 
 
 def _divergence(models: list[Any], theirs: Any, *args: Any, **kwargs: Any) -> Any:
-    x, teacher_x, weight, teacher_weight = args[:4]
-    reason = "its output layer is split by FSDP" if is_dtensor(weight) or is_dtensor(teacher_weight) else None
-    reason = reason or why_not_head(x, weight, None) or why_not_head(teacher_x, teacher_weight, None)
-    _mark(models, reason)
-    return (theirs if reason else divergence)(*args, **kwargs)
+    """Takes the place of TRL's function. Like that, it gathers an output layer that FSDP2 or ZeRO-3 has sharded."""
+    given = inspect.signature(divergence).bind(*args, **kwargs).arguments
+    inputs = {f"{x}_lm_head_{part}": given[f"{x}_hidden_states"] for x in ROLES for part in ("weight", "bias")}
+    reasons = (why_not_head(x, given[name], None) for name, x in inputs.items() if name.endswith("weight"))
+    _mark(models, reason := next(filter(None, reasons), None))
+    if reason:
+        return theirs(*args, **kwargs)
+    split = [x for x in map(given.get, inputs) if hasattr(x, "ds_id")]
+    with sys.modules["trl.trainer.utils"].maybe_gather_lm_head_ctx(*split) if split else contextlib.nullcontext():
+        return divergence(**given | {name: _whole(given.get(name), x.dtype) for name, x in inputs.items()})
+
+
+def _whole(weight: Any, dtype: torch.dtype) -> Any:
+    return weight.full_tensor().to(dtype) if is_dtensor(weight) else lasting(weight)
 
 
 def _mark(models: list[Any], reason: str | None) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from tilewright.core.checks import is_dtensor
 from tilewright.hf import names, padding, untuned
 from tilewright.hf.functions import scope_of, with_globals
 from tilewright.hf.origin import comes_from, function_of
@@ -24,7 +25,7 @@ from tilewright.runtime.torch_compat import never_compiled
 FUNCTION = "_ChunkedLogProbFunction"
 OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 UNKNOWN = "this release of TRL, or a patch of it, works out the loss in a way that tilewright does not know"
-SHARDED = "the output layer's weight is quantized, or split by ZeRO-3"
+QUANTIZED = "the output layer's weight is quantized"
 
 
 def log_probs(
@@ -62,17 +63,27 @@ def log_probs(
 def why_not_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     if untuned.is_untuned(weight.device):
         return untuned.REASON
-    if not is_ordinary(weight) or hasattr(weight, "ds_id"):
-        return SHARDED
+    if is_dtensor(weight):  # FSDP2 has sharded it, and it is gathered for the loss.
+        return None
+    if not is_ordinary(weight):
+        return QUANTIZED
     return None if linear.takes(hidden, weight, bias) else "the output layer differs from its input in type"
 
 
-def _apply(model: Module, theirs: Any, *args: Any) -> Any:
-    has_own_vocabulary = any(x is not None for x in args[9:11])
-    reason = "it is normalised over the sampler's tokens" if has_own_vocabulary else why_not_head(*args[:3])
+def lasting(weight: Any) -> Any:
+    """A weight that stays whole until the backward pass. ZeRO-3 empties a gathered one before that."""
+    return weight.clone() if hasattr(weight, "ds_id") and torch.is_grad_enabled() else weight
+
+
+def _apply(model: Module, theirs: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Any:
+    """Takes the place of `theirs.apply`. TRL has gathered a sharded output layer by now."""
+    has_own_vocabulary = any(x is not None for x in rest[6:8])
+    reason = "it is normalised over the sampler's tokens" if has_own_vocabulary else why_not_head(hidden, weight, bias)
     if not torch.compiler.is_compiling():
         vars(model)[names.TRAINER] = reason or ""
-    return theirs.apply(*args) if reason else log_probs(*args)
+    if reason:
+        return theirs.apply(hidden, weight, bias, *rest)
+    return log_probs(hidden, lasting(weight), lasting(bias), *rest)
 
 
 @functools.lru_cache(maxsize=16)
