@@ -49,6 +49,55 @@ def test_each_configuration_gives_pefts_results(options, why_not):
     assert list(ours.state_dict()) == list(stock.state_dict())
 
 
+def without_blocks(models):
+    for model in models:
+        model.base_model.model.model.layers[0].self_attn.register_forward_hook(lambda *_: None)
+    return models
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("deepseek_v3", {}),
+        ("phi3", {"enabled_first": True}),
+        ("qwen3", {"target_modules": ["k_proj", "up_proj"], "use_rslora": True, "rank_pattern": {"up_proj": 17}}),
+    ],
+)
+def test_outside_a_block_an_adapter_is_still_inside_its_layers_product(family, options):
+    ours, stock = without_blocks(pair(family=family, **{"target_modules": "all-linear"} | options))
+    inputs, real = tiny.batch("llama", "right")
+    expected = tiny.run(stock, inputs, real)
+    with mock.patch.object(peft.tuners.lora.Linear, "_cast_input_dtype", side_effect=AssertionError):
+        tiny.assert_same(tiny.run(ours, inputs, real), expected)
+    assert {row.reason for row in tw.hf.explain(ours) if row.part in ("adapter", "MLP", "linear layer")} == {""}
+    assert not any(hasattr(x, "_tilewright_part") for x in tw.hf.disable(ours).modules())
+
+
+@pytest.mark.parametrize("family", ["qwen3", "phi3"])
+@torch.no_grad()
+def test_there_too_a_new_adapter_gives_the_frozen_models_bits(family):
+    frozen = tw.hf.enable(tiny.build(family, num_hidden_layers=1, use_cache=False)).bfloat16()
+    frozen.model.layers[0].self_attn.register_forward_hook(lambda *_: None)
+    ours = peft.get_peft_model(copy.deepcopy(frozen), config(target_modules="all-linear", init_lora_weights=True))
+    assert torch.equal(ours(tiny.tokens()).logits, expected := frozen(tiny.tokens()).logits)
+    with ours.disable_adapter():
+        assert torch.equal(ours(tiny.tokens()).logits, expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "phi3"])
+def test_there_too_a_checkpoint_gets_the_same_dropout_masks(family):
+    ours = without_blocks(pair(family=family, target_modules="all-linear", lora_dropout=0.5))[0]
+
+    def step(seed):
+        torch.manual_seed(seed)
+        return tiny.run(ours, {"input_ids": tiny.tokens(1, 8)})
+
+    kept, other = step(0), step(1)
+    ours.gradient_checkpointing_enable()
+    tiny.assert_same(step(0), kept)
+    assert not torch.equal(kept["logits"], other["logits"])
+
+
 def second_adapter(model, active):
     torch.manual_seed(1)
     model.add_adapter("second", config(target_modules=["q_proj", "up_proj"]))
@@ -69,9 +118,10 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("in_blocks", [True, False])
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_after_the_first_step_counts(name):
-    models = pair()
+def test_a_change_after_the_first_step_counts(name, in_blocks):
+    models = pair() if in_blocks else without_blocks(pair())
     with torch.no_grad():
         models[0](tiny.tokens())
         for model in models:
@@ -156,9 +206,10 @@ def test_on_the_reference_backend():
 
 
 def test_fp8_covers_the_weights_beside_adapters():
-    ours, stock = pair(target_modules="all-linear")
+    ours, stock = models = pair(target_modules="all-linear")
     tw.hf.enable(ours, fp8=True)
     assert blocks_in(ours) == 1 and 1e-3 < relative_error(*(x(tiny.tokens()).logits for x in (ours, stock))) < 0.15
+    assert 1e-3 < relative_error(*(x(tiny.tokens()).logits for x in without_blocks(models))) < 0.15
 
 
 @pytest.mark.parametrize(

@@ -73,14 +73,38 @@ def test_a_frameworks_sequence_parallelism_is_refused(ranks, monkeypatch):
             ours(tiny.tokens())
 
 
-@pytest.mark.parametrize(("has_adapters", "is_block"), [(True, True), (False, False)])
-def test_on_an_a100_layers_are_blocks_where_they_have_adapters(has_adapters, is_block, monkeypatch):
+@pytest.fixture
+def on_an_a100(monkeypatch):
     monkeypatch.setattr("tilewright.hf.parts.linear._is_here", lambda backend, device: backend == "ampere")
-    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 64}
+    with tw.backend("portable"), mock.patch("tilewright.core.backends.forced_backend", str):
+        yield
+
+
+def wide_model(has_adapters):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": tiny.VOCABULARY}
     config = transformers.LlamaConfig(num_hidden_layers=1, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(DEVICE).train()
-    if has_adapters:
-        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
-    with tw.backend("portable"), mock.patch("tilewright.core.backends.forced_backend", str):
-        logits = tw.hf.enable(model)(torch.arange(16, device=DEVICE)[None]).logits
-    assert ("DecoderBlockBackward" in nodes(logits)) == is_block
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")) if has_adapters else model
+
+
+@pytest.mark.parametrize("has_adapters", [True, False])
+def test_on_an_a100_layers_are_blocks_where_they_have_adapters(has_adapters, on_an_a100):
+    logits = tw.hf.enable(wide_model(has_adapters))(tiny.tokens(1)).logits
+    assert ("DecoderBlockBackward" in nodes(logits)) == has_adapters
+
+
+@torch.no_grad()
+def test_there_a_disabled_adapter_still_gives_the_bits_of_a_new_one(on_an_a100):
+    new = (model := tw.hf.enable(wide_model(True)))(tiny.tokens(1)).logits
+    with model.disable_adapter():
+        assert torch.equal(model(tiny.tokens(1)).logits, new)
+
+
+@torch.no_grad()
+def test_and_so_does_a_trainers_separate_reference(on_an_a100, tmp_path):
+    from tests.hf.test_trainers import trainer_of
+
+    models = wide_model(True), wide_model(False)
+    tw.hf.enable(trainer_of("DPO", tmp_path, models[0], {"ref_model": models[1]}))
+    assert torch.equal(*(model.train()(tiny.tokens(1)).logits for model in models))

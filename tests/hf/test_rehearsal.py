@@ -96,16 +96,14 @@ def test_nor_does_generate(padded):
     assert waited_for == []
 
 
-@pytest.mark.parametrize("job", ["lora", *slow("accumulation", "encoder")])
+@pytest.mark.parametrize("job", ["lora", *slow("lora outside blocks", "accumulation", "encoder")])
 def test_nor_does_any_step_of_these_jobs(job):
-    family, dtype = (
-        "modernbert" if job == "encoder" else "qwen3",
-        torch.float32 if job == "accumulation" else torch.bfloat16,
-    )
+    family = {"encoder": "modernbert", "lora outside blocks": "ministral3"}.get(job, "qwen3")
+    dtype = torch.float32 if job == "accumulation" else torch.bfloat16
     config = transformers.AutoConfig.for_model(family, **SIZES, pad_token_id=0)
     auto = transformers.AutoModelForMaskedLM if job == "encoder" else transformers.AutoModelForCausalLM
     model = auto.from_config(config, dtype=dtype).train()
-    if job == "lora":
+    if "lora" in job:
         peft = pytest.importorskip("peft")
         model.gradient_checkpointing_enable()
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))

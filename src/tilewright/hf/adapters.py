@@ -1,15 +1,17 @@
-"""Reads PEFT's LoRA layers, so that a block can do their work. Their objects stay as they are."""
+"""Reads PEFT's LoRA layers, so that our products can do their work. Their objects stay as they are."""
 
 import functools
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
+from tilewright.core.checks import autocast_type
 from tilewright.hf.origin import Code, code_of, comes_from
-from tilewright.hf.parts import linear, probe
-from tilewright.hf.switch import has_hooks, is_ours
+from tilewright.hf.parts import is_ordinary, linear, probe
+from tilewright.hf.switch import has_hooks, is_ours, part_of
 from tilewright.ops.gemm.lora import LARGEST_RANK, LoRA
 
 LAYERS = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit"))
@@ -17,6 +19,39 @@ LAYERS = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear
 
 def is_lora(module: Module) -> bool:
     return any([type(module) is getattr(sys.modules.get(file), name, None) for file, name in LAYERS])
+
+
+class Projection(NamedTuple):
+    """A linear layer whose tensors may be read in the place of calling it, with the adapter that applies to it now."""
+
+    layer: Any
+    lora: LoRA | None
+
+    @property
+    def is_fp8(self) -> bool:
+        return getattr(part_of(self.layer), "fp8", False)
+
+    def takes(self, x: Tensor) -> bool:
+        """Whether our product takes these types and devices. An adapter may be float32 beside half precision."""
+        factors = () if self.lora is None else self.lora[:2]
+        types = (x.dtype,) if x.dtype == torch.float64 else (torch.float32, autocast_type(x) or x.dtype)
+        fits = all([is_ordinary(y) and y.dtype in types and y.device == x.device for y in factors])
+        return fits and linear.takes(x, self.layer.weight, self.layer.bias)
+
+    def why_not_for(self, x: Tensor) -> str | None:
+        """Why our product does not serve this input."""
+        if not self.takes(x):
+            return "its weights are quantized, or differ from its input in type"
+        return None if self.is_fp8 else linear.why_unpaid(self.layer, x, self.layer.weight)
+
+
+def projection(module: Any) -> Projection | str:
+    """Reads a linear layer, or PEFT's LoRA layer around one. A string says why that has to be called instead."""
+    lora = read(module) if is_lora(module) else None
+    if isinstance(lora, str):
+        return lora
+    layer = module.base_layer if is_lora(module) else module
+    return linear.why_not_bare(layer) or Projection(layer, lora)
 
 
 def read(module: Any) -> LoRA | str | None:

@@ -12,6 +12,7 @@ from torch.nn import Module, ModuleList
 
 from tilewright.core.checks import autocast_type
 from tilewright.ops.gemm.api import layer, linear, quantized
+from tilewright.ops.gemm.lora import LoRA, as_extras
 from tilewright.ops.gemm.problem import Linear
 from tilewright.runtime.torch_compat import version_of
 
@@ -39,11 +40,13 @@ class _Last(threading.local):
 _last = _Last()
 
 
-def in_fp8(module: Module, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def in_fp8(module: Module, x: Tensor, weight: Tensor, bias: Tensor | None, lora: LoRA | None = None) -> Tensor:
+    """A linear layer's product in FP8. Layers that follow one another with the same input quantize it once."""
     if torch.compiler.is_compiling() or x.shape[-1] != weight.shape[1]:
-        return linear(x, weight, bias, fp8=True)
+        return linear(x, weight, bias, fp8=True, lora=lora)
     dtype = autocast_type(x) or x.dtype
-    return layer(Linear(weight, x, bias), dtype, dtype, quantize=functools.partial(_shared_forms, module))
+    quantize, adapter = functools.partial(_shared_forms, module), as_extras(x, {"weight": (lora, weight)})
+    return layer(Linear(weight, x, bias), dtype, dtype, quantize=quantize, adapter=adapter)
 
 
 def _shared_forms(module: Module, x: Tensor, for_weight_grad: bool) -> tuple[Tensor | None, ...]:

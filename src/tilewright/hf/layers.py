@@ -6,11 +6,12 @@ from typing import Any
 
 from torch.nn import Module
 
-from tilewright.hf import by_token, fp8, quantized
+from tilewright.hf import by_token, fp8, names, quantized
 from tilewright.hf.blocks import checkpointing
 from tilewright.hf.parts import (
     Kind,
     adapted_experts,
+    adapted_linear,
     block,
     body,
     gated_norm,
@@ -26,7 +27,7 @@ from tilewright.hf.parts import (
 from tilewright.hf.parts.recurrent_block import RecurrentBlock
 from tilewright.hf.switch import BASIS, Basis, Part, part_of, switch, switch_back, why_out_of_reach
 
-KINDS: tuple[Kind, ...] = (rotary, recurrent, linear, gated_norm, norm, mlp, adapted_experts)
+KINDS: tuple[Kind, ...] = (rotary, recurrent, linear, gated_norm, norm, mlp, adapted_linear, adapted_experts)
 Losses = dict[Module, loss.Loss | str]
 
 
@@ -118,12 +119,12 @@ def enable_losses(losses: Losses, logits: bool, on_request: bool, said: set[str]
                 vars(model)[BASIS] = Basis(model, part, said, declined)
 
 
-def enable_bodies(models: list[Any], attention: bool, shares_prefixes: bool, said: set[str]) -> None:
+def enable_bodies(models: list[Any], attention: bool, layers: bool, shares_prefixes: bool, said: set[str]) -> None:
     """After the losses, whose models' bases say so when a trainer calls them directly."""
     bases = {x.base_model for x in models if isinstance(part_of(x), loss.WithoutLogits) and part_of(x).in_training}
     wrapped = {decoder for x in models if (decoder := by_token.decoder_of(x)) is not x}
     for model in (x for x in models if part_of(x) is None and (attention or x in bases) and not why_out_of_reach(x)):
-        if found := body.recognise(model, model in bases, shares_prefixes and model not in wrapped):
+        if found := body.recognise(model, model in bases, shares_prefixes and model not in wrapped, adopts=layers):
             switch(model, found, said)
             mixers = mixer.find(model) if found.has_mixers and not found.refusal else []
             for module, part in [*mixer.carriers(model, mixers), *((x, mixer.Mixer(())) for x in mixers)]:
@@ -150,5 +151,5 @@ def disable(modules: list[Module]) -> None:
         switch_back(module)
         checkpointing.give_back(module)
         loss.remove(module)
-        for name in (fp8.FLAG, "_tilewright_defers"):  # the second is only in pickles of format 1
+        for name in (fp8.FLAG, names.AS_ADAPTED, "_tilewright_defers"):  # the last is only in pickles of format 1
             vars(module).pop(name, None)

@@ -140,6 +140,8 @@ def _enable_trainer(trainer: Any, given: dict[str, bool]) -> None:
         _switch(model, given, settings, losses, fuses_on_request)
     trainers.detach(trainer)
     trainers.attach(trainer, [modules_of(x)[1][0] for x in models], enable_new_model)
+    if isinstance(reference := getattr(trainer, "ref_model", None), Module):
+        references.follow_adapters(models[0], reference)
     references.score_again(trainer, settings)
 
 
@@ -193,7 +195,7 @@ def _switch(
         batching.install(part)
     said: set[str] = set()
     switching.enable_losses(losses, s.logits, fuses_on_request, said)
-    switching.enable_bodies(parts, s.attention, s.share_prefixes, said)
+    switching.enable_bodies(parts, s.attention, s.layers, s.share_prefixes, said)
     switching.enable_layers(modules if s.layers else [], said)
     if s.fp8:
         switching.enable_fp8(model, s.layers, s.experts, said)

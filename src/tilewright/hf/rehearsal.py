@@ -16,10 +16,11 @@ from torch.nn import Module
 
 from tilewright.core.backends import forced_backend
 from tilewright.core.rehearsal import both_passes, is_worthwhile, rehearsing
-from tilewright.hf import by_token, experts, names, padding
+from tilewright.hf import adapters, by_token, experts, names, padding
 from tilewright.hf.blocks.weights import Setting
 from tilewright.hf.masks import Keys
 from tilewright.hf.parts import adapted_experts, block, linear, loss, mlp, norm, rotary, shape_of, tensors_of
+from tilewright.hf.parts.adapted_linear import AdaptedLinear
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import current_call, inner, part_of
 from tilewright.hf.unchanged import inside
@@ -29,8 +30,9 @@ from tilewright.ops.block.api import block_around, block_around_recurrence
 from tilewright.ops.block.problem import Attending, Layer, Rotation
 from tilewright.ops.common.copies import Copies
 from tilewright.ops.gemm import api as gemm
+from tilewright.ops.gemm.lora import LoRA
 from tilewright.ops.loss.api import OutputLayer, cross_entropy, linear_cross_entropy, log_probs_and_mean
-from tilewright.ops.mlp.api import gated, gated_mlp
+from tilewright.ops.mlp.api import gated
 from tilewright.ops.rowwise.api import rotate
 from tilewright.runtime.torch_compat import bare_copy, is_capturing, is_watched, unobserved
 
@@ -100,7 +102,8 @@ def _as_block(layer: Any, autocast: torch.dtype | None) -> block.Found | None:
 
 def _one_of_each(model: Module, config: Any, autocast: torch.dtype | None, generates: bool) -> list[Module]:
     """Modules that would need the same kernels count once. Those with the longest to compile come first."""
-    fused = {x for module in model.modules() if isinstance(part_of(module), mlp.MLP) for x in module.children()}
+    holders = mlp.MLP, AdaptedLinear, adapted_experts.AdaptedExperts
+    fused = {x for module in model.modules() if isinstance(part_of(module), holders) for x in inside(module)}
     fused |= {x.get_output_embeddings() for x in model.modules() if _loss_of(x)}  # type: ignore[operator]
     for layer in model.modules():
         if (as_block := _as_block(layer, autocast)) is not None:
@@ -108,7 +111,6 @@ def _one_of_each(model: Module, config: Any, autocast: torch.dtype | None, gener
             paths = *as_block.wiring.skipped, *design.layers, *(x.name for x in design.norms)
             fused |= {layer.get_submodule(x) for x in paths if not (generates and x == as_block.wiring.attention)}
             fused |= {x for path in design.layers for x in layer.get_submodule(path).modules()}
-    fused |= {x for module in filter(adapted_experts.is_candidate, model.modules()) for x in inside(module)}
     found: dict[Any, Module] = {}
     for module in model.modules():
         attends = asks_for_attention(type(module)) and getattr(module, "config", None) is config
@@ -127,6 +129,10 @@ def _like(weight: Any) -> Any:
     if weight is None:
         return None
     return torch.empty(shape_of(weight), dtype=weight.dtype, device="meta", requires_grad=weight.requires_grad)
+
+
+def _lora_like(lora: LoRA | None) -> LoRA | None:
+    return lora and lora._replace(a=_like(lora.a), b=_like(lora.b))
 
 
 def _both_passes(function: Any, *tensors: Any, **options: Any) -> None:
@@ -167,7 +173,7 @@ class _Step:
             self._block(module)
         elif isinstance(part, mlp.MLP):
             self._mlp(module, part)
-        elif isinstance(part, linear.Linear):
+        elif isinstance(part, (linear.Linear, AdaptedLinear)):
             self._linear(module)
         elif isinstance(part, norm.Norm):
             x = self._tokens(*shape_of(module.weight), dtype=module.weight.dtype)
@@ -179,7 +185,7 @@ class _Step:
         elif isinstance(part, adapted_experts.AdaptedExperts) and not isinstance(
             found := adapted_experts.read(module), str
         ):
-            self._experts(found[0], [x and x._replace(a=_like(x.a), b=_like(x.b)) for x in found[1]])
+            self._experts(found[0], list(map(_lora_like, found[1])))
         if _loss_of(module) and self.generates:  # Only each row's last token gets logits.
             replace(self, length=1)._linear(module.get_output_embeddings())
         elif _loss_of(module):
@@ -200,21 +206,23 @@ class _Step:
         pays = self.batch * self.length >= linear.FEWEST_ROWS or self.generates or bool(forced_backend())
         return part_of(layer).fp8 or (pays and not linear.why_slower(layer.weight, self.autocast))
 
-    def _linear(self, layer: Any) -> None:
+    def _linear(self, module: Any) -> None:
+        """For a linear layer, or PEFT's LoRA layer around one."""
+        found = adapters.projection(module) if adapters.is_lora(module) else None
+        layer, lora = found if isinstance(found, adapters.Projection) else (getattr(module, "base_layer", module), None)
         if isinstance(part_of(layer), linear.Linear) and self._is_ours(layer):
-            x = self._tokens(shape_of(layer.weight)[1])
-            _both_passes(gemm.linear, x, _like(layer.weight), _like(layer.bias), fp8=part_of(layer).fp8)
+            x, options = self._tokens(shape_of(layer.weight)[1]), {"fp8": part_of(layer).fp8, "lora": _lora_like(lora)}
+            _both_passes(gemm.linear, x, _like(layer.weight), _like(layer.bias), **options)
 
     def _mlp(self, module: Any, part: mlp.MLP) -> None:
-        *first, down = layers = [getattr(module, name) for name in part.projections]
-        if part.why_only_the_gate(module) or not self._is_ours(down):
-            _both_passes(gated, *(self._tokens(down.in_features) for _ in range(2)), activation=part.activation)
+        found, layers = part.read(module), [getattr(module, name) for name in part.projections]
+        if isinstance(found, str) or not self._is_ours(found[-1].layer):
+            _both_passes(gated, *(self._tokens(layers[-1].in_features) for _ in range(2)), activation=part.activation)
             for layer in layers:
                 self._linear(layer)
             return
-        halves = _like(first[0].weight).chunk(2) if len(first) == 1 else [_like(x.weight) for x in first]
-        options = {"activation": part.activation, "fp8": part_of(down).fp8}
-        _both_passes(gated_mlp, self._tokens(down.out_features), *halves, _like(down.weight), **options)
+        weights, loras = [_like(x.layer.weight) for x in found], [_lora_like(x.lora) for x in found]
+        _both_passes(part.fused, self._tokens(layers[-1].out_features), weights, loras, found[-1].is_fp8)
 
     def _block(self, layer: Any) -> None:
         if (found := _as_block(layer, self.autocast)) is None:

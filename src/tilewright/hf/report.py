@@ -8,7 +8,9 @@ import torch
 from torch.nn import Module
 
 from tilewright.hf import by_token, layers, models, names, trainers, untuned
-from tilewright.hf.parts import adapted_experts, block, loss, mixer, mlp
+from tilewright.hf.parts import block, loss, mixer, mlp
+from tilewright.hf.parts.adapted_experts import AdaptedExperts
+from tilewright.hf.parts.adapted_linear import AdaptedLinear
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import BASIS, basis_of, part_of, why_out_of_reach
 
@@ -100,8 +102,8 @@ def _blocks(modules: list[Module]) -> Iterator[Finding]:
 def _parts(modules: list[Module]) -> Iterator[Finding]:
     unswitched = layers.recognise([module for module in modules if part_of(module) is None])
     fused = {x for module in modules for x in block.ran_within(module)}
-    wrappers = [x for x in modules if isinstance(part_of(x), adapted_experts.AdaptedExperts)]
-    fused |= {x for module in wrappers if not _why_not(module) for x in module.modules()}
+    holders = [x for x in modules if isinstance(part_of(x), (AdaptedExperts, AdaptedLinear, mlp.MLP))]
+    fused |= {x for module in holders if not _why_not(module) for x in module.modules()}
     for module, kind in layers.candidates(modules):
         if module in fused:
             yield module, kind.NAME, None

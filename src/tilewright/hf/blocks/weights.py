@@ -74,11 +74,19 @@ def gathered(layer: Module, wiring: Wiring, setting: Setting) -> Layer | str:
         return "its quantized weights are on another device"
     shape = _shape_of_last(design, found)
     dtype = autocast or stream
-    if fp8 == {False} and (reason := linear.why_shape_is_slower(shape, dtype, setting.device, bool(low_rank))):
+    has_adapters = is_adapted(layer, design)
+    if fp8 == {False} and (reason := linear.why_shape_is_slower(shape, dtype, setting.device, has_adapters)):
         return reason
     found |= {f"{path}.{name}": x for path, weight in stored.items() for name, x in weight.tensors.items()}
     tensors = [x if setting.seen_as is None else setting.seen_as(x) for x in found.values()]
     return Layer(design, tuple(found), tuple(tensors), dtype, True in fp8)
+
+
+def is_adapted(layer: Module, design: Design) -> bool:
+    """Whether to choose its kernels as for a layer with adapters. One that is turned off counts too, and so does that
+    of the policy whose reference this is: both must round as a new adapter does."""
+    children = [inner(layer, path) for path in design.layers]
+    return names.AS_ADAPTED in layer.__dict__ or any([adapters.is_lora(x) and not x.merged for x in children])
 
 
 def backend_of(module: Any) -> str:

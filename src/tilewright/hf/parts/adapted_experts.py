@@ -12,7 +12,7 @@ from torch.nn import Module
 from tilewright.hf import adapters, names
 from tilewright.hf.origin import Code, code_of, comes_from
 from tilewright.hf.parts import is_ordinary, probe
-from tilewright.hf.switch import basis_of, has_hooks, note, part_of, stock, switch, why_out_of_reach
+from tilewright.hf.switch import has_hooks, note, stock
 from tilewright.ops.gemm.lora import LoRA
 
 NAME = "experts' adapter"
@@ -115,10 +115,3 @@ def is_candidate(module: Any) -> bool:
 
 def recognise(module: Any) -> AdaptedExperts | str:
     return AdaptedExperts()
-
-
-def adopt(layer: Module) -> None:
-    """Switches the wrappers that PEFT has put into a switched layer since `enable`."""
-    for module in layer.modules() if "peft" in sys.modules else ():
-        if is_candidate(module) and part_of(module) is None and not why_out_of_reach(module):
-            switch(module, AdaptedExperts(), basis_of(layer).said)

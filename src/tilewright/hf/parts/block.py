@@ -12,13 +12,14 @@ from torch.nn import Module
 
 from tilewright.core.backends import forced_backend
 from tilewright.core.checks import autocast_type
+from tilewright.hf.adoption import adopt
 from tilewright.hf.blocks import checkpointing, recurrence, wiring
 from tilewright.hf.blocks.watch import SHARED
 from tilewright.hf.blocks.weights import Setting, as_trained, backend_of, gathered
 from tilewright.hf.blocks.wiring import Extent, Wiring
 from tilewright.hf.findings import remembered
 from tilewright.hf.origin import why_not_stock
-from tilewright.hf.parts import adapted_experts, cache_in, is_ordinary, mixer, norm, tensors_in
+from tilewright.hf.parts import cache_in, is_ordinary, mixer, norm, tensors_in
 from tilewright.hf.parts.deferred import Proxy, proxy_of
 from tilewright.hf.source import asks_for_attention
 from tilewright.hf.switch import basis_of, inner, note, part_of, why_declined
@@ -148,7 +149,7 @@ class Block:
         if not hasattr(self, "wirings"):  # It comes from a pickle of format 1, and was compiled before its first call.
             return "it has not been probed"
         if not torch.compiler.is_compiling() and self.largest.extent != Extent.WHOLE:
-            adapted_experts.adopt(layer)
+            adopt(layer)
         reason = ""
         for extent in EXTENTS:
             if extent not in self.wirings and not torch.compiler.is_compiling():

@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf import names, padding
+from tilewright.hf.adoption import adopt
 from tilewright.hf.blocks import checkpointing
 from tilewright.hf.compaction import CannotShare, SharedKeys
-from tilewright.hf.findings import checked_once
+from tilewright.hf.findings import checked_once, remembered
 from tilewright.hf.marks import Marks, current, is_vouched_for, marked, warn_of_cuts
 from tilewright.hf.parts import block, mixer, recurrent
 from tilewright.hf.source import asks_for_attention, mentions
 from tilewright.hf.switch import current_call, note, stock, warn, why_out_of_reach
-from tilewright.runtime.torch_compat import tree_map_only
+from tilewright.runtime.torch_compat import tree_map_only, within_compiled_call
 
 NO_EFFECT = "tw.hf.enable's logits=False has no effect in this call"
 CACHES = ("past_key_values", "cache", "cache_params")  # Models take their cache under one of these names.
@@ -50,6 +51,7 @@ class Body:
     under_head: bool  # whether it is the base of a model that has `logits=False`
     has_indexer: bool  # Whether it has an indexer that knows of documents only by their offsets into a single row.
     shares_prefixes: bool = False
+    adopts: bool = True  # Whether it switches the adapters that are put into it later.
 
     relies_on = "nothing"
 
@@ -58,6 +60,8 @@ class Body:
             warn(module, "logits", f"{NO_EFFECT}: the base model is called by code that has a loss of its own")
         for layer in block.layers_of(module) if getattr(module, "gradient_checkpointing", False) else ():
             checkpointing.take_over(layer)
+        if self.adopts and not within_compiled_call():
+            remembered(module, "has adopted", lambda: adopt(module))
         if not torch.compiler.is_compiling():
             current_call.has_cache = any([kwargs.get(name) is not None for name in CACHES])
         with checked_once(module):
@@ -161,7 +165,7 @@ def own_modules(module: Module) -> Iterator[Module]:
             yield from own_modules(child)
 
 
-def recognise(model: Module, under_head: bool, shares_prefixes: bool = False) -> Body | None:
+def recognise(model: Module, under_head: bool, shares_prefixes: bool = False, adopts: bool = False) -> Body | None:
     """For a Transformers model that has causal attention inside, or only recurrences."""
     parameters = inspect.signature(type(model).forward).parameters.values()
     named = tuple(x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD)[1:]
@@ -176,7 +180,7 @@ def recognise(model: Module, under_head: bool, shares_prefixes: bool = False) ->
     )
     refusal = next(filter(None, [*map(mixer.why_not, found), *replaced]), None)
     has_indexer = mentions(type(model).forward, "create_compression_mask")
-    return Body(named, bool(found), refusal, under_head, has_indexer, shares_prefixes)
+    return Body(named, bool(found), refusal, under_head, has_indexer, shares_prefixes, adopts)
 
 
 def _holds_layers(model: Module) -> bool:

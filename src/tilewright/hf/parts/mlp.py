@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from tilewright.hf import adapters
+from tilewright.hf.adapters import Projection
 from tilewright.hf.parts import is_ordinary, linear, only_input, probe, tensors_in, tensors_of
-from tilewright.hf.switch import has_users_hooks, note, part_of, stock
+from tilewright.hf.switch import has_users_hooks, note, stock
+from tilewright.ops.gemm.lora import LoRA
 from tilewright.ops.gemm.problem import GATES
 from tilewright.ops.gemm.reference import FUNCTIONS
 from tilewright.ops.mlp.api import gated, gated_mlp
@@ -32,21 +35,37 @@ class MLP:
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         x = only_input(args, kwargs)
-        fp8 = self._is_fp8(module)
         if x is None or self.why_stock(module):
             note(module, self.why_stock(module) or "it was not given one plain tensor")
             return stock(module, *args, **kwargs)
-        if not (reason := self.why_only_the_gate(module)):
-            weights = [getattr(module, name).weight for name in self.projections]
-            if not all([linear.takes(x, weight) for weight in weights]):
-                reason = "its weights are quantized, or differ from its input in type"
-            elif not fp8:
-                reason = linear.why_unpaid(module, x, weights[-1])
-        note(module, reason and f"{ONLY_THE_GATE}{reason}")
-        if reason:
+        found = self.read(module)
+        reason = found if isinstance(found, str) else _why_not_for(x, found)
+        note(module, reason and ONLY_THE_GATE + reason)
+        if reason or isinstance(found, str):
             return self.around_the_gate(module, x)
-        gate, up = weights[0].chunk(2) if len(weights) == 2 else weights[:2]
-        return gated_mlp(x, gate, up, weights[-1], activation=self.activation, fp8=fp8)
+        return self.fused(x, [y.layer.weight for y in found], [y.lora for y in found], found[-1].is_fp8)
+
+    def read(self, module: Any) -> list[Projection] | str:
+        """Its projections, or why they have to be called."""
+        found = []
+        for name in self.projections:
+            if isinstance(each := adapters.projection(getattr(module, name)), str):
+                return f"its {name} {each}"
+            if each.layer.bias is not None:
+                return f"its {name} has a bias"
+            found.append(each)
+        if len(found) == 2 and found[0].lora is not None and found[0].lora.dropout:
+            return f"the halves of its {self.projections[0]} share one adapter's dropout mask"
+        return found
+
+    def fused(self, x: Tensor, weights: list[Tensor], loras: list[LoRA | None], fp8: bool) -> Tensor:
+        """The whole MLP as one operation, with a weight and perhaps an adapter for each of its projections."""
+        if len(weights) == 2:
+            both = loras[0]
+            halves = [None, None] if both is None else [both._replace(b=b) for b in both.b.chunk(2)]
+            weights, loras = [*weights[0].chunk(2), weights[1]], [*halves, loras[1]]
+        lora = loras if any([y is not None for y in loras]) else None
+        return gated_mlp(x, *weights, activation=self.activation, fp8=fp8, lora=lora)
 
     def around_the_gate(self, module: Any, x: Tensor) -> Any:
         *first, down = [getattr(module, name) for name in self.projections]
@@ -58,17 +77,13 @@ class MLP:
     def why_not(self, module: Any, /) -> str | None:
         if reason := self.why_stock(module):
             return reason
-        reason = self.why_only_the_gate(module) or linear.Linear(self._is_fp8(module)).why_not(
-            getattr(module, self.projections[-1])
-        )
+        found = self.read(module)
+        reason = found if isinstance(found, str) else linear.Linear(found[-1].is_fp8).why_not(found[-1].layer)
         return reason and f"{ONLY_THE_GATE}{reason}"
 
     def renewed(self, module: Any, /) -> "MLP | str":
         with probe.probing():
             return recognise(module)
-
-    def _is_fp8(self, module: Any) -> bool:
-        return getattr(part_of(getattr(module, self.projections[-1])), "fp8", False)
 
     def why_stock(self, module: Any) -> str | None:
         for name, _ in self.others:
@@ -76,12 +91,10 @@ class MLP:
                 return f"its {name} has hooks"
         return None
 
-    def why_only_the_gate(self, module: Any) -> str | None:
-        for name in self.projections:
-            layer = getattr(module, name)
-            if reason := linear.why_not_bare(layer) or (layer.bias is not None and "has a bias"):
-                return f"its {name} {reason}"
-        return None
+
+def _why_not_for(x: Tensor, found: list[Projection]) -> str | None:
+    """Whether the products are ours goes by the last projection's shape, which has both widths."""
+    return next((y.why_not_for(x) for y in found if not y.takes(x)), None) or found[-1].why_not_for(x)
 
 
 def _projections(module: Module) -> list[str]:

@@ -1,20 +1,31 @@
-"""With `precompute_ref_log_probs`, TRL scores its datasets with the reference as the trainer is built.
-
-The policy would then round otherwise than those scores did. So TRL's own method scores them again, on the same kernels.
-"""
+"""Makes a trainer's reference round as its policy does, so that the two agree exactly until the policy has learnt."""
 
 import sys
 from typing import Any
 
+from torch.nn import Module
+
+from tilewright.hf import names
+from tilewright.hf.blocks.weights import is_adapted
+from tilewright.hf.parts.block import Block
+from tilewright.hf.switch import part_of
 from tilewright.runtime.sources import digest
 
-CACHE_KEY = (
-    "_precompute_model_hash"  # TRL keeps scores on disk under this attribute: a hash of the reference's weights.
-)
+# TRL keeps scores on disk under the value of this attribute, which is a hash of the reference's weights.
+CACHE_KEY = "_precompute_model_hash"
+
+
+def follow_adapters(policy: Module, reference: Module) -> None:
+    """On some GPUs a layer is a block only if it has adapters. The reference's layer then has to be one too."""
+    layers = ([x for x in model.modules() if isinstance(part_of(x), Block)] for model in (policy, reference))
+    for own, following in zip(*layers, strict=False):
+        if is_adapted(own, part_of(own).largest.design):
+            vars(following)[names.AS_ADAPTED] = True
 
 
 def score_again(trainer: Any, settings: object = None) -> None:
-    """For the kernels that these `settings` of `enable` choose, or with `None` for stock's."""
+    """With `precompute_ref_log_probs`, TRL scored its datasets as the trainer was built. Its own method now scores
+    them on the kernels that these `settings` of `enable` choose, or with `None` on stock's."""
     if not isinstance(key := vars(trainer).get(CACHE_KEY), str):
         return
     weights = key.partition(" ")[0]
