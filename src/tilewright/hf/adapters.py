@@ -65,7 +65,7 @@ def read(module: Any) -> LoRA | str | None:
 
 def active(module: Any) -> LoRA | str | None:
     """The adapter that any of PEFT's LoRA layers applies at present, or why there is not just one."""
-    if any(map(callable, _own_methods(module))):
+    if _hides_a_method(module):
         return "runs code that is not PEFT's own"
     if module.disable_adapters and module.merged:
         return "has yet to unmerge its disabled adapter"
@@ -87,9 +87,15 @@ def active(module: Any) -> LoRA | str | None:
     return LoRA(a.weight, b.weight, float(scale), float(rate))
 
 
-def _own_methods(module: Module) -> list[Any]:
-    """Attributes that hide one of its class's methods, other than those that switching it has put there."""
-    return [x for name, x in vars(module).items() if callable(getattr(type(module), name, None)) and not is_ours(x)]
+def _hides_a_method(module: Module) -> bool:
+    """Whether a user has put a function on it in the place of one of its class's."""
+    own = vars(module)
+    return any([callable(own[name]) and not is_ours(own[name]) for name in _methods_of(type(module)).intersection(own)])
+
+
+@functools.lru_cache(maxsize=16)
+def _methods_of(kind: type) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if callable(getattr(kind, name, None)))
 
 
 @functools.lru_cache(maxsize=16)
