@@ -177,12 +177,12 @@ def _both_passes(model: Any, tokens: Tensor, share: float = 1.0) -> Tensor:
 
 
 def _row_by_row(model: Any, tokens: Tensor) -> Tensor:
-    """So that float32 takes no more memory than the timed steps."""
+    """Runs both passes on one row at a time, so that float32 takes no more memory than the timed steps."""
     return torch.stack([_both_passes(model, row[None], 1 / len(tokens)) for row in tokens]).sum()
 
 
 def _outcome(loss: Tensor, weights: list[Any], most: int = 2**16) -> Outcome:
-    """Also clears the gradients. An odd stride meets every column."""
+    """Samples the gradients, and then clears them. The samples have an odd stride, which meets every column."""
     samples = [x.grad.flatten()[:: x.numel() // most | 1].float().cpu() for x in weights if x.grad is not None]
     for x in weights:
         x.grad = None

@@ -36,7 +36,7 @@ def device() -> torch.device:
 
 
 def run_as(context: typer.Context, chip: str | None) -> None:
-    """Until the command ends."""
+    """Makes the GPU run this chip's code until the command ends."""
     if chip is None:
         return
     if device().type != "cuda":
@@ -85,7 +85,7 @@ def matching(names: Iterable[str], filters: Sequence[str] | None) -> list[str]:
 
 
 def check_writable(option: str, path: Path | None) -> None:
-    """Before the work, so that its results are not lost."""
+    """Fails unless the file can be written. This is asked before the work, so that no result is lost."""
     if path is not None:
         existed = path.exists()
         try:

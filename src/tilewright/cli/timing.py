@@ -19,14 +19,16 @@ CYCLES_PER_MILLISECOND = 2e6  # No GPU's clock is faster than this.
 
 
 class Times(NamedTuple):
-    """In milliseconds for each call."""
+    """The milliseconds that one call takes."""
 
     device: float
     host: float
 
 
 def timed(call: Call, repeats: int, head_start: float = 0.0, lead_in: bool = True, tries: int = 3) -> Times:
-    """With a `head_start`, in milliseconds, the GPU finds all the launches waiting, and never waits for the host.
+    """Times one round of calls.
+
+    With a `head_start`, in milliseconds, the GPU finds all the launches waiting, and never waits for the host.
 
     If the host was slower than that allowed for, the round is run again with a longer one.
     """

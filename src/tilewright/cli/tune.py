@@ -42,7 +42,7 @@ def tune() -> None:
 
 
 def search(target: Target, backend: str, dtype: torch.dtype, layout: str) -> tuple[str, list[dict[str, float]]]:
-    """Each tile shape's best band and speed, on a product that fills every wave."""
+    """Finds each tile shape's best raster group and speed, on a product that fills every wave."""
     from tilewright.ops.gemm import candidates
 
     loop = candidates.main_loop(backend)

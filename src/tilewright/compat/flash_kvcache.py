@@ -118,7 +118,10 @@ def _lengths(q: Tensor, cache_seqlens: int | Tensor) -> Tensor:
 def _table(
     q: Tensor, k_cache: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None
 ) -> tuple[Tensor, str]:
-    """With the argument that an error blames. A cache without a table has one page for each sequence."""
+    """Returns the page table, and the argument that an error should blame.
+
+    A cache without a table has one page for each sequence.
+    """
     if block_table is not None:
         if cache_batch_idx is not None:
             raise ValueError("cache_batch_idx cannot be used with block_table")

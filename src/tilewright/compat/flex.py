@@ -32,7 +32,7 @@ def flex_attention(
     *,
     return_aux: "AuxRequest | None" = None,
 ) -> "Tensor | tuple[Tensor, Tensor] | tuple[Tensor, AuxOutput]":
-    """As PyTorch's, with its `BlockMask`, and with no need for `torch.compile`.
+    """Replaces PyTorch's function of this name, with its `BlockMask`, and with no need for `torch.compile`.
 
     `kernel_options` is ignored, and `return_aux` cannot ask for `max_scores`.
     """

@@ -22,7 +22,10 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """As PyTorch's: `is_causal` lines up the first query with the first key, and every leading axis broadcasts."""
+    """Replaces PyTorch's function of this name.
+
+    As there, `is_causal` lines up the first query with the first key, and every leading axis broadcasts.
+    """
     for name, x in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, x, FLOATS, query)
         if x.ndim < 2 + enable_gqa:
@@ -72,7 +75,7 @@ def grouped_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """As PyTorch's, where `offs` holds each group's end.
+    """Replaces PyTorch's function of this name, where `offs` holds each group's end.
 
     Beyond it: any strides and float type, `out_dtype`, a `bias [G, N]` for `[M, K] @ [G, K, N]`, and zeros past the
     last offset.

@@ -63,7 +63,10 @@ class matmul:
 
 
 def bias_or_mask(name: str, given: Tensor | None, mode: str) -> tuple[Tensor | None, Tensor | None]:
-    """In mode "add" a mask is a bias. In mode "mul" it hides where it is 0, and multiplies nothing."""
+    """Returns the tensor as either a bias or a mask.
+
+    In mode "add" a mask is a bias. In mode "mul" it hides where it is 0, and multiplies nothing.
+    """
     if mode not in ("add", "mul"):
         raise ValueError(f"{name}_mode must be 'add' or 'mul', got {mode!r}")
     return (given, None) if mode == "add" or given is None else (None, given != 0)
@@ -118,7 +121,10 @@ class softmax:
             return sparse.softmax(logits, self.blocks, **causal).to(a.dtype)
 
     def _skewed(self, rel_logits: Tensor) -> Tensor:
-        """As values: query `m` and key `n` read entry `extent - 1 - m + n` of row `m`, and 0 outside the row."""
+        """Lays the relative logits out as the layout's values.
+
+        Query `m` and key `n` read entry `extent - 1 - m + n` of row `m`, and 0 outside the row.
+        """
         keep = self.blocks.by_head(rel_logits.device)
         extent = rel_logits.shape[-1]
         if rel_logits.ndim != 4 or rel_logits.shape[1:3] != (keep.shape[0], keep.shape[1] * self.block):

@@ -10,7 +10,7 @@ from tilewright.runtime.torch_compat import accumulates_every_leaf, is_hooked, m
 
 
 def grads_to_add_to(edges: Sequence[tuple[Any, int]]) -> tuple[Tensor, ...]:
-    """For these of a node's `next_functions`, each one's `.grad`, or none at all unless nobody could tell.
+    """Returns the `.grad` behind each of a node's `next_functions`, or none at all if adding to them could be seen.
 
     The node then returns `None` for them. Autograd still visits each weight, so DDP learns that it is ready.
     """

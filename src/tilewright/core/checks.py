@@ -19,7 +19,7 @@ LONGEST = 2**29  # No axis may be longer, which leaves room for sums of coordina
 
 
 def is_dtensor(value: object) -> bool:
-    """By name, because importing the class takes most of a second."""
+    """Whether it is a DTensor. This goes by the name, because importing the class takes most of a second."""
     return type(value).__name__ == "DTensor"
 
 
@@ -95,7 +95,10 @@ def check_q_offset(q_offset: Any, batch: int, beside: Tensor) -> tuple[int | Non
 
 
 def check_packing(cu_seqlens: Tensor | None, x: Tensor) -> None:
-    """Of offsets into the tokens of a `[1, T, ...]` tensor. `check_offsets` looks at their values."""
+    """Checks the type and shape of offsets into the tokens of a `[1, T, ...]` tensor.
+
+    `check_offsets` looks at their values.
+    """
     if cu_seqlens is None:
         return
     check_tensor("cu_seqlens", cu_seqlens, INDICES, x)
@@ -131,7 +134,10 @@ def is_checked_on_host(values: Tensor) -> bool:
 
 
 def check_values(valid: Tensor, message: str) -> None:
-    """For values that PyTorch's operations read, and none of our kernels. It may be called outside an operation."""
+    """Raises, or on a GPU asserts, unless all are `valid`.
+
+    It is for values that only PyTorch's operations read, and may be called outside an operation.
+    """
     if not is_checked_on_host(valid):
         assert_on_device(valid.all(), message)
     elif not valid.all():

@@ -44,7 +44,10 @@ class Backend(Protocol[T_in, O_in]):
     """A module with kernels. A family adds its functions of `(plan, tensors, options)` to this."""
 
     def why_not(self, tensors: T_in, options: O_in, /) -> str | ServedBy | None:
-        """For a backward pass, it gets the forward pass's `inputs`."""
+        """Says why the backend declines this call, if it does.
+
+        For a backward pass, it gets the forward pass's `inputs`.
+        """
 
 
 B = TypeVar("B", bound=Backend[Any, Any])
@@ -220,7 +223,7 @@ _failed: set[str] = set()
 
 
 def failed_backends() -> set[str]:
-    """Those with a kernel that did not build."""
+    """The names of the backends with a kernel that did not build."""
     return _failed
 
 
@@ -289,7 +292,7 @@ def _fitting(
 
 
 def _built(plan: Plan, results: Any) -> _Finished:
-    """All its kernels are compiled first, so that a plan fails before any of it has run."""
+    """Finishes a plan. All its kernels are compiled first, so that it fails before any of it has run."""
     if plan.binaries:
         the_workers().build(plan.binaries)
     return _Finished(plan.finish(results), [])

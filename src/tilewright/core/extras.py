@@ -48,7 +48,7 @@ def from_leaves(kind: Any, row: Sequence[Tensor | None]) -> Any:
 
 
 def names_of(kind: Any) -> tuple[str, ...]:
-    """Those of the leaves, with one for all extras."""
+    """The names of this tuple's leaves. One name stands for all the extras."""
     last = kind._fields[-1]
     return (*kind._fields[:-1], *names_of(kind.__annotations__[last])) if last == "inputs" else kind._fields
 

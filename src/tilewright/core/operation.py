@@ -104,7 +104,9 @@ class Operation(Generic[T, O]):
         save: Callable[[T, O, Any], Saved[T]] = only_inputs,
         outputs: int = 1,
     ) -> None:
-        """Without this, asking for a gradient raises, which is what the steps of a backward pass need.
+        """Gives the operation a backward pass.
+
+        Without one, asking for a gradient raises, which is what the steps of a backward pass need.
 
         Args:
             of: A named tuple whose fields are the tensors that get gradients, with `extras` last if they do.

@@ -66,7 +66,7 @@ def _without_memory(x: Any) -> Any:
 
 
 def on_meta(tree: Any) -> Any:
-    """With meta tensors in place of the tensors in it."""
+    """Returns the tree with a meta tensor in the place of each of its tensors."""
 
     def like(x: Tensor) -> Tensor:
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
@@ -120,7 +120,7 @@ def _load(binary: "Binary") -> None:
 
 
 def get_ready(device: torch.device) -> None:
-    """For a caller that is likely to rehearse soon."""
+    """Starts the compiler's server early if it will be needed, for a caller that is likely to rehearse soon."""
     if is_worthwhile(device):
         the_workers().get_ready()
 

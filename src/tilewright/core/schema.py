@@ -31,7 +31,9 @@ def _gradients_in(hint: Any) -> Any:
 
 
 class Schema:
-    """It follows from the annotations of `run`: every field of its tensors, and then every field of its options.
+    """An operation's signature for PyTorch.
+
+    It follows from the annotations of `run`: every field of its tensors, and then every field of its options.
 
     Tensors that hold a forward pass's `inputs` travel as one list. So do gradients, of which only the needed ones are
     returned. A function that returns nothing writes to `out`. An operation that saved programs call has the arguments

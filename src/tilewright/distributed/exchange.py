@@ -58,7 +58,7 @@ class _Started(torch.autograd.Function):
 
 
 class _Wait(torch.autograd.Function):
-    """And where the backward pass starts its exchange."""
+    """Waits for an exchange to arrive. In the backward pass, the exchange in the other direction starts here."""
 
     @staticmethod
     def forward(ctx: Any, stand_in: Tensor, arriving: list[Tensor], trip: Trip, transfers: Transfers) -> Tensor:

@@ -32,7 +32,7 @@ def _mixes(ranks: list[int], group: Group) -> bool:
 
 
 def check_sharding(weight: Any, group: Group) -> None:
-    """For a parameter that is about to take the place of a rank's experts."""
+    """Refuses a parameter that is about to replace a rank's experts, if FSDP2 has sharded it over their group."""
     if is_dtensor(weight) and _mixes(weight.device_mesh.mesh.flatten().tolist(), group):
         _refuse("FSDP2 would shard one weight over several ranks of the group")
 
@@ -43,14 +43,17 @@ def check_ddp(weights: list[Tensor], group: Group) -> None:
 
 
 def check_values(up: Tensor, group: Group) -> None:
-    """Any other wrapper shows in the values. Experts that are all alike may have been made from one dense layer."""
+    """Refuses ranks that all hold the same experts, as other data-parallel wrappers leave them.
+
+    Experts that are all alike pass, since they may have been made from one dense layer.
+    """
     samples = gather(group, up.detach()[:, :1].float())
     if group.size() > 1 and (samples == samples[0]).all() and (samples[0] != samples[0, :1]).any():
         _refuse("every rank of the group holds the same run of experts, as after a data-parallel wrapper")
 
 
 def track(layer: Any) -> None:
-    """From its first step on, an optimizer of these experts presents its state as the layer presents them."""
+    """Makes an optimizer of these experts present its state as the layer presents them, from its first step on."""
     _layers.add(layer)
     _watch_optimizers()
 

@@ -99,7 +99,7 @@ def _swap(
 
 
 def _visit(group: Group, t: Tensors, options: Options, transfers: Transfers) -> Iterator[tuple[Step, list[Tensor]]]:
-    """Each step with its keys and values. It finishes the `transfers` after each."""
+    """Yields each step of the ring with its keys and values. It finishes the `transfers` after each."""
     steps = _steps(group, t, options)
     current = [t.k, t.v]
     own = [x.contiguous() for x in current] if len(steps) > 1 else current

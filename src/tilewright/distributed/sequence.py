@@ -61,7 +61,7 @@ def attention(
 
 
 class Settings(NamedTuple):
-    """After the first two, these are fields of attention's `Options`."""
+    """The options of attention over several ranks. After the first two, they are fields of attention's `Options`."""
 
     strategy: str
     group_name: str
@@ -116,7 +116,7 @@ class _Gradients(NamedTuple):
 
 
 def _backward(b: Backward, s: Settings) -> list[Tensor]:
-    """All the gradients, whichever this rank needs: another may need the others, and all must send alike."""
+    """Computes all the gradients, whichever this rank needs: another may need the others, and all must send alike."""
     options = _options(s)._replace(needs_grad=Gradients(True, True, True, False, b.inputs.sinks is not None))
     return (ulysses if s.strategy == "ulysses" else ring).backward(process_group_named(s.group_name), b, options)
 

@@ -12,7 +12,10 @@ from tilewright.runtime.torch_compat import never_compiled
 
 
 def chunks_of(strategy: str, rank: int, ranks: int) -> tuple[int, ...]:
-    """In a ring, an early chunk goes with a late one, so that causal attention is the same work on every rank."""
+    """The chunks of a sequence that this rank holds.
+
+    In a ring, an early chunk goes with a late one, so that causal attention is the same work on every rank.
+    """
     if strategy not in ("ring", "ulysses"):
         raise ValueError(f'strategy must be "ring" or "ulysses", got {strategy!r}')
     return (rank, 2 * ranks - 1 - rank) if strategy == "ring" else (rank,)

@@ -87,10 +87,12 @@ def active(module: Any) -> LoRA | str | None:
     return LoRA(a.weight, b.weight, float(scale), float(rate))
 
 
-def _hides_a_method(module: Module) -> bool:
+def _hides_a_method(module: Any) -> bool:
     """Whether a user has put a function on it in the place of one of its class's."""
     own = vars(module)
-    return any([callable(own[name]) and not is_ours(own[name]) for name in _methods_of(type(module)).intersection(own)])
+    return any(
+        [callable(own[name]) and not is_ours(own[name]) for name in _methods_of(module.__class__).intersection(own)]
+    )
 
 
 @functools.lru_cache(maxsize=16)

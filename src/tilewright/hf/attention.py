@@ -189,7 +189,10 @@ def around_block(
     k: Tensor,
     v: Tensor,
 ) -> Tensor:
-    """In any other case a block calls this between its stages. It does what the layer's own code would."""
+    """Updates the cache and attends, as the layer's own code would.
+
+    A block calls this between its two plans wherever `within_block` declines.
+    """
     k, v = update(k, v)
     function = attend if module.config._attn_implementation == NAME else attend_without_packing
     out = function(module, q, k, v, dropout=dropout, scaling=scale, softcap=softcap, s_aux=sinks, **keywords)[0]
@@ -206,7 +209,7 @@ def _marks_of(module: Module, mask: Mask, positions: object, keywords: dict[str,
 
 
 def _sinks(module: Module, query: Tensor, *named: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    """One for each head, or else one for each query."""
+    """Returns the sinks either as one for each head, or as one for each query. The other result is `None`."""
     given = [x for x in named if x is not None]
     if not given:
         return None, None
@@ -241,7 +244,7 @@ def _check_lengths(module: Module, mask: Mask, shape: tuple[int, ...]) -> None:
 
 
 def _declared(module: Module, shape: tuple[int, ...], keywords: dict[str, Any]) -> Keys:
-    """Without a mask, the layer's own flags decide."""
+    """Finds which keys count when there is no mask, from the layer's own flags."""
     causal, window = keywords.get("is_causal"), keywords.get("sliding_window")
     causal = getattr(module, "is_causal", False) if causal is None else causal
     window = (window - 1, window - 1) if isinstance(window, int) else window

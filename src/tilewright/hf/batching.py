@@ -146,7 +146,7 @@ def _fits(q: Tensor, k: Gathered, v: Gathered, entries: int) -> bool:
 
 
 def _window(module: Any) -> int | None:
-    """As the cache decides it. Some models tell only their mask."""
+    """The layer's window, as the cache decides it. Some models tell only their mask."""
     kinds, window = getattr(module.config, "layer_types", None), getattr(module.config, "sliding_window", None)
     if kinds and kinds[module.layer_idx] not in ("full_attention", "sliding_attention"):
         raise ValueError(f"tilewright's continuous batching has no {kinds[module.layer_idx]} layers: use generate")

@@ -124,7 +124,7 @@ def _copies(rows: int, sources: Array) -> list[Array]:
 
 
 def _uploaded(vectors: list[Array], device: torch.device) -> list[Tensor]:
-    """In one copy, in which each starts on a boundary of 16 bytes."""
+    """Sends the vectors to the device in one copy, in which each starts on a boundary of 16 bytes."""
     starts = list(itertools.accumulate((round_up(len(x), 4) for x in vectors), initial=0))
     whole = np.zeros(starts.pop(), vectors[0].dtype)
     for start, x in zip(starts, vectors, strict=True):

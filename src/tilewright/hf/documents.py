@@ -59,7 +59,10 @@ def _key_range_of(mask: Mask, device: torch.device) -> Range | None:
 
 
 def refuse_documents(module: Any, mask: Mask) -> None:
-    """For a layer that gets neither a mask nor its model's marks, so that a rerun could not learn of documents."""
+    """Refuses packed documents in a layer that gets neither a mask nor its model's marks.
+
+    A checkpoint's second run of it could not learn of them.
+    """
     if (marks := current.marks) is not None and current.config is getattr(module, "config", None):
         device = next(x.device for x in marks if isinstance(x, Tensor))
         if (bounds := _within_documents(mask, marks, device).key_range) is not None:
@@ -108,7 +111,7 @@ def _is_only_a_band(keys: Keys) -> bool:
 
 
 def _is_one_packed_row(mask: Mask, marks: Marks) -> bool:
-    """As a vision tower's windows are, with nothing else hidden. Such offsets need no reading."""
+    """Whether the offsets alone say what is hidden, as with a vision tower's windows. They then need no reading."""
     offsets, keys = marks.cu_seq_lens_q, mask.keys
     plain = (
         not keys.causal and keys.window is None and keys.key_range is None and keys.mask is None and not keys.mask_mod

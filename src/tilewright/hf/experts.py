@@ -75,7 +75,7 @@ def run_experts(
 
 
 def _stored(module: Any) -> tuple[StoredExperts, str] | None:
-    """Its weights and its activation, if it is in FP8 and we can decode it."""
+    """The experts' weights and their activation, if they are in an FP8 form that we can decode."""
     if (found := quantized.read_experts(module)) is None:
         return None
     return (found, name) if isinstance(name := _activation(module), str) else None
@@ -90,7 +90,10 @@ def why_untuned(module: Any) -> str | None:
 
 
 def why_quantized(module: Any) -> str | None:
-    """In a way that we do not decode. torchao's quantized tensors report a float type."""
+    """Says so if the experts are quantized in a way that we do not decode.
+
+    torchao's quantized tensors report a float type.
+    """
     if _stored(module) is not None:
         return None
     for weight in (getattr(module, "gate_up_proj" if module.has_gate else "up_proj"), module.down_proj):

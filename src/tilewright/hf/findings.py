@@ -34,7 +34,10 @@ def remembered(module: Module, key: object, find: Callable[[], T], lasts: Callab
 
 @contextlib.contextmanager
 def checked_once(model: Module) -> Iterator[None]:
-    """For a call of a switched model. If only libraries' code runs inside, its one check stands for all its parts'."""
+    """Surrounds a call of a switched model.
+
+    If only libraries' code runs inside, one check stands for all its parts'.
+    """
     is_outermost = not within_compiled_call() and current_call.within is None
     if not (is_outermost and remembered(model, "quiet", lambda: _is_quiet(model))):
         yield
@@ -52,7 +55,10 @@ def _is_quiet(model: Module) -> bool:
 
 
 def runs_only_libraries_code(model: Module, *hooks_of_packages: str) -> bool:
-    """Of its descendants. Transformers' own hooks only collect results, or make the embeddings need a gradient."""
+    """Whether its descendants run no code or hook of a user's.
+
+    Transformers' own hooks only collect results, or make the embeddings need a gradient.
+    """
     harmless = "transformers.utils.output_capturing", "transformers.modeling_utils", *hooks_of_packages
     modules = list(inside(model))
     if any([(hooks_of(x) or is_wrapped(x)) and has_hooks_beside(x, *harmless) for x in modules]):

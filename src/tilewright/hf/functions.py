@@ -14,7 +14,7 @@ def with_globals(function: Any, names: dict[str, Any]) -> types.FunctionType:
 
 
 def scope_of(function: Any, names: dict[str, Any]) -> dict[str, Any]:
-    """Its globals as they are now, with these in their place."""
+    """The function's globals as they are now, with these names given other values."""
     scope: dict[str, Any] = function.__globals__ | names
     del scope["__name__"]  # or PyTorch 2.11's compiler would look the names up in the module of that name
     return scope
@@ -31,14 +31,20 @@ def rebound(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
 
 
 def _copy(function: Any, scope: dict[str, Any], cells: tuple[types.CellType, ...] | None) -> types.FunctionType:
-    """It gets a code object of its own, since the compiler files its work under that, for one set of globals."""
+    """Copies a function.
+
+    The copy gets a code object of its own, since the compiler files its work under that, for one set of globals.
+    """
     copy = types.FunctionType(function.__code__.replace(), scope, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
 def undecorated(function: Any) -> Any:
-    """With the `kernels` package installed, Transformers makes modules of some functions."""
+    """The function behind all its wrappers.
+
+    With the `kernels` package installed, Transformers makes modules of some functions.
+    """
     function = function_of(function)
     while inspect.isfunction(function) and (inner := wrapped_by(function)):
         function = inner[0]

@@ -48,14 +48,17 @@ def recognise_losses(modules: list[Module]) -> Losses:
 
 
 def check_losses(model: Module, losses: Losses) -> None:
-    """For `logits=False`. A loss of the user's gets its logits, with a warning."""
+    """Refuses `logits=False` for a model that has no loss to fuse.
+
+    A loss of the user's gets its logits, with a warning.
+    """
     reasons = [x for x in losses.values() if isinstance(x, str) and x not in loss.KEEPING]
     if len(reasons) >= len(losses):
         raise ValueError(f"{type(model).__name__} cannot take logits=False: {[*reasons, 'it has no output layer'][0]}")
 
 
 def check_fp8_layers(model: Module, layers: bool, experts: bool) -> None:
-    """For `fp8=True`, which would otherwise change nothing."""
+    """Refuses `fp8=True` for a model in which it would change nothing."""
     covered = list(fp8.covered(model))
     if experts and any(hasattr(module, "_apply_gate") for module in covered):
         return
@@ -67,7 +70,7 @@ def check_fp8_layers(model: Module, layers: bool, experts: bool) -> None:
 
 
 def check_mixers(models: list[Any]) -> None:
-    """Only its own `forward` can tell a hybrid's mixers of packed documents."""
+    """Refuses a hybrid whose `forward` was replaced. Only its own can tell its mixers of packed documents."""
     for model in models:
         if (
             why_out_of_reach(model)
@@ -90,7 +93,7 @@ def enable_layers(modules: list[Module], said: set[str]) -> None:
 
 
 def enable_blocks(modules: list[Module], said: set[str]) -> None:
-    """After the parts inside them."""
+    """Switches the layers that can run as blocks. The parts inside them must be switched already."""
     for module in modules:
         if not block.is_candidate(module) or why_out_of_reach(module):
             continue
@@ -103,7 +106,10 @@ def enable_blocks(modules: list[Module], said: set[str]) -> None:
 
 
 def enable_losses(losses: Losses, logits: bool, on_request: bool, said: set[str]) -> None:
-    """With `on_request`, a model that keeps its logits does without them where its trainer needs only the loss."""
+    """Switches the losses.
+
+    With `on_request`, a model that keeps its logits does without them where its trainer needs only the loss.
+    """
     for model, found in losses.items():
         if not isinstance(found, str):
             model.loss_function = found  # type: ignore[assignment]
@@ -120,7 +126,10 @@ def enable_losses(losses: Losses, logits: bool, on_request: bool, said: set[str]
 
 
 def enable_bodies(models: list[Any], attention: bool, layers: bool, shares_prefixes: bool, said: set[str]) -> None:
-    """After the losses, whose models' bases say so when a trainer calls them directly."""
+    """Switches the models that hold layers.
+
+    The losses come first, since the base of a model that has `logits=False` warns when a trainer calls it directly.
+    """
     bases = {x.base_model for x in models if isinstance(part_of(x), loss.WithoutLogits) and part_of(x).in_training}
     wrapped = {decoder for x in models if (decoder := by_token.decoder_of(x)) is not x}
     for model in (x for x in models if part_of(x) is None and (attention or x in bases) and not why_out_of_reach(x)):

@@ -68,7 +68,7 @@ def is_vouched_for(x: object) -> bool:
 
 
 def no_padding(tokens: Tensor) -> Tensor:
-    """Without a mask, Transformers would wait for the GPU to search the positions for cuts."""
+    """Makes a mask of ones. Without a mask, Transformers would wait for the GPU to search the positions for cuts."""
     return vouched_for(torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device))
 
 
@@ -87,7 +87,7 @@ def has_warned(config: object) -> bool:
 
 
 def warn_of_cuts(config: object) -> None:
-    """Once for a model."""
+    """Warns, once for each model, that documents are kept apart where Transformers would not do so."""
     if not has_warned(config):
         if config is not None:
             _warned[id(config)] = config

@@ -142,7 +142,7 @@ def make_mask(
     device: torch.device | str = "cpu",
     **unrelated: Any,
 ) -> Mask:
-    """With the arguments of Transformers' `AttentionMaskInterface`."""
+    """Makes a `Mask` from the arguments of Transformers' `AttentionMaskInterface`."""
     if isinstance(attention_mask, Mask):  # `generate` makes it, and the model then asks again
         return attention_mask
     offset = q_offset - kv_offset  # a new tensor, if any: a static cache goes on to change its own in place

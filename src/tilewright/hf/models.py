@@ -227,7 +227,7 @@ def disable(model: Model) -> Model:
 
 
 def modules_of(model: object) -> tuple[list[Module], list[Any]]:
-    """All of them, and those that are Transformers models."""
+    """Returns all the model's modules, and those among them that are Transformers models."""
     transformers = _import_transformers()
     modules = list(model.modules()) if isinstance(model, Module) else []
     parts = [module for module in modules if isinstance(module, transformers.PreTrainedModel)]

@@ -27,7 +27,10 @@ def function_of(x: Any) -> Any:
 
 
 def comes_from(x: Any, *packages: str) -> bool:
-    """By the file that holds its code, since `functools.wraps` gives a patch the name of what it replaces."""
+    """Whether a function belongs to one of these packages.
+
+    This goes by the file that holds its code, since `functools.wraps` gives a patch the name of what it replaces.
+    """
     function = function_of(x)
     function = function.__wrapped__ if type(function) is MEMOIZED else function
     if inspect.isbuiltin(function) or function is GETENV:
@@ -128,7 +131,7 @@ def _latest(owner: Any, name: str) -> list[Code]:
 
 
 def code_of(owner: Any, name: str = "") -> Code:
-    """Of a function, or of a class's method, as it is now."""
+    """The `Code` of a function, or of a class's method, as it is now."""
     if not (latest := _latest(owner, name))[0].stands():
         latest[0] = Code(owner, name)
     return latest[0]

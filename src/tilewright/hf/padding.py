@@ -62,7 +62,7 @@ _reader = _Reader()
 
 @contextlib.contextmanager
 def reading_only(base: Module, read: Callable[[], Tensor | None] | None) -> Iterator[None]:
-    """For a caller of this base model that reads the results of only some tokens, or with `None` of any.
+    """Declares that the caller of this base model reads only some tokens' results, or with `None` any of them.
 
     Only a call that could leave tokens out asks which.
     """
@@ -80,14 +80,14 @@ def predicting(labels: Any) -> Tensor | None:
 
 
 def returns_only_its_loss(model: Any, given: dict[str, Any]) -> bool:
-    """Of a call of a model with `logits=False`."""
+    """Whether this call of a model with `logits=False` lets nothing but its loss be seen."""
     if torch.compiler.is_compiling() or _unknown(given, UNDERSTOOD) or any(_asked(model, given, x) for x in PER_TOKEN):
         return False
     return remembered(model, "is unobserved", lambda: runs_only_libraries_code(model, *MANAGERS))
 
 
 def without_marks(model: Any, given: dict[str, Any]) -> dict[str, Any] | None:
-    """For a call with neither a mask nor positions: the same, in a form for which the host reads no values."""
+    """Gives a call that has neither a mask nor positions a form for which the host reads no values, if it can."""
     tokens = given.get("input_ids")
     if type(tokens) is not Tensor or tokens.ndim != 2 or not may_read(tokens) or why_not_by_token(model.base_model):
         return None
@@ -96,7 +96,10 @@ def without_marks(model: Any, given: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def compacted(base: Any, given: dict[str, Any], shares: bool) -> tuple[dict[str, Any], Row | None]:
-    """For a call of a base model: the arguments to use instead, and what brings its results back, if need be."""
+    """Compacts a call of a base model.
+
+    It returns the arguments to use instead, and what brings its results back, if need be.
+    """
     tokens, mask, positions = [given.get(name) for name in ("input_ids", "attention_mask", "position_ids")]
     mask = None if is_vouched_for(mask) else mask
     read = _reader.read() if _reader.base is base and _reader.read and (shares or mask is not None) else None
@@ -131,7 +134,10 @@ def compacted(base: Any, given: dict[str, Any], shares: bool) -> tuple[dict[str,
 
 
 def _marks_documents(positions: Tensor, real: Tensor, has_mask: bool) -> bool:
-    """Without a mask, Transformers cuts a row wherever a position is not the next one."""
+    """Whether the positions mark packed documents.
+
+    Without a mask, Transformers cuts a row wherever a position is not the next one.
+    """
     return bool(restarts_of(positions, real).any() or (not has_mask and (positions.diff() != 1).any()))
 
 

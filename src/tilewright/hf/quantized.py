@@ -37,7 +37,10 @@ def is_quantized(module: Module) -> bool:
 
 
 def read(module: Any) -> Stored | str:
-    """Or why not. These libraries swap a weight's tensors behind its back, so the result serves for one call only."""
+    """Reads a quantized layer, or says why we cannot.
+
+    These libraries swap a weight's tensors behind its back, so the result serves for one call only.
+    """
     if torch.compiler.is_compiling():
         return "is quantized, and is being compiled"
     if has_hooks(module) or "parametrizations" in module._modules:
@@ -88,7 +91,9 @@ def _scaled_fp8(module: Any) -> Stored | None:
 
 
 def read_experts(module: Any) -> StoredExperts | None:
-    """If they are Transformers' FP8 experts with a plain gate, and their blocks divide their weights."""
+    """Reads the experts, if they are Transformers' FP8 experts with a plain gate, and their blocks divide their
+    weights.
+    """
     if not isinstance(module, _kind(FINE_GRAINED, "FP8Experts") or ()) or module.activation_scheme != "dynamic":
         return None
     if any([getattr(module, name, None) is not None for name in ("limit", "swiglu_alpha", "gate_softcap")]):

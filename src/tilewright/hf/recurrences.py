@@ -163,7 +163,7 @@ def _mamba2_next(
 
 
 def _unfused(*_: Any, **__: Any) -> None:
-    """With mamba_ssm installed, a whole Mamba-2 layer would be one call of that. `None` says that there is none."""
+    """Stands in for mamba_ssm's kernel for a whole Mamba-2 layer. Its `None` tells the layer that there is none."""
 
 
 def _try_convolution(function: Callable[..., Any]) -> list[Tensor] | None:

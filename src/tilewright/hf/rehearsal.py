@@ -47,13 +47,16 @@ _rehearsed: "weakref.WeakKeyDictionary[Module, set[Any]]" = weakref.WeakKeyDicti
 
 
 def expect(model: Module, configs: list[Any]) -> None:
-    """All that a model's mask is told of the model is its configuration."""
+    """Registers an enabled model under its configurations, which are all that its masks are told of it."""
     _rehearsed[model] = set()
     _models.update({id(config): model for config in configs})
 
 
 def before_step(config: Any, device: torch.device, shape: tuple[int, ...], keys: Keys, packed: bool) -> None:
-    """Called with each mask that a model makes. A trainer's pass of its reference is a part of a step too."""
+    """Rehearses a step of a new kind.
+
+    Each mask that a model makes calls this. A trainer's pass of its reference is a part of a step too.
+    """
     model = None if torch.compiler.is_compiling() else _models.get(id(config))
     generates = current_call.has_cache and keys.causal and not torch.is_grad_enabled()
     if model is None or not (generates or current_call.is_scoring or (model.training and torch.is_grad_enabled())):
@@ -207,7 +210,7 @@ class _Step:
         return part_of(layer).fp8 or (pays and not linear.why_slower(layer.weight, self.autocast))
 
     def _linear(self, module: Any) -> None:
-        """For a linear layer, or PEFT's LoRA layer around one."""
+        """Rehearses a linear layer, or PEFT's LoRA layer around one."""
         found = adapters.projection(module) if adapters.is_lora(module) else None
         layer, lora = found if isinstance(found, adapters.Projection) else (getattr(module, "base_layer", module), None)
         if isinstance(part_of(layer), linear.Linear) and self._is_ours(layer):

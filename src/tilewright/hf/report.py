@@ -31,7 +31,7 @@ class Row(NamedTuple):
 
 
 class Report(tuple[Row, ...]):
-    """Its rows, which print as a table."""
+    """The rows of `explain`, which print as a table."""
 
     def __repr__(self) -> str:
         cells = [("part", "count", "runs on", "why not tilewright"), *[tuple(map(str, row)) for row in self]]
@@ -79,7 +79,7 @@ def _interfaces(modules: list[Any]) -> Iterator[Finding]:
 
 
 def _why_not(module: Module) -> str | None:
-    """Of a switched module."""
+    """Why a switched module does not run on tilewright."""
     basis = basis_of(module)
     replaced = why_out_of_reach(module) if basis.ran is None else None  # a wrapper that calls ours leaves a trace
     return basis.declined or replaced or part_of(module).why_not(module) or basis.ran

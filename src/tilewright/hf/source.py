@@ -46,6 +46,6 @@ def takes_its_mask_for_a_tensor(kind: type) -> bool:
 
 
 def names_in(kind: type) -> set[str]:
-    """Those that its own methods use, and not PyTorch's."""
+    """The names that the class's own methods use. Those that it inherits from PyTorch do not count."""
     own = [x for base in kind.__mro__ if not base.__module__.startswith("torch.") for x in vars(base).values()]
     return {name for x in own if inspect.isfunction(x) for name in inspect.unwrap(x).__code__.co_names}

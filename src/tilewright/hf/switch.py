@@ -121,7 +121,7 @@ def part_of(module: Module) -> Any:
 
 
 def basis_of(module: Module) -> Basis:
-    """Of a switched module, as it is now. One from a pickle of format 1 has none yet."""
+    """A switched module's basis, renewed if it no longer holds. A module from a pickle of format 1 has none yet."""
     basis = module.__dict__.get(BASIS)
     within = current_call.within
     if within is not None and basis is not None and basis.checked_within is within:
@@ -169,7 +169,7 @@ def why_declined(module: Module) -> str | None:
 
 
 def current_part(module: Module) -> Any:
-    """Its part for its code and settings as they are now, or `None`."""
+    """The module's part for its code and settings as they are now, or `None`."""
     return None if part_of(module) is None or why_declined(module) else part_of(module)
 
 
@@ -192,7 +192,7 @@ def note(module: Module, reason: str | None) -> None:
 
 
 def warn(module: Module, topic: str, message: str) -> None:
-    """Once for each model and topic."""
+    """Gives a warning, once for each model and topic."""
     if torch.compiler.is_compiling():
         _warn_now(message)
     elif topic not in (said := basis_of(module).said):

@@ -18,7 +18,7 @@ MOST_STATES = 8
 
 
 def inside(module: Module) -> Iterator[Module]:
-    """Its descendants. `modules()` also works out their names, which takes several times as long."""
+    """Yields a module's descendants. `modules()` also works out their names, which takes several times as long."""
     found = list(module._modules.values())
     for child in found:
         if child is not None:
@@ -27,7 +27,7 @@ def inside(module: Module) -> Iterator[Module]:
 
 
 class _Entries:
-    """Some or all of a table's, as they were."""
+    """Some or all of a table's entries, as they were."""
 
     def __init__(self, table: dict[Any, Any], names: Iterable[Any] | None = None) -> None:
         self.table, self.size = table, len(table)
@@ -105,7 +105,7 @@ class Unchanged:
         return self.lists == self.contents and all(map(operator.is_, bound, self.bound))
 
     def _follows_flags(self, versions: list[int]) -> bool:
-        """If nothing but flags has changed, it goes over to their new state."""
+        """Goes over to the flags' new state, if nothing else has changed. It returns whether that was so."""
         changed = itertools.compress(itertools.count(), map(operator.ne, versions, self.versions))
         flipped = self.flipped | {index: self.entries[index].flipped() for index in changed}
         if None in flipped.values() or len(self.states) > MOST_STATES:

@@ -98,7 +98,7 @@ class MoE(torch.nn.Module):
                 torch.nn.init.uniform_(weight if rank == own else torch.empty_like(weight), -bound, bound)
 
     def route(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For `[T, H]`: each token's experts, their weights, and the balance loss."""
+        """Routes tokens `[T, H]`. It returns each token's experts, their weights, and the balance loss."""
         probabilities = self.router(tokens)
         count = max(tokens.shape[0], 1)
         weights, ids = probabilities.topk(self.top_k)

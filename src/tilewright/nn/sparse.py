@@ -53,7 +53,7 @@ class SparseLinear(torch.nn.Module):
         return layer
 
     def reset_parameters(self) -> None:
-        """As `torch.nn.Linear` does, for the inputs that an output really has."""
+        """Initialises the weights as `torch.nn.Linear` does, for the number of inputs that an output really has."""
         bound = max(self.in_features * self.layout.density, 1) ** -0.5
         for parameter in self.parameters(recurse=False):
             torch.nn.init.uniform_(parameter, -bound, bound)

@@ -72,12 +72,15 @@ def fixed(constant: Any) -> Any:
 
 
 def misalignment(tensor: Any) -> int:
-    """Of a plan's stand-in: bytes past a 16-byte boundary."""
+    """The bytes by which a plan's stand-in starts past a 16-byte boundary."""
     return tensor.storage_offset() * tensor.element_size() % 16
 
 
 def strided(tensor: torch.Tensor, *, vectors: bool = False) -> Strided:
-    """With `vectors`, a broadcast axis among the last two has the stride `None`, so that kernels can skip it."""
+    """The tensor and its strides as a kernel's argument.
+
+    With `vectors`, a broadcast axis among the last two has the stride `None`, so that kernels can skip it.
+    """
     unit = min(16 // tensor.element_size(), 8)
     steps = [0 if size == 1 else step for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
     inner = range(max(tensor.ndim - 2, 0), tensor.ndim)
@@ -105,7 +108,7 @@ def table(tensor: torch.Tensor) -> Strided:
 
 
 def anywhere(tensor: Any) -> torch.Tensor:
-    """For a view whose start follows the lengths: its alignment is not compiled in."""
+    """Marks a view whose start follows the lengths, so that its alignment is not compiled in."""
     return dataclasses.replace(tensor, tells_alignment=False)
 
 
@@ -122,7 +125,7 @@ def without_broadcast(tensor: torch.Tensor, axes: int | None = None) -> torch.Te
 
 
 def scalar(value: float, dtype: torch.dtype) -> float:
-    """As wide as the sums of `dtype`."""
+    """The number as a kernel's argument that is as wide as the sums of `dtype`."""
     return Double(value) if dtype == torch.float64 else Single(value)
 
 

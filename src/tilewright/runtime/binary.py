@@ -24,7 +24,10 @@ class Binary:
 
     @functools.cached_property
     def key(self) -> str:
-        """It is the same in every process, and takes far less time to find than Triton's own."""
+        """Names the request.
+
+        The key is the same in every process, and takes far less time to find than Triton's own.
+        """
         kernel, target, *rest = self.request
         described = (
             kernel.fn.__module__,

@@ -11,7 +11,7 @@ NON_BLOCKING = 1
 
 @functools.cache
 def _cuda() -> ctypes.PyDLL:
-    """These calls are too short to be worth giving up the interpreter's lock."""
+    """The driver's library. Its calls keep the interpreter's lock, being too short to be worth giving that up."""
     return ctypes.PyDLL("libcuda.so.1")
 
 
@@ -42,7 +42,7 @@ def primary_context(device: int) -> int | None:
 
 
 def context_number() -> int:
-    """Of the current context. Unlike its handle, no later context gets the same."""
+    """The current context's number. Unlike its handle, no later context gets the same."""
     _cuda().cuCtxGetId(None, byref(number := c_uint64()))
     return number.value
 

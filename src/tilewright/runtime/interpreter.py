@@ -46,14 +46,17 @@ def mend() -> None:
         return convert(self, value, to, rounding)
 
     def mended_binary(self: Any, left: Any, right: Any, operation: Any) -> Any:
-        """It also types a comparison like its operands, which makes a scalar one an integer when it is broadcast."""
+        """Mends arithmetic in bfloat16.
+
+        Triton also types a comparison like its operands, which makes a scalar one an integer when it is broadcast.
+        """
         result = binary(self, _widened(left), _widened(right), operation)
         if result.data.dtype == bool:
             return handle(result.data, tl.int1)
         return rounded(result.data) if left.dtype.scalar == tl.bfloat16 else result
 
     def mended_dot(self: Any, a: Any, b: Any, total: Any, *_: Any) -> Any:
-        """In float64, because NumPy's order of summation follows the shapes."""
+        """Multiplies in float64, because NumPy's order of summation follows the shapes."""
         product = _widened(a).data.astype(np.float64) @ _widened(b).data.astype(np.float64)
         return handle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
 

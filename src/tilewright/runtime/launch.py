@@ -88,7 +88,10 @@ class Launch:
         self.values = [Encoded(x, next(encoders)) if isinstance(x, Descriptor) else x for x in signature.values]
 
     def _encoder(self, index: int) -> Callable[..., object]:
-        """It remembers its results, since PyTorch's allocator hands out the same addresses in each step."""
+        """Encodes a TMA descriptor.
+
+        It remembers its results, since PyTorch's allocator hands out the same addresses in each step.
+        """
         binary = self.binary
         encoder = functools.cache(lambda: triton_compat.encoder(binary.build(), index))  # Nothing is compiled yet.
         return functools.lru_cache(1024)(lambda *described: encoder()(*described))

@@ -119,7 +119,7 @@ class Length(int if TYPE_CHECKING else object):  # type: ignore[misc]
 
 
 def value_of(number: Any) -> Any:
-    """As it is in this call, without holding the plan to it."""
+    """The number as it is in this call, without holding the plan to that value."""
     if type(number) is tuple:
         return tuple(map(value_of, number))
     return number.value if isinstance(number, Length) else number

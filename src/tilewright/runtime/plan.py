@@ -122,7 +122,10 @@ class Plan:
 
     @contextlib.contextmanager
     def building_at_once(self) -> Iterator[None]:
-        """For a backend that must hear from the compiler before it plans on. A rehearsal never waits for that."""
+        """Compiles each launch as it is made, for a backend that must hear from the compiler before it plans on.
+
+        A rehearsal never waits for that.
+        """
         self._builds_at_once = self.turn is None
         try:
             yield

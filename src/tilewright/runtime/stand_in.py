@@ -38,7 +38,7 @@ class StandIn:
         return self.dtype.itemsize
 
     def storage_offset(self) -> int:
-        """As if the storage began on a 16-byte boundary."""
+        """The offset, as if the storage began on a 16-byte boundary."""
         return self.misalignment // self.dtype.itemsize + self.offset
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int]) -> "StandIn":
@@ -115,5 +115,5 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def can_flatten(tensor: Any, first: int, last: int) -> bool:
-    """For a stand-in: whether these axes can be one without a copy."""
+    """Whether these axes of a stand-in can be made one without a copy."""
     return tensor.can_flatten(first, last)

@@ -63,7 +63,11 @@ def fake_tensors() -> Any:
 
 
 def memory_is_value(x: Tensor) -> bool:
-    """Not so for subclasses, lazily negated views, or tensors without memory: meta, freed, batched and known zeros."""
+    """Whether the tensor's memory holds its value.
+
+    That is not so for subclasses, lazily negated views, or tensors without memory: meta, freed, batched and known
+    zeros.
+    """
     try:
         return type(x) in _ORDINARY and x.data_ptr() > x.storage_offset() * x.itemsize and not x.is_neg()
     except RuntimeError:
@@ -79,7 +83,7 @@ def is_batched_gradient(x: Tensor) -> bool:
 
 
 def version_of(x: Tensor) -> int:
-    """Rises with each change in place."""
+    """A counter that rises with each change in place."""
     return x._version
 
 
@@ -102,12 +106,12 @@ def direct_apply(node: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def unaliased_view(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Of a tensor that nothing else holds. Autograd does not take the result for a view."""
+    """Views a tensor that nothing else holds, in such a way that autograd does not take the result for a view."""
     return torch.ops.aten._unsafe_view.default(x, shape)
 
 
 def accumulates_every_leaf() -> bool:
-    """Inside a backward pass: whether it is a plain `backward()`, which adds each leaf's gradient to its `.grad`."""
+    """Whether this thread is inside a plain `backward()`, which adds each leaf's gradient to its `.grad`."""
     return _C._current_graph_task_id() >= 0 and torch.autograd._is_checkpoint_valid()
 
 
@@ -140,12 +144,12 @@ def hooks_of(module: torch.nn.Module) -> list[Any]:
 
 
 def hook_tables() -> list[dict[int, Any]]:
-    """Those of the hooks for all modules."""
+    """The tables of the hooks that are registered for all modules."""
     return [getattr(torch.nn.modules.module, f"_global{name}") for name in HOOK_TABLES]
 
 
 def bare_copy(module: torch.nn.Module) -> torch.nn.Module:
-    """It shares the module's attributes, but parameters and children can be replaced in it alone."""
+    """A copy that shares the module's attributes, but whose parameters and children can be replaced in it alone."""
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), _parameters=dict(module._parameters), _modules=dict(module._modules))
     return twin
@@ -157,7 +161,10 @@ def wrapped_layer(module: torch.nn.Module) -> torch.nn.Module | None:
 
 
 def within_compiled_call() -> bool:
-    """Also in a frame that runs eagerly after a graph break, whose caller or callees may still be compiled."""
+    """Whether a compiled call is under way.
+
+    That includes a frame that runs eagerly after a graph break, whose caller or callees may still be compiled.
+    """
     return torch.compiler.is_compiling() or _C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 

@@ -89,12 +89,12 @@ class Request(NamedTuple):
 
 
 def is_kernel(value: object) -> bool:
-    """Or a function that kernels call."""
+    """Whether it is a Triton kernel, or a function that kernels call."""
     return isinstance(value, triton.runtime.JITFunction)
 
 
 def identity() -> str:
-    """It changes whenever the same request could give other machine code."""
+    """A text that changes whenever the same request could give other machine code."""
     return f"{VERSION}-{sources.digest()}"
 
 
@@ -145,7 +145,7 @@ def compile_kernel(
 
 @functools.cache
 def _check_assembler(target: Target) -> None:
-    """Before compiling, because LLVM ends the process on a chip that it does not know."""
+    """Raises if ptxas does not know the chip. This is asked before compiling, because LLVM would end the process."""
     from triton.backends.nvidia.compiler import get_ptxas
 
     if f"sm_{target.arch}" not in subprocess.check_output([get_ptxas(target.arch).path, "--help"], text=True):
@@ -157,7 +157,10 @@ def _check_assembler(target: Target) -> None:
 
 @contextlib.contextmanager
 def _assembled_for(arch: int) -> Iterator[None]:
-    """Such kernels are cached apart, since the chip that they were compiled for could not run them."""
+    """Assembles the kernels that are compiled inside for this chip.
+
+    They are cached apart, since the one that they were compiled for could not run them.
+    """
     if not arch:
         yield
         return
@@ -209,8 +212,11 @@ def _sound_tuple_types() -> Iterator[None]:
 
 
 def _steady_cache_keys() -> None:
-    """Before Triton 3.8, a kernel's key in the cache depends on which of its callees have been hashed already. So a
-    process that reached our kernels in a new order would compile them again. Other libraries' keys stay as they are."""
+    """Makes our kernels' keys in Triton's cache independent of the order in which they are reached.
+
+    Before Triton 3.8, a kernel's key in the cache depends on which of its callees have been hashed already. So a
+    process that reached our kernels in a new order would compile them again. Other libraries' keys stay as they are.
+    """
     finder = triton.runtime.jit.DependenciesFinder
     original = finder._update_hash
 

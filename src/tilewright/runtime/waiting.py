@@ -25,7 +25,10 @@ def turn_at(lock: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def announced(progress: Callable[[], str]) -> Iterator[None]:
-    """It prints whole lines, which also suit a notebook, a log file, and several ranks on one terminal."""
+    """Reports the progress of a long wait, in whole lines.
+
+    Those also suit a notebook, a log file, and several ranks on one terminal.
+    """
     ended = threading.Event()
 
     def announce() -> None:

@@ -27,7 +27,7 @@ MOST = 16  # By default there are no more workers than this, since each may take
 
 
 def count() -> int:
-    """With 0, each kernel is compiled by the thread that needs it, when it does."""
+    """The number of worker processes. With 0, each kernel is compiled by the thread that needs it, when it does."""
     given = os.environ.get(VARIABLE, "")
     if given and not given.isdecimal():
         raise ValueError(f"{VARIABLE} must be a number of processes, or 0, got {given!r}")

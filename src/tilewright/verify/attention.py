@@ -135,7 +135,7 @@ def documents(make: Maker, shape: Shape) -> Inputs:
 
 
 def large_means(made: Inputs) -> Inputs:
-    """These bias dQ if the backward pass has only the rounded result."""
+    """Shifts K and V, which biases dQ if the backward pass has only the rounded result."""
     return {"k": made["k"] + 16, "v": made["v"] + 8}
 
 

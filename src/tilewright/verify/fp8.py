@@ -14,7 +14,7 @@ from tilewright.verify.gemm import PLAIN_ACTIVATIONS, UNEVEN
 
 
 def rounded(x: Tensor, dtype: torch.dtype, height: int = 1) -> Tensor:
-    """Through E4M3, in blocks of `height` x 128."""
+    """Rounds `x` to E4M3 and back, in blocks of `height` x 128."""
     magnitudes = F.pad(x.float().abs(), (0, 128, 0, height))
     peaks = F.max_pool2d(magnitudes[None], (height, 128))[0].clamp(min=2.0**-116)
     peaks = peaks.repeat_interleave(height, 0).repeat_interleave(128, 1)[: x.shape[0], : x.shape[1]]
@@ -39,7 +39,10 @@ class Product(torch.autograd.Function):
 
 
 class Activation(torch.autograd.Function):
-    """Its slope is taken at the quantized pre-activation. Its second result is its value there, and has no gradient."""
+    """An activation whose derivative is taken at the quantized pre-activation.
+
+    Its second result is its value there, and has no gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, pre: Tensor, name: str) -> tuple[Tensor, Tensor]:

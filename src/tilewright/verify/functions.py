@@ -68,7 +68,10 @@ def plain_indexed(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, block: int =
 def indexed(
     name: str, shape: Shape, d: int, dv: int, n: int, shared: bool = False, sinks: bool = False, **rest: Any
 ) -> Case:
-    """Some entries are padding, one query has none, and with blocks each key head has its own."""
+    """A case of `attention_indexed`.
+
+    Some entries are padding, one query has none, and with blocks each key head has its own.
+    """
     block = rest.get("options", {}).get("block", 1)
 
     def inputs(make: Maker) -> Inputs:

@@ -55,7 +55,7 @@ def plain_conv(
 
 
 def one_by_one(plain: Callable[..., tuple[Tensor, Tensor]], cu_seqlens: Tensor | None = None, **given: Any) -> Results:
-    """Each packed sequence in a call of its own."""
+    """Runs each packed sequence in a call of its own."""
     if cu_seqlens is None:
         return dict(zip(("out", "state"), plain(**given), strict=True))
     bounds = cu_seqlens.tolist()

@@ -33,12 +33,12 @@ class Error(NamedTuple):
 
 
 def is_never_rounded(name: str, narrowest: torch.dtype) -> bool:
-    """Its yardstick is then computed in float32."""
+    """Whether this result is float32 even beside half-precision inputs. Its yardstick is then computed in float32."""
     return name in ("lse", "loss", "log_prob", "entropy") and narrowest.itemsize == 2
 
 
 def errors(name: str, outcomes: Sequence[Outcome], narrowest: torch.dtype) -> Iterator[Error]:
-    """Of one result or gradient, over several draws of the inputs."""
+    """Yields the errors of one result or gradient, over several draws of the inputs."""
     if odd := next((x for x in outcomes if x.result.shape != x.truth.shape), None):
         yield Error(f"in its shape, {list(odd.result.shape)} for {list(odd.truth.shape)}", math.inf, 0)
         return

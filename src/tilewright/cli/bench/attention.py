@@ -56,7 +56,7 @@ def plain(shape: Shape, causal: bool, which: str) -> Contest:
 
 
 def real_shape(shape: Shape, causal: bool, which: str) -> Contest:
-    """Beside whichever kernel PyTorch chooses."""
+    """Times attention on a real model's shape, beside whichever kernel PyTorch chooses."""
     peer = partial(F.scaled_dot_product_attention, is_causal=causal, enable_gqa=shape.heads != shape.key_heads)
     ours = partial(tw.attention, causal=causal)
     return contest(which, shape.flop(1 / (1 + causal)), shape.inputs(), ours, {"SDPA": peer})
@@ -155,7 +155,7 @@ def deterministic_algorithms() -> Iterator[None]:
 
 
 def deterministic(shape: Shape, causal: bool) -> Contest:
-    """Beside cuDNN's ordinary backward pass, and the others' repeatable ones."""
+    """Times our repeatable backward pass beside cuDNN's ordinary one, and the others' repeatable ones."""
     ours = partial(tw.attention, causal=causal, deterministic=True)
     peers = sdpa("cuDNN", "FA2", is_causal=causal) | flash_attention(causal=causal, deterministic=True)
     row = contest("backward", shape.flop(1 / (1 + causal)), shape.inputs(), ours, peers)
@@ -177,7 +177,7 @@ def generation() -> Contest:
 def against_sdpa(
     clock: Literal["host", "wall"], q: tuple[int, ...], k: tuple[int, ...], causal: bool = False
 ) -> Contest:
-    """Both passes beside whichever kernel PyTorch chooses. The sizes are `[B, S, H, D]`, as a model has them."""
+    """Times both passes beside whichever kernel PyTorch chooses. The sizes are `[B, S, H, D]`, as a model has them."""
     inputs = [random(*shape).transpose(1, 2) for shape in (q, k, k)]
     grad = random(*q).transpose(1, 2)
     peer = partial(F.scaled_dot_product_attention, is_causal=causal, enable_gqa=q[2] != k[2])
@@ -186,7 +186,10 @@ def against_sdpa(
 
 
 def new_length() -> Contest:
-    """One query, as in generation. The peer is our own call on a length that has been seen."""
+    """Times the host for one query on a new number of keys, as in generation.
+
+    The peer is our own call on a length that has been seen.
+    """
     q, cache = random(1, 32, 1, 128), random(1, 8, 2**15, 128)
 
     def on(lengths: Iterable[int]) -> Prepare:

@@ -11,7 +11,7 @@ AHEAD, BEHIND = "#2a7ab0", "#c8553d"
 
 
 def check_drawable(path: Path | None) -> None:
-    """Before the benchmark runs."""
+    """Fails unless the chart can be drawn and saved. This is asked before the benchmark runs."""
     if path is not None:
         try:
             from matplotlib.backend_bases import FigureCanvasBase

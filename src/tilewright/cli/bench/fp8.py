@@ -36,7 +36,7 @@ def product(m: int, n: int, k: int, height: int) -> Contest:
 
 
 def torchao_linear(weight: Tensor) -> Callable[[Tensor, Tensor], Any]:
-    """With a scale for each row, and compiled, as it must be."""
+    """Returns torchao's FP8 linear layer with a scale for each row. It is compiled, as torchao requires."""
 
     @functools.cache
     def layer() -> Any:

@@ -16,7 +16,7 @@ Function = Callable[..., Any]
 
 
 def variant(name: str) -> tuple[Function | None, Function | None, dict[str, Any] | None]:
-    """Its `score_mod` and `mask_mod`, and our built-in option if there is one."""
+    """Returns this variant's `score_mod` and `mask_mod`, and our built-in option if there is one."""
     slopes = torch.exp2(-8 * torch.arange(1, H + 1, device="cuda") / H)
     ids = torch.bucketize(torch.arange(S, device="cuda"), torch.tensor([300, 1500, 1700, 3000], device="cuda"))
     variants: dict[str, Any] = {
@@ -80,7 +80,7 @@ def learned_table() -> Contest:
 
 
 def chosen(*lanes: int, queries: int, block: int, count: int) -> Tensor:
-    """At random among the blocks up to the query's own, or among the first `count`."""
+    """Picks blocks for each query at random, among those up to its own, or among the first `count`."""
     scores = torch.rand(*lanes, queries, queries // block, device="cuda")
     last = (torch.arange(queries, device="cuda")[:, None] // block).clamp(min=count - 1)
     return scores.masked_fill_(torch.arange(queries // block, device="cuda") > last, -1).topk(count).indices.int()

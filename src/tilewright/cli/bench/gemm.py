@@ -14,7 +14,7 @@ from tilewright.cli.bench.peers import liger_swiglu, quack_matmul, quack_swiglu,
 
 
 def factors(m: int, n: int, k: int, which: str) -> tuple[Tensor, Tensor]:
-    """Of one of the three products of a linear layer from `k` to `n` features over `m` tokens."""
+    """Makes the operands of one of the three products of a linear layer from `k` to `n` features over `m` tokens."""
     x, weight, grad = random(m, k), random(n, k), random(m, n)
     return {"forward": (x, weight.T), "dx": (grad, weight), "dw": (grad.T, x)}[which]
 
@@ -37,7 +37,7 @@ def linear_host_time() -> Contest:
 
 
 def long_sum(m: int, n: int, k: int) -> Contest:
-    """In a weight gradient's layout, which is where long sums occur."""
+    """Times a product with a very long K. It has a weight gradient's layout, which is where such sums occur."""
     a, b = random(k, m).T, random(k, n)
     return Contest(
         2 * m * n * k,

@@ -42,7 +42,7 @@ def few_rows(rows: int) -> Contest:
 
 
 def generate(shape: Shape, layers: int, prompt: int) -> Contest:
-    """With 8 prompts. The time is that of the whole call."""
+    """Times `generate` on 8 prompts. The time is that of the whole call."""
     setup = Training(job := Job(shape, 1, (prompt,)), built(job, layers))
     tokens = setup.tokens.expand(8, -1)
     given = {"attention_mask": torch.ones_like(tokens), "do_sample": False, "use_cache": True, "pad_token_id": 0}

@@ -89,7 +89,7 @@ def plain_block(layer: Any, heads: tuple[int, int], x: Tensor, cos: Tensor, sin:
 
 
 def block(rows: int, length: int) -> Contest:
-    """In Qwen3-0.6B's shape."""
+    """Times both passes of a `TransformerBlock` in Qwen3-0.6B's shape."""
     sizes = {"key_heads": 8, "head_size": 128, "head_norms": True}
     layer: Any = tw.nn.TransformerBlock(1024, 16, 3072, **sizes, device="cuda", dtype=torch.bfloat16)  # type: ignore[arg-type]
     (x, grad), (cos, sin) = random(2, rows, length, 1024), random(2, length, 64)

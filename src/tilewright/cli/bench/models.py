@@ -39,7 +39,7 @@ MODERN_BERT = Shape("modernbert", 22, 768, 12, 12, 64, 50368, {"intermediate_siz
 
 
 def layers_that_fit(job: Job) -> int:
-    """From the stock model's peaks with one layer and with two."""
+    """Estimates how many layers the GPU can hold, from the stock model's peak memory with one and with two."""
     peaks = []
     for layers in (1, 2):
         peaks.append(peak(Training(job, built(job, layers)).stock))

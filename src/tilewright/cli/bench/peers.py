@@ -83,7 +83,7 @@ def flex(length: int, keep: Callable[..., Tensor] | None, batch: int | None = No
 
 
 def quack_matmul(a: Tensor, b: Tensor, **options: Any) -> Tensor:
-    """In its default configuration: tuning it takes minutes for each shape."""
+    """Calls QuACK's GEMM in its default configuration, since tuning it takes minutes for each shape."""
     return imported("quack.gemm_interface", "gemm")(a, b, tuned=False, **options)
 
 

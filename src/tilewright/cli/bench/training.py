@@ -124,7 +124,10 @@ class Training:
         return copy.deepcopy(self.model, {id(x): x for x in self.model.parameters()})
 
     def steps_of(self, model: Any) -> Step:
-        """Each contender gets the same batches in the same order."""
+        """Returns a function that takes one training step of this model.
+
+        Each contender gets the same batches in the same order.
+        """
         return partial(self._step, model, random.Random(0))
 
     def _step(self, model: Any, draw: random.Random) -> Tensor:
@@ -156,7 +159,10 @@ class Training:
         return self.steps_of(model)
 
     def liger(self, with_fla: bool = False) -> Step:
-        """It rebinds names in the model's source module, which must hold for its own steps only."""
+        """Returns a step on Liger's kernels.
+
+        Liger rebinds names in the model's source module, which must hold for its own steps only.
+        """
         if "bert" in self.job.shape.family:
             raise ValueError("Liger has no form of this model")
         model = self.twin()
@@ -221,7 +227,7 @@ def with_lora(model: Any, rank: int) -> Any:
 
 
 def _quantize(model: Any) -> None:
-    """As loading it with QLoRA's settings would."""
+    """Stores the model's linear layers in NF4, as loading it with QLoRA's settings would."""
     layer_type, weight_type = (_from_extra("bitsandbytes.nn", name) for name in ("Linear4bit", "Params4bit"))
     for name, x in list(model.model.layers.named_modules()):
         if isinstance(x, torch.nn.Linear):
@@ -232,7 +238,7 @@ def _quantize(model: Any) -> None:
 
 
 def peak(prepare: Callable[[], Step]) -> int:
-    """With the weights and the optimizer's state."""
+    """Measures a step's peak memory in bytes, with the weights and the optimizer's state."""
     step = prepare()
     step()
     return torch.cuda.memory_allocated() + peak_bytes(step)

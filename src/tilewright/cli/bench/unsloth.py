@@ -53,7 +53,7 @@ def _save_a_tokenizer(folder: str) -> None:
 
 
 def _load(job: Job, folder: str) -> None:
-    """It gets plain checkpointing, which is faster than its own kind that offloads."""
+    """Loads the model in Unsloth. It gets plain checkpointing, which is faster than its own kind that offloads."""
     os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_AUTO_INSTALL="0")
     os.environ["UNSLOTH_COMPILE_LOCATION"] = os.path.join(tempfile.gettempdir(), "unsloth_compiled_cache")
     with contextlib.redirect_stdout(sys.stderr):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class Bounds(NamedTuple):
-    """Both ends are included."""
+    """The range of an integer's values. Both ends are included."""
 
     low: int
     high: int

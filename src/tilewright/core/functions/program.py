@@ -40,7 +40,7 @@ class Program(NamedTuple):
 
 
 def needed_by(nodes: Sequence[Node], node: int) -> list[int]:
-    """In their order, which ends with `node`."""
+    """The nodes that `node` depends on, in their order. The last is `node` itself."""
     needed = {node}
     for index in range(node, -1, -1):
         needed.update(nodes[index].inputs if index in needed else ())

@@ -22,7 +22,7 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 @dataclass
 class Captured:
-    """By all the functions of one call."""
+    """The tensors and numbers that the functions of one call have captured."""
 
     device: torch.device
     sizes: Sequence[int]  # The numbers of sequences, heads, queries and keys.

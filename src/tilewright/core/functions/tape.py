@@ -75,7 +75,10 @@ class Tape:
         return translated(result)
 
     def _described(self, x: Any) -> Any:
-        """Only a `Taped` gives an integer. Text keeps apart numbers that are merely equal, such as 1 and 1.0."""
+        """Describes an argument for the tape.
+
+        Only a `Taped` gives an integer. Text keeps apart numbers that are merely equal, such as 1 and 1.0.
+        """
         if type(x) is Taped:
             return x.index
         if isinstance(x, Tensor):

@@ -61,7 +61,7 @@ def check_function(name: str, function: Any) -> tuple[str, ...]:
 
 
 def inputs_of(name: str, captured: Captured) -> list[Scalar]:
-    """They begin a new trace."""
+    """Begins a new trace, and returns the function's arguments in it."""
     trace = Trace(name, captured, FUNCTIONS)
     inputs = [trace.add("score", "wide")] if name == "score_mod" else []
     for index, size in zip(INPUTS[1:], captured.sizes, strict=True):

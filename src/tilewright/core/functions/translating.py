@@ -16,7 +16,7 @@ TRACERS = {"score_mod": tracing.traced_score, "mask_mod": tracing.traced_mask}
 
 
 class Translation(NamedTuple):
-    """It holds no tensor, so remembering it keeps none alive."""
+    """A call's functions as source text. It holds no tensor, so remembering it keeps none alive."""
 
     texts: dict[str, str]
     numbers: tuple[float, ...]

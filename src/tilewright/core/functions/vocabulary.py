@@ -40,7 +40,10 @@ _multiply = _arithmetic("mul", "and")
 
 
 def _floor_quotient(trace: Trace, a: Any, divisor: int) -> Any:
-    """By Granlund and Montgomery's multiplication. A GPU takes thirty instructions to divide by a variable."""
+    """Divides by a constant with Granlund and Montgomery's multiplication.
+
+    A GPU takes thirty instructions to divide by a variable.
+    """
     if (key := (a.index, divisor)) not in trace.quotients:
         shift = 31 + (divisor - 1).bit_length()
 
@@ -93,7 +96,10 @@ def _power(trace: Trace, base: Any, exponent: Any) -> Any:
 
 
 def _integer_power(x: Any, y: Any) -> Any:
-    """By squaring. Six bits of the exponent are enough, for past them an odd base other than 1 or -1 has overflowed."""
+    """Raises `x` to the power `y` by squaring.
+
+    Six bits of the exponent are enough, for past them an odd base other than 1 or -1 has overflowed.
+    """
     vanishes = ((y < 0) & (x.abs() != 1)) | ((y >= 64) & (x & 1 == 0))
     power = torch.where(vanishes, 0, 1)
     square = x

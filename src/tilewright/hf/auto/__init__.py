@@ -22,7 +22,10 @@ _building = _Building()
 
 
 def _enabling(build: Callable[..., Any]) -> Callable[..., Any]:
-    """Only the outermost call counts: a model builds its parts, and `from_pretrained` changes what it has built."""
+    """Wraps a function that builds a model, so that it also enables it.
+
+    Only the outermost call counts: a model builds its parts, and `from_pretrained` changes what it has built.
+    """
 
     @functools.wraps(build)
     def enabling(first: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +55,10 @@ def _new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _watch_trainers() -> None:
-    """Not sooner than the first model, since this module may be imported in the middle of what `Trainer` imports."""
+    """Makes each trainer enable itself as it starts.
+
+    This waits for the first model, since this module may be imported in the middle of what `Trainer` imports.
+    """
     from transformers import Trainer
 
     train = Trainer.train

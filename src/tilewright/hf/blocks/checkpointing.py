@@ -42,7 +42,10 @@ def _is_only_its_block(layer: Any) -> bool:
 
 
 def take_over(layer: Module) -> None:
-    """Only PyTorch's plain checkpoint is replaced. Checkpointing may be turned on at any time, so each call asks."""
+    """Lets the layer's block recompute for itself, in the place of PyTorch's plain checkpoint.
+
+    Checkpointing may be turned on at any time, so each call asks.
+    """
     if torch.compiler.is_compiling() or type(found := layer.__dict__.get(CHECKPOINT)) is not functools.partial:
         return
     is_plain = found.func is torch.utils.checkpoint.checkpoint and found.keywords.keys() <= {"use_reentrant"}

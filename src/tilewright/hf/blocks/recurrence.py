@@ -30,7 +30,7 @@ def is_candidate(module: Module) -> bool:
 
 
 def design_of(mixer: Any, path: str) -> Design:
-    """Its names begin with `path`. Raises `Unlike` if there is none."""
+    """Finds the mixer's design, whose names begin with `path`. It raises `Unlike` if there is none."""
     part = current_part(mixer)
     require(isinstance(part, recurrent.Recurrent) and not part.left, "its recurrence is not on tilewright")
     require(not (reason := probe.why_not(mixer)), reason or "")
@@ -52,7 +52,7 @@ def design_of(mixer: Any, path: str) -> Design:
 def _watched(
     mixer: Any, path: str, results: dict[str, Tensor], weights: dict[str, Tensor]
 ) -> tuple[str, Tensor, list[str]]:
-    """Its last layer with that one's input, and the layers that read its own input.
+    """Runs the mixer, and returns its last layer with that one's input, and the layers that read its own input.
 
     Its code runs with our functions, which agree with the library's. Those may call FLA's, which need a GPU.
     """
@@ -78,7 +78,10 @@ def _gates_its_result(module: Module) -> bool:
 
 
 def _interleaved(mixer: Any, widths: dict[str, int]) -> tuple[Interleaved, ...]:
-    """Of just two projections, the wider gives Q, K, V and the norm's gate, and the other the delta rule's gates."""
+    """Describes projections whose results alternate by head.
+
+    Of just two projections, the wider gives Q, K, V and the norm's gate, and the other the delta rule's gates.
+    """
     key_heads, size, heads, value_size = (getattr(mixer, name) for name in SIZES)
     group = heads // key_heads
     by_width = sorted(widths, key=widths.__getitem__)

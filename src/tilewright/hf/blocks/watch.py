@@ -63,7 +63,7 @@ class CacheUse(NamedTuple):
 
 
 class Stub:
-    """Its attributes are the module's."""
+    """Stands in for a module: it has the module's attributes, but calls another function."""
 
     def __init__(self, module: Module, call: Callable[..., Any]) -> None:
         vars(self).update(_module=module, _call=call)

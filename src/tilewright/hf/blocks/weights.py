@@ -95,7 +95,10 @@ def backend_of(module: Any) -> str:
 
 
 def _why_not_skipped(layer: Module, wiring: Wiring) -> str | None:
-    """Once asked for hidden states, Transformers leaves a hook on attention. That only collects its probabilities."""
+    """Why a block may not skip the calls of the layer's children.
+
+    Once asked for hidden states, Transformers leaves a hook on attention, but that only collects its probabilities.
+    """
     attention = inner(layer, wiring.attention)
     if wiring.design.recurrence is None and backend_of(attention) not in (names.NAME, names.WITHOUT_PACKING):
         return "its attention is not tilewright's"
@@ -119,7 +122,7 @@ def _why_not_tensors(design: Design, found: dict[str, Any], setting: Setting) ->
 
 
 def _shape_of_last(design: Design, found: dict[str, Any]) -> Sequence[int]:
-    """Of the weight that ends attention."""
+    """The shape of the weight that ends attention."""
     storage = dict(design.stored).get(design.attention.last)
     return shape_of(found[f"{design.attention.last}.weight"]) if storage is None else storage.shape
 

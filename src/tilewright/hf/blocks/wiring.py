@@ -157,7 +157,7 @@ class _Reader:
         return design, last
 
     def _trail(self, x: Tensor, size: int, projected: list[Call]) -> tuple[Heads, bool]:
-        """Back from one of attention's inputs to its projection. Also tells whether it was rotated."""
+        """Follows one of attention's inputs back to its projection, and also tells whether it was rotated."""
 
         def back_through(is_it: Callable[[Call], object]) -> Call | None:
             nonlocal x
@@ -272,7 +272,10 @@ def _columns(heads: Heads, size: int) -> list[int]:
 
 
 def _heads_among(projected: list[Call], x: Tensor, size: int) -> Heads:
-    """They lie side by side in a layer's result, or alternate with others over its whole width."""
+    """Finds the heads of `x` among the projections' results.
+
+    They lie side by side in a layer's result, or alternate with others over its whole width.
+    """
     x = _by_token(x)
     number = x.shape[2] // size
     for call in projected:
@@ -297,7 +300,7 @@ def _in_evaluation(wiring: Wiring) -> Wiring:
 
 
 def find(layer: Module, attention: str, extent: Extent) -> Wiring | str:
-    """Once the layer's children are switched."""
+    """Finds the layer's wiring to this extent, or why it has none. Its children must be switched already."""
     reasons = []
     root = attention if extent == Extent.ATTENTION_MODULE else ""
     if "." in root:

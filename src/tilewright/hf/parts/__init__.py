@@ -33,7 +33,7 @@ def _unpickled(kind: type[Module]) -> Module:
 
 
 def is_ordinary(x: object) -> bool:
-    """Not quantized, and not sharded."""
+    """Whether it is a plain float tensor, which is neither quantized nor sharded."""
     return type(x) in (Tensor, torch.nn.Parameter) and x.dtype in FLOATS  # type: ignore[attr-defined]
 
 
@@ -48,13 +48,13 @@ def cache_in(keywords: dict[str, Any]) -> Any:
 
 
 def tensors_of(module: Module) -> dict[str, Tensor]:
-    """All that it holds itself. FSDP1 and `DataParallel` turn a module's parameters into plain attributes."""
+    """The tensors that it holds itself. FSDP1 and `DataParallel` turn a module's parameters into plain attributes."""
     tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
     return {name: x for table in tables for name, x in table.items() if isinstance(x, Tensor)}
 
 
 def tensors_in(*modules: Module) -> Iterator[Tensor]:
-    """Theirs, and their descendants'."""
+    """The tensors that these modules and their descendants hold."""
     return (x for module in modules for child in module.modules() for x in tensors_of(child).values())
 
 

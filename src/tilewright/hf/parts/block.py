@@ -89,7 +89,10 @@ class Block:
         return getattr(layer, checkpointing.CHECKPOINT)(functools.partial(self._checkpointed, layer, **kwargs), *args)
 
     def _checkpointed(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """It runs again in the backward pass, where nothing has checked the layer yet."""
+        """The layer's call inside a checkpoint.
+
+        It runs again in the backward pass, where nothing has checked the layer yet.
+        """
         unwrapped = type(layer).forward.__wrapped__
         if why_declined(layer):
             return self.own_code(unwrapped, layer, *args, **kwargs)
@@ -164,7 +167,7 @@ class Block:
         return reason
 
     def ready(self, found: Found, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ready | str:
-        """Or why this call cannot run as a block."""
+        """Works out how this call runs as a block, or says why it cannot."""
         names = self.parameters[found.wiring.extent == Extent.ATTENTION_MODULE]
         keywords = dict(zip(names, args, strict=False)) | kwargs
         x = keywords.pop(names[0], None)
@@ -257,7 +260,10 @@ def _attention() -> Any:
 
 
 def _is_made_of_parameters(found: Found | str) -> bool:
-    """Any other tensor may be a node of autograd's graph, and has to be fetched in each call."""
+    """Whether what was found may be remembered.
+
+    A tensor that is no parameter may be a node of autograd's graph, and has to be fetched in each call.
+    """
     return isinstance(found, str) or all([type(x) is torch.nn.Parameter for x in found.layer.tensors])
 
 
@@ -312,7 +318,7 @@ def recurs(layer: Module) -> bool:
 
 
 def recognise(layer: Any, kind: type[Block] = Block) -> Block | str:
-    """Once its children are switched."""
+    """Returns the layer's block, or why it has none. Its children must be switched already."""
     if not is_candidate(layer):
         return "it has not just one attention module"
     if reason := why_not_stock(layer):

@@ -143,7 +143,10 @@ def _as_one_row(module: Any, given: dict[str, Any], documents: mixer.Documents) 
 
 
 def _marks_of(config: Any, given: dict[str, Any]) -> Marks | None:
-    """Of several positions for each token, as images have, only a document's first token has all at 0."""
+    """Finds what marks the documents in a model's arguments.
+
+    Where a token has several positions, as with images, only a document's first has all of them at 0.
+    """
     name = config._attn_implementation
     positions = given.get("position_ids")
     if name not in (names.NAME, names.WITHOUT_PACKING) or "read_index" in given:
@@ -166,7 +169,7 @@ def own_modules(module: Module) -> Iterator[Module]:
 
 
 def recognise(model: Module, under_head: bool, shares_prefixes: bool = False, adopts: bool = False) -> Body | None:
-    """For a Transformers model that has causal attention inside, or only recurrences."""
+    """Returns the part of a Transformers model that has causal attention inside, or only recurrences."""
     parameters = inspect.signature(type(model).forward).parameters.values()
     named = tuple(x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD)[1:]
     is_causal = any(asks_for_attention(type(x)) and getattr(x, "is_causal", True) for x in model.modules())

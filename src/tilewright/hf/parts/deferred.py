@@ -53,7 +53,7 @@ class Deferred:
         self.value: Tensor | None = None
 
     def computed(self) -> Tensor:
-        """As it would have been, even if its first use is one that needs no gradient."""
+        """Computes the tensor as it would have been, even if its first use is one that needs no gradient."""
         if self.value is None:
             with torch.set_grad_enabled(self.with_gradients):
                 self.value = self.compute()
@@ -134,7 +134,7 @@ class Logits(Deferred):
         return self._then(torch.tanh, capped=True)
 
     def view(self, *shape: Any) -> Any:
-        """Only as a row for each token."""
+        """Stays deferred only if the view has a row for each token."""
         if list(shape) != [-1, self.head.out_features]:
             return self.computed().view(*shape)
         return self._then(lambda x: x.flatten(0, -2))

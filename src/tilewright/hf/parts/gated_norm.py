@@ -63,7 +63,10 @@ def is_candidate(module: Module) -> bool:
 
 
 def _choices(module: Any, width: int) -> list[GatedNorm]:
-    """One of its integer settings may be the number of its groups, or their size."""
+    """Lists the forms that this norm may have.
+
+    One of its integer settings may be the number of its groups, or their size.
+    """
     divisors = [x for x in vars(module).values() if type(x) is int and 0 < x <= width and width % x == 0]
     counts = sorted({1, *divisors, *(width // x for x in divisors)})
     gates = [*((name, False) for name in GATE_ACTIVATIONS), ("silu", True)]

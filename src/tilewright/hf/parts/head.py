@@ -58,7 +58,7 @@ def fused(
 def _as_pytorchs(
     logits: Logits, target: Tensor, ignore_index: int = -100, reduction: str = "mean", **rest: Any
 ) -> Tensor | None:
-    """For a model such as BERT, whose own code gives the logits to a `CrossEntropyLoss`."""
+    """Our form of `F.cross_entropy`, for a model such as BERT, whose own code gives it the logits."""
     is_plain = all([x is None or (isinstance(x, float) and not x) for x in rest.values()]) and reduction != "none"
     if not is_plain or target.is_floating_point() or target.shape != (logits.x.shape[:-1].numel(),):
         return None

@@ -92,7 +92,7 @@ def why_not_bare(module: Any) -> str | None:
 
 
 def why_not_weight(weight: Tensor) -> str | None:
-    """For `explain`. Between steps, FSDP's weights are DTensors too."""
+    """Tells `explain` if the weight is quantized. A DTensor passes, since FSDP's weights are those between steps."""
     return None if is_ordinary(weight) or is_dtensor(weight) else "its weight is quantized"
 
 
@@ -104,7 +104,10 @@ def takes(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
 
 
 def why_unpaid(module: Module, x: Tensor, weight: Tensor) -> str | None:
-    """In evaluation mode ours serves for every size, so that a row's bits do not depend on its batch."""
+    """Why cuBLAS should keep this product.
+
+    In evaluation mode ours serves for every size, so that a row's bits do not depend on its batch.
+    """
     dtype = autocast_type(x)
     if not trains(module) and weight.shape[1] % 8 == 0 and _serves("hopper", weight.device):
         return None if (dtype or weight.dtype) in HALVES else "it is not in half precision"
@@ -122,7 +125,10 @@ def why_slower(weight: Tensor, dtype: torch.dtype | None) -> str | None:
 def why_shape_is_slower(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, has_adapters: bool = False
 ) -> str | None:
-    """On an A100 or an RTX card, adapters inside our products save far more than cuBLAS would gain."""
+    """Why cuBLAS should keep a weight of this shape.
+
+    On an A100 or an RTX card, adapters inside our products save far more than cuBLAS would gain.
+    """
     if backends.forced_backend():
         return None
     if not (_serves("hopper", device) or (has_adapters and _serves("ampere", device))) or dtype not in HALVES:

@@ -49,7 +49,7 @@ class Documents:
         return Documents((1, self.shape[0] * self.shape[1]), [start for start, _ in self.spans], self.device)
 
     def calls(self, at_once: bool) -> tuple[list[Tensor], Tensor]:
-        """For each call, the token in each place of its rows. And each token's place, counted through all the calls."""
+        """Returns the token in each place of each call's rows, and each token's place, counted through all calls."""
         if at_once not in self._calls:
             groups: dict[int, list[tuple[int, int]]] = {}
             for start, end in self.spans:

@@ -46,7 +46,7 @@ class MLP:
         return self.fused(x, [y.layer.weight for y in found], [y.lora for y in found], found[-1].is_fp8)
 
     def read(self, module: Any) -> list[Projection] | str:
-        """Its projections, or why they have to be called."""
+        """Reads the MLP's projections, or says why they have to be called."""
         found = []
         for name in self.projections:
             if isinstance(each := adapters.projection(getattr(module, name)), str):

@@ -47,7 +47,7 @@ def random(*shape: int) -> Tensor:
 
 
 def outcome(function: Callable[..., Any], *inputs: Tensor) -> list[Tensor] | None:
-    """Its results and its inputs' gradients, or `None` if it does not take such inputs."""
+    """The function's results and its inputs' gradients, or `None` if it does not take such inputs."""
     leaves = [x.detach().requires_grad_() for x in inputs]
     try:
         returned = function(*leaves)

@@ -96,7 +96,7 @@ def _agree(form: Form, theirs: Callable[..., Any]) -> bool:
 
 
 def _shared(kind: type[Module]) -> Recurrent:
-    """One for all the layers that run the same code."""
+    """Returns the one part that serves all the layers which run the same code."""
     return _for_code(code_of(kind, "forward"))
 
 

@@ -28,7 +28,7 @@ Table = Literal["channels", "pairs", "first half"]
 
 @dataclass(frozen=True)
 class Form:
-    """Of a function of `(*tensors, cos, sin, unsqueeze_dim=1)`."""
+    """The form of a rotation: a function of `(*tensors, cos, sin, unsqueeze_dim=1)`."""
 
     tensors: int
     interleaved: bool
@@ -47,7 +47,7 @@ class Form:
         return rotated[0] if self.tensors == 1 else tuple(rotated)
 
     def for_block(self, x: Tensor, head_size: int, given: Any) -> Rotation | None:
-        """For a block whose input is `x`, if these tables fit."""
+        """The rotation for a block whose input is `x`, if these tables fit it."""
         if not isinstance(given, tuple) or len(given) != 2 or not (is_ordinary(given[0]) and is_ordinary(given[1])):
             return None
         if not self._fit(*given, x.shape[0], x.shape[1], head_size, x.device):
@@ -104,7 +104,7 @@ class Rotary:
 
 
 def _shared(kind: type[Module], forms: tuple[tuple[str, Form], ...], *_: object) -> Rotary:
-    """One for all the layers that run the same code, which `torch.compile` then compiles once.
+    """Returns the one part for all the layers that run the same code, which `torch.compile` then compiles once.
 
     Pickles of format 1 pass more arguments.
     """
@@ -115,7 +115,10 @@ _for_code = functools.lru_cache(maxsize=256)(Rotary)
 
 
 def _parameters(function: Any) -> list[str]:
-    """With the `kernels` package installed, Transformers makes modules of these functions."""
+    """The names of a function's parameters.
+
+    With the `kernels` package installed, Transformers makes modules of these functions.
+    """
     function = function.forward if isinstance(function, Module) else function
     is_python = inspect.isfunction(function) or inspect.ismethod(function)
     return list(inspect.signature(function).parameters) if is_python else []

@@ -50,7 +50,7 @@ def _has_own_loss(trainer: Any) -> bool:
 
 
 def attach(trainer: Any, models: list[Any], enable_new_model: Callable[[Module], Module]) -> None:
-    """Once its Transformers `models` are enabled."""
+    """Overrides the trainer's methods. Its Transformers `models` must be enabled already."""
     _override(trainer, "call_model_init", functools.partial(_call_model_init, enable_new_model))
     if is_trls(trainer, "DistillationTrainer"):
         for name, function in distillation.overrides(trainer, models).items():

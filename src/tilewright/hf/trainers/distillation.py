@@ -39,7 +39,10 @@ def divergence(
     temperature: float = 1.0,
     vocab_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """With the arguments of TRL's function, and its results: the loss, the sum of the entropies and their number."""
+    """Our form of TRL's function, with its arguments.
+
+    It returns the loss, the sum of the entropies and their number.
+    """
     counts = completion_mask != 0
 
     def layer(x: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None) -> OutputLayer:
@@ -125,7 +128,7 @@ def _last_hidden_state(models: list[Any], trainer: Any, model: Any, tokens: Tens
 
 
 def overrides(trainer: Any, models: list[Any]) -> dict[str, Callable[..., Any]]:
-    """For the trainer's methods, by name."""
+    """The functions that take the place of the trainer's methods, by name."""
     reason = _why_not(trainer) if hasattr(trainer, "_compute_loss") else UNKNOWN
     _mark(models, reason)
     ours = {"_compute_loss": _compute_loss, "_get_last_hidden_state": _last_hidden_state}

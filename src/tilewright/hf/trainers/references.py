@@ -24,8 +24,11 @@ def follow_adapters(policy: Module, reference: Module) -> None:
 
 
 def score_again(trainer: Any, settings: object = None) -> None:
-    """With `precompute_ref_log_probs`, TRL scored its datasets as the trainer was built. Its own method now scores
-    them on the kernels that these `settings` of `enable` choose, or with `None` on stock's."""
+    """Scores the datasets again, if their scores are from other kernels.
+
+    With `precompute_ref_log_probs`, TRL scored its datasets as the trainer was built. Its own method now scores them on
+    the kernels that these `settings` of `enable` choose, or with `None` on stock's.
+    """
     if not isinstance(key := vars(trainer).get(CACHE_KEY), str):
         return
     weights = key.partition(" ")[0]
@@ -43,7 +46,10 @@ def score_again(trainer: Any, settings: object = None) -> None:
 
 
 def _still_has_reference(trainer: Any, weights: str) -> bool:
-    """Without a model of its own, the reference is the policy as it was. Sharded weights cannot be hashed."""
+    """Whether the reference still has the weights of this hash.
+
+    Without a model of its own, the reference is the policy as it was. Sharded weights cannot be hashed.
+    """
     hash_of = getattr(sys.modules.get("trl.trainer.utils"), "hash_module", None)
     if hash_of is None or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         return False

@@ -42,7 +42,7 @@ def log_probs(
     score_ids: Tensor | None = None,
     vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """With the arguments and results of TRL's function."""
+    """Our form of TRL's function, with its arguments and its results."""
     if vocab_size is not None:
         weight = weight[:vocab_size]
         bias = None if bias is None else bias[:vocab_size]

@@ -82,13 +82,19 @@ def _trls(method: Any, name: str) -> Any:
 
 
 def _without_checkpointing(theirs: Callable[..., Any], model: Any, settings: Any = None) -> Any:
-    """Without gradients, checkpointing does nothing, except that its reentrant kind warns."""
+    """Takes the place of TRL's `disable_gradient_checkpointing`.
+
+    Without gradients, checkpointing does nothing, except that its reentrant kind warns.
+    """
     is_silent = settings is None or settings.get("use_reentrant") is False
     return contextlib.nullcontext() if is_silent and not torch.is_grad_enabled() else theirs(model, settings)
 
 
 def _using_adapter(theirs: Callable[..., Any], model: Any, adapter_name: str | None) -> Any:
-    """Without gradients, all that matters of turning plain LoRA off is each layer's flag."""
+    """Takes the place of TRL's `use_adapter`.
+
+    Without gradients, all that matters of turning plain LoRA off is each layer's flag.
+    """
     is_plain = all(x.peft_type == "LORA" and x.bias == "none" for x in model.peft_config.values())
     base = model.get_base_model().base_model
     if adapter_name is None and is_plain and not torch.is_grad_enabled() and part_of(base) is not None:
@@ -101,7 +107,7 @@ def _using_adapter(theirs: Callable[..., Any], model: Any, adapter_name: str | N
 
 
 def _adapted(modules: Iterable[Module]) -> list[Module]:
-    """Those that PEFT would turn off."""
+    """The layers among these that PEFT would turn off."""
     kinds = sys.modules["peft.tuners.tuners_utils"].BaseTunerLayer, sys.modules["peft.utils"].AuxiliaryTrainingWrapper
     return [x for x in modules if isinstance(x, kinds)]
 

@@ -37,7 +37,7 @@ Window = tuple[int | None, int | None]
 
 
 class PackedOptions(TypedDict, total=False):
-    """For type checkers. `attention` describes them."""
+    """The keyword arguments, for type checkers. `attention` describes them."""
 
     causal: bool
     window: Window | None
@@ -231,7 +231,7 @@ def attention_varlen(
 
 
 def _with_terms(t: Tensors, options: Options, **terms: Tensor | float | None) -> tuple[Tensors, Options]:
-    """Each is named after its file in `kernels/terms`."""
+    """Attaches the scores' terms as extras. Each is named after its file in `kernels/terms`."""
     for name, x in terms.items():
         if x is not None and not isinstance(x, Tensor):
             terms[name] = real(name, x, options.tile)

@@ -131,7 +131,10 @@ def _backward_fake(b: Backward, options: Options) -> Gradients[Tensor | None]:
 
 
 def pairs_of(t: Tensors) -> int:
-    """Of a query and a key. Like PyTorch's count, this ignores masks, and reads the offsets where it can."""
+    """Counts the pairs of a query and a key.
+
+    Like PyTorch's count, this ignores masks, and reads the offsets where it can.
+    """
     if t.cu_q is None or t.page_table is not None or type(t.cu_q) is not Tensor or t.cu_q.is_meta:
         return t.q.shape[:3].numel() * key_count(t)
     return t.q.shape[1] * int((t.cu_q.diff().long() * (t.cu_q if t.cu_k is None else t.cu_k).diff()).sum())

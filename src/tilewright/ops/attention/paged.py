@@ -11,7 +11,7 @@ from tilewright.ops.attention.problem import Tensors
 
 
 class PagedOptions(TypedDict, total=False):
-    """For type checkers."""
+    """The keyword arguments, for type checkers."""
 
     causal: bool
     window: Window | None

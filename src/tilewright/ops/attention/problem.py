@@ -97,7 +97,7 @@ def sequence_count(t: Tensors) -> int:
 
 
 def key_count(t: Tensors) -> int:
-    """Of one sequence, or of all if they are packed. With pages, the most that one can have."""
+    """The keys of one sequence, or of all if they are packed. With pages, it is the most that one can have."""
     if t.page_table is None:
         return t.k.shape[2]
     return t.k.shape[2] * t.page_table.shape[1] if t.k.shape[0] else 0

@@ -72,7 +72,7 @@ def _chunks(t: Tensors, options: Options) -> Iterator[Chunk]:
 
 
 def _part(x: Tensor, chunk: Chunk) -> Tensor:
-    """Of a tensor that broadcasts to the scores."""
+    """This chunk's part of a tensor that broadcasts to the scores."""
     return x[chunk.batches if x.shape[0] > 1 else slice(None), :, chunk.rows if x.shape[2] > 1 else slice(None)]
 
 
@@ -81,7 +81,7 @@ def _by_key_head(x: Tensor, key_heads: int) -> Tensor:
 
 
 def _times(x: Tensor, by_key_head: Tensor) -> Tensor:
-    """Each query head of `x` times the matrix of its key head."""
+    """Multiplies each query head of `x` by the matrix of its key head."""
     return (_by_key_head(x, by_key_head.shape[1]) @ by_key_head).view(*x.shape[:3], by_key_head.shape[3])
 
 

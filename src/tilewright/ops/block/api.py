@@ -86,7 +86,7 @@ def block_around(x: Tensor, layer: Layer, rotation: Rotation | None, own: chaine
 
 
 def block_around_recurrence(x: Tensor, layer: Layer, own: chained.Mix) -> Tensor:
-    """Likewise with its own way from the projections' results to the input of the layer that ends a recurrence."""
+    """Like `block_around`, for a recurrence: `own` leads from the projections' results to the last layer's input."""
     names, heads = layer.design.projections, layer.design.v.number
 
     def mix(*projected: Tensor) -> Tensor:
@@ -160,7 +160,7 @@ def _tables(rotation: Rotation | None) -> tuple[Tensor | None, Tensor | None]:
 
 
 def _seed(x: Tensor, layer: Layer, dropout: float = 0.0) -> Tensor | None:
-    """One serves all of the block's dropouts."""
+    """Draws the one seed that serves all of the block's dropouts, if it has any."""
     design = layer.design
     drops = dropout or design.attention.dropout or (design.mlp and design.mlp.dropout)
     drops = drops or any([x.dropout for x in design.adapters])

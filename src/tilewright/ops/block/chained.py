@@ -51,7 +51,7 @@ def around_recurrence(x: Tensor, layer: Layer, mix: Mix, mask: Tensor | None = N
 
 
 def mixed(design: Design, projected: dict[str, Tensor], given: dict[str, Tensor], offsets: Tensor | None) -> Tensor:
-    """From the projections' results to the input of the layer that ends a recurrence."""
+    """Runs a recurrence, from the projections' results to the input of the layer that ends it."""
     own = design.recurrence
     assert own is not None and design.gate is not None
     for whole in own.interleaved:

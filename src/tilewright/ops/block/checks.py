@@ -14,7 +14,7 @@ class Misfit(ValueError):
 
 
 def _shapes_of(design: Design, hidden: int, up: int, ranks: dict[str, int]) -> dict[str, tuple[int, ...]]:
-    """Of every tensor that the design could have, if each of the MLP's first layers has `up` rows."""
+    """The shape of every tensor that the design could have, if each of the MLP's first layers has `up` rows."""
     size = design.head_size
     distinct = {x[:4] for x in design.heads.values()}
     own = design.recurrence

@@ -68,7 +68,7 @@ class Interleaved(NamedTuple):
         return [f"{self.layer}[{index}]" for index in range(len(self.widths))]
 
     def views(self, whole: Tensor) -> dict[str, Tensor]:
-        """Each result by its name, as `[B, S, key heads, width]`."""
+        """Views each of the interleaved results by its name, as `[B, S, key heads, width]`."""
         by_head = whole.unflatten(2, (whole.shape[2] // sum(self.widths), sum(self.widths)))
         return {name: by_head.narrow(3, sum(self.widths[:i]), self.widths[i]) for i, name in enumerate(self.names)}
 

@@ -29,7 +29,7 @@ ONE_PASS = 32
 
 
 class Adapter(NamedTuple):
-    """For experts, each tensor has an axis in front."""
+    """One weight's LoRA, with the tensors for its gradients. For experts, each tensor has an axis in front."""
 
     a: Tensor  # [r, K]
     b: Tensor  # [N, r]
@@ -58,7 +58,10 @@ class _Piece(NamedTuple):
 
 
 class Adapters:
-    """For one pass. `Weight` asks it for the segments, once `project` or `backward` has run."""
+    """The adapters of the weights that read one input, in one pass.
+
+    `Weight` asks it for the segments, once `project` or `backward` has run.
+    """
 
     def __init__(
         self, thin: Thin, number_format: Format, adapters: Sequence[Adapter | None], is_gate: bool = False
@@ -105,7 +108,9 @@ class Adapters:
         return self.low
 
     def forward_segments(self, part: int, halves: int) -> list[Segment]:
-        """For the weight of this index, which may hold both halves of a gate, or for all of a gate's."""
+        """The adapters' segment along K for the weight of this index, which may hold both halves of a gate, or for all
+        of a gate's.
+        """
         if self.is_gate:
             return [self.format.low_rank_segment(self.thin, self.low, list(self.b.values()))]
         low = self.low.narrow(1, self.starts[part], self.widths[part])
@@ -133,7 +138,10 @@ class Adapters:
         self._low_grad = self._added_up(pieces, parts)
 
     def dgrad_segments(self, out: Tensor) -> list[Segment]:
-        """With dropout there is none. The masked terms are then written into `out`, for dgrad's epilogue to add."""
+        """The adapters' segment of dgrad.
+
+        With dropout there is none: the masked terms are then written into `out`, for dgrad's epilogue to add.
+        """
         if not self.drop:
             return [self.format.low_rank_segment(self.thin, self._low_grad, [self.a.mT])]
         terms = [(_columns(self._low_grad, x), self._of_a(x), x.adapter.dropout) for x in self._pieces()]
@@ -141,7 +149,10 @@ class Adapters:
         return []
 
     def finish(self, x: Tokens) -> None:
-        """After `backward`, the gradients that need the input. Their passes wait for a launch that they can share."""
+        """Plans the gradients that need the input, after `backward`.
+
+        Their passes wait for a launch that they can share.
+        """
 
         def launch() -> None:
             for piece, grad in self._owed:
@@ -158,7 +169,7 @@ class Adapters:
             self.thin.later.append(launch)
 
     def _b_gradient(self, piece: _Piece, grad: Operand, b: Tensor | None = None) -> list[Tensor]:
-        """With a `b`, the same pass gives the parts of `grad @ b`."""
+        """Plans the gradient of this piece's `b`. With a `b`, the same pass gives the parts of `grad @ b`."""
         by_column, *by_token = self.thin.along_columns(grad, [_columns(self.low, piece)], [None], b)
         self._add_later(by_column, piece.adapter.b_grad, piece)
         return by_token
@@ -196,7 +207,10 @@ def _columns(low: Tensor, piece: _Piece) -> Tensor:
 
 
 class GivenAdapters:
-    """Those among an operation's extras. Its backward pass works out each `low` again, so nothing is kept for them."""
+    """The adapters among an operation's extras.
+
+    Its backward pass works out each `low` again, so nothing is kept for them.
+    """
 
     def __init__(self, number_format: Format, t: Any, options: Any) -> None:
         self.format = number_format
@@ -208,7 +222,7 @@ class GivenAdapters:
         }
 
     def beside(self, *inputs: Sequence[str]) -> list[Adapters | None]:
-        """Each input is read by one weight, or by a gate's two."""
+        """Returns the adapters for each input, which one weight reads, or a gate's two."""
         with self.thin.together():
             each = [[self._adapter(name) for name in weights] for weights in inputs]
             return [Adapters(self.thin, self.format, x, len(x) == 2) if any(x) else None for x in each]

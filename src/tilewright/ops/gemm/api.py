@@ -244,7 +244,9 @@ def layer(
     adapter: dict[str, Tensor | float | None] | None = None,
     **steps: Tensor | float | None,
 ) -> Tensor:
-    """For arguments that have been checked. It is in FP8 if there is a function like `quantized` for `x`.
+    """Runs a linear layer on arguments that have been checked.
+
+    It is in FP8 if there is a function like `quantized` for `x`.
 
     Each of the `steps` after the activation is named after its file in `epilogues/steps`.
     """

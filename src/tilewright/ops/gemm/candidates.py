@@ -55,7 +55,7 @@ def bind(loop: MainLoop, tiling: Tiling, a: Tensor, b: Tensor) -> Callable[[], T
 
 
 def bind_fp8(a: Scaled, b: Scaled, scale_rows: int) -> Callable[[], Tensor]:
-    """Likewise `a @ b.T` in bfloat16, from operands that are quantized already."""
+    """Binds `a @ b.T` in bfloat16, from operands that are quantized already."""
     target = targets.target_of(a.values.device)
     assert target is not None
     plan = Plan(target, (*a, *b))

@@ -91,7 +91,10 @@ def _flop(t: Linear, options: object) -> int:
 
 
 def _save(t: Linear, options: LinearOptions, results: Any) -> Saved[Linear]:
-    """In FP8 the columnwise form serves wgrad, and empty `values` mark the format."""
+    """Chooses what the backward pass keeps.
+
+    In FP8 the columnwise form serves wgrad, and empty `values` mark the format.
+    """
     preact = results[1] if options.keep_preact else None
     if step_gradients.need_values(options):
         return t, (preact,)

@@ -96,7 +96,7 @@ class Matrices:
 
     @property
     def layout(self) -> str:
-        """As in BLAS: "n" for a row-major operand, "t" for a transposed one."""
+        """The operands' layouts as BLAS names them: "n" for row-major, and "t" for transposed."""
         return "".join("t" if column_major(x.matrix) else "n" for x in (self.a, self.b))
 
     def spans(self) -> list[Span]:
@@ -117,7 +117,7 @@ class Tiling:
     raster_group: int = 16  # This many rows of tiles are walked together, so that they share operands in L2.
 
     def record(self) -> dict[str, Any]:
-        """As a tuning table stores it."""
+        """The tiling as a tuning table stores it."""
         return {"rows": self.tile_m, "columns": self.tile_n, "tflops": self.tflops, "band": self.raster_group}
 
 

@@ -26,7 +26,7 @@ class Tensors(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """For the backward pass. If `b` is one matrix, the others' rows can be seen as one axis."""
+    """The tensors of a product's backward pass. If `b` is one matrix, the others' rows can be seen as one axis."""
 
     a: Tensor
     b: Tensor
@@ -46,7 +46,7 @@ class Activated(NamedTuple):
 
 
 class Grouped(NamedTuple):
-    """For `grouped_weight_grad`."""
+    """The tensors of `grouped_weight_grad`."""
 
     x: Tensor  # [T, K]
     offsets: Tensor
@@ -95,7 +95,7 @@ class Storage(NamedTuple):
 
 
 class Linear(NamedTuple):
-    """With `offsets`, there is a weight and a bias for each group of rows."""
+    """The tensors of a linear layer. With `offsets`, there is a weight and a bias for each group of rows."""
 
     weight: Tensor
     x: Tensor  # [..., K]
@@ -162,7 +162,7 @@ def width_after(activation: str, width: int) -> int:
 
 
 def blocks_of(length: int, offsets: Tensor | None = None) -> int:
-    """Of an FP8 operand's summed axis: at least one, and with offsets the most that there can be."""
+    """The blocks along an FP8 operand's summed axis: at least one, and with offsets the most that there can be."""
     if offsets is not None:
         return length // BLOCK + offsets.shape[0]
     return 1 if length == 0 else (length + BLOCK - 1) // BLOCK
@@ -182,7 +182,7 @@ def kept_input(t: Any, *weights: Tensor, fp8: bool = False) -> Tensor:
 
 
 def recalled_input(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """If `kept_input` kept no elements, this has only the shape and the type."""
+    """The input for the backward pass. If `kept_input` kept no elements, it has only the shape and the type."""
     return x if x.numel() else x.new_empty(()).expand(shape)
 
 

@@ -12,7 +12,7 @@ from tilewright.ops.gemm.reference_formats import operand
 
 
 class Adapters:
-    """Those among a call's extras. An `x` is a matrix: the rows from `first` on, of one `expert`."""
+    """The adapters among a call's extras. An `x` is a matrix: the rows from `first` on, of one `expert`."""
 
     def __init__(self, t: Any, options: Any) -> None:
         self.given = extras.named(t, options)

@@ -38,7 +38,7 @@ def as_rows(x: Tensor) -> Tensor:
 
 
 class Plain:
-    """For layers whose tokens are like this one. Only they and the weights are rounded."""
+    """The unquantized format, for layers whose tokens are like this `x`. Only they and the weights are rounded."""
 
     def __init__(self, x: Tensor) -> None:
         self.dtype = x.dtype

@@ -23,7 +23,7 @@ def need_values(options: Any) -> bool:
 def through_steps(
     forward: Callable[[Any, Any], Tensor], t: Any, options: Any, grad: Tensor
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """From the result's gradient to that of the activation's result, and those of the steps' tensors."""
+    """Goes back from the result's gradient to that of the activation's result, and those of the steps' tensors."""
     if not options.extra_names:
         return grad, ()
     (adapted, bare), (t, options) = lora.apart(t, options)

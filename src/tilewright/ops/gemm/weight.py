@@ -43,7 +43,7 @@ class Weight:
 
     @property
     def width(self) -> int:
-        """Of the product, before any gate halves it."""
+        """The product's number of columns, before any gate halves it."""
         return len(self.parts) * self.parts[0].shape[-2]
 
     def empty_preact(self) -> Tensor:
@@ -79,7 +79,7 @@ class Weight:
         return out
 
     def forward_to_next(self, x: Tokens, preact: Tensor | None = None, steps: Sequence[Step] = ()) -> Tokens:
-        """Likewise for a result that only the next weight reads."""
+        """Plans the forward product for a result that only the next weight reads."""
         self._forward(x, out := self.format.empty_result(width_after(self.activation, self.width)), preact, steps)
         return Tokens(out)
 
@@ -91,7 +91,7 @@ class Weight:
         return self._by_rows([Segment(_made(x.rowwise), tuple(halves)), *low_rank], out, epilogue, 1, padding)
 
     def dgrad(self, grad: Sequence[Tokens], out: Tensor, chain: Chain | None = None, split_k: int = 0) -> Tensor:
-        """Each part of the weight, with its own `grad`, is a segment along K."""
+        """Plans the input's gradient. Each part of the weight, with its own `grad`, is a segment along K."""
         segments = [
             Segment(_made(x.rowwise), (self.format.dgrad_operand(part, self._halves_in_part),))
             for x, part in zip(grad, self.parts, strict=True)
@@ -126,7 +126,7 @@ class Weight:
         return out
 
     def bias_grad(self, grad: Tokens, gather: Tensor | None = None, row_weights: Tensor | None = None) -> Tensor:
-        """It is not rounded. An expert's rows may be gathered and weighted."""
+        """Plans the bias's gradient, which is not rounded. An expert's rows may be gathered and weighted."""
         plan, offsets = (self.format.plan, self.format.offsets)
         rows = grad.unquantized
         assert rows is not None
@@ -158,7 +158,7 @@ class Weight:
 
 
 def empty_gradient(plan: Plan, weight: Tensor) -> Tensor:
-    """It has the weight's type, and is transposed in memory if that is, so it needs no copy to become `.grad`."""
+    """Allocates a gradient with the weight's type and layout, so that it needs no copy to become `.grad`."""
     if weight.ndim > 1 and column_major(weight):
         return plan.empty(weight.mT.shape, weight.dtype).mT
     return plan.empty(weight.shape, weight.dtype)

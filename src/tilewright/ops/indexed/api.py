@@ -18,7 +18,7 @@ GATHER_COST = 96  # Gathering a key takes as long as the dense kernel needs for 
 
 
 class IndexedOptions(TypedDict, total=False):
-    """For type checkers."""
+    """The keyword arguments, for type checkers."""
 
     block: int
     causal: bool

@@ -40,7 +40,7 @@ def _hopper() -> Backend:
 
 
 def _ampere() -> Backend:
-    """There are no Gluon kernels for these GPUs."""
+    """A backend that hands every call on, since these GPUs have no Gluon kernel for indexed attention."""
     return cast(Backend, SimpleNamespace(why_not=lambda t, options: ServedBy("portable", "it has no indexed kernel")))
 
 

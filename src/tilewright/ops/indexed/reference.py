@@ -16,7 +16,10 @@ CHUNK_ELEMENTS = 2**24
 
 
 class Chunk(NamedTuple):
-    """Its tensors are `[B, Hk, queries, ...]`, and then have a group's heads or the chosen keys."""
+    """Some queries with their chosen keys.
+
+    Its tensors are `[B, Hk, queries, ...]`, and then have a group's heads or the chosen keys.
+    """
 
     rows: slice
     places: tuple[Tensor, ...]  # These index the keys. A last key of zeros stands for the padding.

@@ -37,7 +37,10 @@ Reduction = Literal["mean", "sum", "none"]
 
 
 class LogProbs(NamedTuple):
-    """Each is shaped like the target. An ignored token has zeros, and a `top1` of -1."""
+    """The results of `linear_log_probs`.
+
+    Each is shaped like the target. An ignored token has zeros, and a `top1` of -1.
+    """
 
     log_prob: Tensor
     entropy: Tensor
@@ -46,7 +49,7 @@ class LogProbs(NamedTuple):
 
 
 class OutputLayer(NamedTuple):
-    """With its input. `linear_cross_entropy` says what the logits are."""
+    """An output layer with its input. `linear_cross_entropy` says what the logits are."""
 
     x: Tensor
     weight: Tensor
@@ -228,7 +231,7 @@ def distillation_and_entropy(
 
 
 def _known_gradients(t: Tensors, reduction: str) -> Gradients[bool]:
-    """Those that the forward pass can work out. An exported program may later be asked for any others."""
+    """The gradients that the forward pass can work out. An exported program may later be asked for any others."""
     if reduction == "none" or is_exporting():
         return Gradients(False, False, False)
     return Gradients(needs_gradient(t.x), needs_gradient(t.weight), needs_gradient(t.bias))
@@ -272,7 +275,7 @@ def _with_terms(options: Options, reduction: str, label_smoothing: float, z_loss
 
 
 def _weights(t: Tensors, options: Options, class_weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Each class's, and each token's. A bad target is left for the operation to find."""
+    """Returns the weight of each class, and that of each token. A bad target is left for the operation to find."""
     check_tensor("class_weight", class_weight, FLOATS, t.x)
     check_shape("class_weight", class_weight, "[V]", (vocabulary(t),))
     weights = class_weight.detach().to(sum_type(t.x.dtype))

@@ -53,7 +53,7 @@ class Options(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """Of each token's distribution. An ignored token has zeros, and a `top1` of -1."""
+    """The statistics of each token's distribution. An ignored token has zeros, and a `top1` of -1."""
 
     log_prob: Tensor  # The target's log-probability.
     lse: Tensor

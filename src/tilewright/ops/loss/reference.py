@@ -79,7 +79,9 @@ def statistics(t: Tensors, options: Options) -> Statistics:
 def _gradients(
     t: Tensors, options: Options, chunks: Iterator[tuple[Tensor, Tensor, Tensor]]
 ) -> Gradients[Tensor | None]:
-    """From some tokens at a time: their indices, their rows of `x`, and the gradient of their logits."""
+    """Sums the gradients from some tokens at a time: their indices, their rows of `x`, and the gradient of their
+    logits.
+    """
     wide = reference_type(t.x.dtype, t.x.device)
     weight = _weight(t)
     x_grad = t.x.new_zeros(len(t.target), t.x.shape[-1])
@@ -116,7 +118,7 @@ def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
 
 
 def _widened(t: Tensors) -> Tensors:
-    """So that the gradient of `x` is not rounded."""
+    """Widens `x`, so that its gradient is not rounded."""
     assert t.weight is not None
     return t._replace(x=t.x.to(sum_type(t.x.dtype)), weight=t.weight.to(t.x.dtype))
 
@@ -130,12 +132,12 @@ def summed(t: Tensors, options: Options) -> tuple[Statistics, Gradients[Tensor |
 
 
 def _divergence(log_probs: Tensor, others: Tensor) -> Tensor:
-    """Each class's term of it."""
+    """Each class's term of the KL divergence."""
     return torch.where(log_probs == -torch.inf, 0, log_probs.exp() * (log_probs - others))
 
 
 def _compared(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-    """From log-probabilities: each token's loss, and the gradient of the student's logits."""
+    """Turns log-probabilities into each token's loss, and the gradient of the student's logits."""
     if beta == 0:
         return _divergence(teacher, student).sum(1), student.exp() - teacher.exp()
     mixture = teacher if beta == 1 else torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))

@@ -35,7 +35,7 @@ class Gradients(NamedTuple, Generic[G]):
 
 
 class GateAndUp(NamedTuple):
-    """For the gate on its own."""
+    """The tensors of `gated`, which is the gate on its own."""
 
     gate: Tensor  # [..., I]
     up: Tensor

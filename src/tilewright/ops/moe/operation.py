@@ -76,7 +76,10 @@ def _backward_fake(b: Backward, options: Options) -> Gradients[Tensor | None]:
 
 
 def _flop(t: Tensors, ups: int, downs: int) -> int:
-    """Of this many products the size of each layer's. Like PyTorch's grouped count, it takes every row as used."""
+    """The FLOPs of this many products the size of each layer's.
+
+    Like PyTorch's grouped count, it takes every row as used.
+    """
     return 2 * t.tokens.shape[0] * t.x.shape[1] * (ups * t.up.shape[1] + downs * t.down.shape[2])
 
 

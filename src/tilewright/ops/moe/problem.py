@@ -65,7 +65,7 @@ class Options(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """For the sort by expert."""
+    """The tensors of the sort by expert."""
 
     ids: Tensor
 
@@ -79,7 +79,7 @@ Routes = tuple[Tensor, Tensor, Tensor]  # `offsets`, `tokens` and `rows`
 
 
 class Combined(NamedTuple):
-    """For the combine on its own."""
+    """The tensors of the combine, where it runs on its own."""
 
     values: Tensor  # [T * top_k, H] by row
     weights: Tensor | None
@@ -96,7 +96,7 @@ class CombineBackward(NamedTuple):
 
 
 class Gated(NamedTuple):
-    """For gpt-oss's gate. Both are contiguous."""
+    """The tensors of gpt-oss's gate. Both are contiguous."""
 
     preact: Tensor  # [rows, 2I] the gate's inputs in the even columns, and the linear ones in the odd
     grad: Tensor | None = None  # [rows, I]; with it, the result is the gradient of `preact`

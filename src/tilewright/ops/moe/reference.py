@@ -35,7 +35,7 @@ def route(t: Choices, count: Count) -> Routes:
 
 
 def _experts(t: Tensors) -> Iterator[tuple[int, Tensor, Tensor, slice]]:
-    """Each expert with its tokens, which of their choices it is, and its rows."""
+    """Yields each expert with its tokens, which of their choices it is, and its rows."""
     first = 0
     for expert in range(t.up.shape[0]):
         tokens, choices = (t.ids == expert).nonzero(as_tuple=True)

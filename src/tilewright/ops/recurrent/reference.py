@@ -123,7 +123,7 @@ def backward(b: Backward, options: Options) -> Gradients[Tensor | None]:
 
 
 def _through_norm(grad: Tensor, x: Tensor, options: Options) -> Tensor:
-    """From the gradient of each value head's copy of the normalised `x`."""
+    """The gradient of `x`, from that of each value head's copy of the normalised `x`."""
     grad = grad[..., 0].unflatten(2, (x.shape[2], grad.shape[2] // max(x.shape[2], 1))).sum(3)
     if not options.normalize:
         return grad

@@ -56,7 +56,7 @@ class Options(NamedTuple):
 
 
 def is_transposed(x: Tensor) -> bool:
-    """As the heads of a projection's result are: `[B, H, S, D]`, stored as `[B, S, H, D]`."""
+    """Whether it is `[B, H, S, D]` and stored as `[B, S, H, D]`, as the heads of a projection's result are."""
     return x.ndim == 4 and x.shape[1] > 1 and x.shape[2] > 1 and x.stride(1) < x.stride(2)
 
 

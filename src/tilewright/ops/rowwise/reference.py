@@ -42,7 +42,7 @@ def _rotated(x: Tensor, t: Tensors, options: Options, backwards: bool = False) -
 
 
 def _gate(gate: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    """Its activation, and that one's derivative."""
+    """The gate's activation, and the derivative of that."""
     sigmoid = gate.sigmoid()
     slope = gate.sigmoid() * (-gate).sigmoid()
     return (gate * sigmoid, sigmoid + gate * slope) if options.gate_activation == "silu" else (sigmoid, slope)

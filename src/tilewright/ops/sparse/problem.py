@@ -35,7 +35,7 @@ class Logits(NamedTuple):
 
 
 class Probabilities(NamedTuple):
-    """For the softmax's backward pass."""
+    """The tensors of the softmax's backward pass."""
 
     values: Tensor
     grad: Tensor

@@ -11,7 +11,7 @@ from tilewright.ops.sparse.problem import Factors, Logits, Mode, Normalisation, 
 
 
 def _strips(keep: Tensor, block: int) -> Iterator[tuple[int, slice, Tensor, slice]]:
-    """Each row of blocks that keeps any: its head, its rows, its kept columns, and its place in the values."""
+    """Yields each row of blocks that keeps any: its head, its rows, its kept columns, and its place in the values."""
     first = 0
     for head, rows in enumerate(keep.cpu()):
         for row, kept in enumerate(rows):

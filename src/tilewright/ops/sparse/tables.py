@@ -47,7 +47,7 @@ def shapes_of(keep: Tensor, nnz: int, cuts: Cuts) -> list[tuple[int, int]]:
 
 
 def room_for(shape: tuple[int, ...]) -> int:
-    """Each table starts on a 16-byte boundary."""
+    """The entries to reserve for a table, so that the next starts on a 16-byte boundary."""
     return round_up(math.prod(shape), 4)
 
 
@@ -60,7 +60,10 @@ def unpacked(packed: Tensor, keep: Tensor, nnz: int, cuts: Cuts) -> Tables:
 
 
 def build(keep: Tensor, block: int, nnz: int, *, may_read: bool) -> tuple[Tensor, Cuts]:
-    """From `[H, R, C]`. Finding the long lines takes a read on the host, so without `may_read` none is cut."""
+    """Builds the kernels' tables from a layout `[H, R, C]`.
+
+    Finding the long lines takes a read on the host, so without `may_read` none is cut.
+    """
     if nnz * block >= 2**30:
         raise ValueError(f"the layout keeps {nnz} blocks of {block}, and their product must be below 2^30")
     _check_count(keep, nnz)

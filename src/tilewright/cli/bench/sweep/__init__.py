@@ -67,7 +67,7 @@ VARIANTS = [Variant(*x) for x in itertools.product(TYPES, (False, True), (False,
 
 
 class Series(NamedTuple):
-    """In bfloat16, with neither us nor the peers compiled."""
+    """A run of drawn shapes of one kind, in bfloat16, with neither us nor the peers compiled."""
 
     kind: Kind
     shapes: int

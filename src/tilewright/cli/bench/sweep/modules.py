@@ -15,7 +15,7 @@ from tilewright.cli.bench.sweep.work import HIDDEN, Draw, Drawn, Make, Work
 
 
 def like_pytorchs(draw: Draw, name: str) -> Drawn:
-    """For a module that has the arguments and the state dict of the one in `torch.nn`."""
+    """Draws a case for a module that has the arguments and the state dict of the one in `torch.nn`."""
     m, *sizes = draw.tokens(), *[draw.size() for _ in range(2 if name == "Linear" else 1)]
 
     def build(make: Make) -> Work:

@@ -115,7 +115,7 @@ def moe(draw: Draw) -> Drawn:
 
 
 def kept_blocks(make: Make, rows: int, columns: int, density: float) -> Tensor:
-    """At random, and never none."""
+    """Draws a random layout that keeps at least one block."""
     keep = torch.rand(rows, columns, device=make.device) < density
     keep[0, 0] = True
     return keep

@@ -143,7 +143,7 @@ def query_tiles(q: Tensor, group: int, config: HopperConfig) -> tuple[Descriptor
 
 
 def bias_tiles(t: Tensors, config: HopperConfig) -> Descriptor | None:
-    """Each consumer has a pipeline of its own."""
+    """Describes the bias's tiles for TMA. Each consumer has a pipeline of its own."""
     if t.bias is None:
         return None
     return descriptors.describe(t.bias, (config.queries, 64) if config.by_keys else (64, config.keys))

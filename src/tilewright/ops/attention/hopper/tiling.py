@@ -124,7 +124,7 @@ def finds_deltas(b: Backward) -> bool:
 
 
 def keys_config(target: Target, t: Tensors, options: Options, with_queries: bool) -> HopperConfig:
-    """For the kernel that sums dV, or dK, or both; `with_queries`, also dQ."""
+    """Configures the kernel that sums dV, or dK, or both. With `with_queries` it also sums dQ."""
     head, value = head_sizes(t)
     planes = 3 if t.key_start is None and options.left is None else 5
     config = HopperConfig(64, 128, by_keys=True, planes=planes)
@@ -192,7 +192,7 @@ def rates(t: Tensors, options: Options) -> Rates:
 
 
 def queries_with_shares(t: Tensors, options: Options) -> int:
-    """In a step of the kernel that also sums dQ."""
+    """The number of queries in a step of the kernel that also sums dQ."""
     return 128 if head_sizes(t)[0] == 64 and not has_terms(t, options) and t.mask is None else 64
 
 

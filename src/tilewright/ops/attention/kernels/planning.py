@@ -149,7 +149,7 @@ def side_by_side(t: Tensors, options: Options, config: Config, share: int) -> in
 
 
 def blocks_of_queries(plan: Plan, t: Tensors, options: Options, queries: int) -> tuple[Work, Config]:
-    """For a kernel that takes each block once, and computes no score."""
+    """Plans the work of a kernel that takes each block of queries once, and computes no score."""
     bare = options._replace(
         left=None, right=None, softcap=None, extra_names="", extra_numbers=(), score_mod="", mask_mod=""
     )

@@ -100,7 +100,10 @@ def microseconds(rates: Rates, sms: int, shape: _Shape, five: int, parts: int) -
 
 
 def _crowding(rates: Rates, sms: int, shape: _Shape, parts: int) -> float:
-    """To end together, the last waves of unequal tiles mix many heads, whose sums of dQ then leave L2."""
+    """The factor by which a pass is slower for missing L2.
+
+    To end together, the last waves of unequal tiles mix many heads, whose sums of dQ then leave L2.
+    """
     if shape.ahead >= shape.k_len:
         return 1.0
     tiles = shape.sequences * shape.key_heads * parts * max(cdiv(shape.k_len, rates.rows), 1)

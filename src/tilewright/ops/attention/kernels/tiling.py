@@ -58,7 +58,10 @@ class TritonConfig(Config):
 def launch_largest(
     plan: Plan, t: Tensors, options: Options, kernel: str, launch: Callable[[TritonConfig, dict[str, int]], None]
 ) -> None:
-    """Only the compiler knows how much shared memory a kernel takes, so step down until it is content."""
+    """Launches the kernel with the largest tiles that fit.
+
+    Only the compiler knows how much shared memory it takes, so this steps down until that is content.
+    """
     head, value = (max(next_power_of_two(x.shape[3]), 16) for x in (t.q, t.v))
     in_parts = options.tile == torch.float32 and not options.tf32 and 200 * (head + value) <= plan.target.shared_memory
     row_bytes = max(head, value) * (6 if in_parts else 2 if options.tile.itemsize == 2 else 2 * options.tile.itemsize)

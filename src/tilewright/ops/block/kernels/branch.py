@@ -89,7 +89,10 @@ class Residual:
         return p.rowwise_backward(out, self.x, self._like_the_stream(), norm, (None, None), residual_grad, goes_on)
 
     def _recalled_input(self) -> Tokens:
-        """Beside frozen weights a norm's result is not kept. It is worked out again if adapters need it."""
+        """The first layers' input, for the backward pass.
+
+        Beside frozen weights a norm's result is not kept, and is worked out again if adapters need it.
+        """
         p = self.p
         trains = self.p.trains(*self.first)
         trains_adapters = self.p.trains_adapters(*self.first)

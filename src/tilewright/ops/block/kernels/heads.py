@@ -46,14 +46,14 @@ class Projections:
         return self.p.recalled(_normed(role)) if heads.norm else self._projected(heads)
 
     def forget(self) -> None:
-        """Where no backward pass follows, only an output gate is needed after attention."""
+        """Frees the heads after attention, where no backward pass follows. Only an output gate is still needed."""
         design = self.p.options.design
         others = [layer for layer in design.projections if design.gate is None or layer != design.gate.layer]
         for name in (*map(result_of, others), *map(_normed, "qkv")):
             self.p.kept.pop(name, None)
 
     def empty_gradients(self) -> dict[str, Tensor]:
-        """For each layer's result, except one that needs nothing but attention's own gradient."""
+        """Allocates a gradient for each layer's result, unless attention's own gradient can serve as that."""
         design = self.p.options.design
         roles = {layer: [r for r, x in design.heads.items() if x.layer == layer] for layer in design.projections}
         return {
@@ -133,7 +133,7 @@ def _normed(role: str) -> str:
 
 
 def _as_matrices(*heads: Tensor) -> Sequence[Tensor]:
-    """With a row for each token, or where a gate's heads alternate with Q's, for each head."""
+    """Views them with a row for each token, or where a gate's heads alternate with Q's, for each head."""
     if all(can_flatten(x, 2, 3) for x in heads):
         return [x.flatten(2, 3).flatten(0, 1) for x in heads]
     return [x.flatten(0, 2) for x in heads]

@@ -26,7 +26,10 @@ Tables = tuple[Tensor, Tensor] | tuple[None, None]
 
 
 class Parts:
-    """For one plan. Tokens are `[B, S, width]`, or by head `[B, S, H, D]`."""
+    """The weights, kernels and kept tensors that one plan of a block is made from.
+
+    Tokens are `[B, S, width]`, or by head `[B, S, H, D]`.
+    """
 
     def __init__(self, loop: MainLoop, plan: Plan, t: Inputs, options: Options, is_backward: bool) -> None:
         self.plan, self.t, self.options, plan.pools = plan, t, options, True
@@ -121,12 +124,12 @@ class Parts:
                     self._adapters |= {layer: (adapters, index) for index, layer in enumerate(layers)}
 
     def project(self, layers: Sequence[str], x: Tokens) -> None:
-        """Before the forward GEMMs of the layers that read `x`."""
+        """Multiplies `x` by the adapters' `a`. This precedes the forward GEMMs of the layers that read it."""
         if layers[0] in self._adapters:
             self.keep(_low_rank_of(layers), self._adapters[layers[0]][0].project(x))
 
     def project_backward(self, layers: Sequence[str], grads: Sequence[Tokens]) -> None:
-        """Before their dgrad."""
+        """Multiplies these layers' gradients by their adapters' `b`. This precedes their dgrad."""
         if layers[0] in self._adapters:
             adapters = self._adapters[layers[0]][0]
             adapters.low = self.recalled(_low_rank_of(layers))
@@ -143,7 +146,7 @@ class Parts:
         return self.needs(*(f"{layer}.lora_a" for layer in layers))
 
     def weight(self, *layers: str, activation: str = "") -> Weight:
-        """Of several layers, only dgrad and a gate's halves without a bias may be taken."""
+        """These layers' weights as one. Of several, only dgrad may be taken, or a gate's halves without a bias."""
         self._decode(layers)
         parts = [self._cast.get(layer, self.given[f"{layer}.weight"]) for layer in layers]
         adapters, first = self._adapters.get(layers[0], (None, 0))
@@ -185,7 +188,7 @@ class Parts:
         total: Tensor | None = None,
         join: Join | None = None,
     ) -> Tensor:
-        """Each of the steps is optional, and without any this is a copy."""
+        """Plans one pass over the rows. Each of its steps is optional, and without any it is a copy."""
         t = self._row_tensors(x, norm, tables, residual)
         return self.rows.forward(t, self.row_options(norm, tables), out, total, join)
 

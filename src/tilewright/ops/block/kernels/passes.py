@@ -49,7 +49,10 @@ class Passes:
         return x_grad, *map(block.p.found.get, options.names[: len(options.needs_grad)])
 
     def before_attention(self, plan: Plan, t: Inputs, options: Options) -> tuple[tuple[Tensor, ...], Kept]:
-        """For a caller that mixes tokens itself, without gradients: its inputs, and what `after_attention` needs."""
+        """Plans the first half for a caller that mixes tokens itself, without gradients.
+
+        It returns that caller's inputs, and what `after_attention` needs.
+        """
         (block := _kind_of(options)(self, plan, t, options)).before_attention()
         return block.handed_over(), block.kept()
 
@@ -139,7 +142,10 @@ class _Block:
     def _last_backward(
         self, grad: Tensor, mixed: Callable[[], Tensor], heads: Sequence[int]
     ) -> tuple[Tensor, Tensor | None]:
-        """Through the layer that ends the first branch, whose input is `mixed()`: its gradient, and the residual's."""
+        """Goes back through the layer that ends the first branch, whose input is `mixed()`.
+
+        It returns that input's gradient, and the residual's.
+        """
         p, last = self.p, self.design.attention.last
         p.cast(*self.design.projections, last)
         result_grad, residual_grad = self.attention.joined_backward(grad)
@@ -177,7 +183,7 @@ class _Block:
         return self.p.weight(*self.design.up, activation=self.design.activation)
 
     def _attending(self) -> tuple[Any, attention.Tensors, attention.Options]:
-        """Where this backend's attention declines, a later one's serves."""
+        """Returns attention's backend and arguments. Where this backend's attention declines, a later one's serves."""
         given, options = self.p.t, self.p.options.attention
         assert options is not None
         q, k, v = self.for_attention()

@@ -39,12 +39,12 @@ class Mixer:
         self.p.kept |= {MIXED: mixed} | ({} if prepared is None else {PREPARED: prepared})
 
     def gated(self) -> Tensor:
-        """Its result as the output layer takes it."""
+        """The recurrence's result after its gated norm, as the output layer takes it."""
         t, options = self._norm()
         return self.p.rows.forward(t, options, self.p.empty(*t.x.shape[2:])).flatten(2, 3)
 
     def backward(self, grad: Tensor) -> list[Tokens]:
-        """From the gradient of `gated()` to that of each projection's result."""
+        """Goes back from the gradient of `gated()` to that of each projection's result."""
         p, own, design = self.p, self.own, self.p.options.design
         results = {name: self._empty_gradient(name) for name in design.projected if name not in design.convolved}
         t, options = self._norm()
@@ -89,7 +89,7 @@ class Mixer:
                     p.keep(result_of(name), p.rowwise(view, p.empty(*view.shape[2:])).flatten(2, 3))
 
     def _put_together(self, grads: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From the gradients of interleaved results to that of each one's layer."""
+        """Interleaves the gradients of a layer's results again, into the one gradient of that layer."""
         p = self.p
         found = {whole.layer: p.empty(p.weight(whole.layer).width) for whole in self.own.interleaved}
         with p.rows.together():
@@ -121,7 +121,7 @@ class Mixer:
                 self.p.plan.call(Tensor.mul_, x, mask[:, 0].mT)
 
     def _convolutions(self) -> list[tuple[str, int, conv_problem.Tensors, conv_problem.Options]]:
-        """For each layer whose result is convolved, with the first of its channels."""
+        """Lists the convolution of each layer's result, with the first of its channels."""
         p, start, found = self.p, 0, []
         for layer in p.options.design.convolved:
             x = p.recalled(result_of(layer))

@@ -65,7 +65,7 @@ def multiply_all(plan: Plan, products: Sequence[Product]) -> None:
 
 
 def stages_that_fit(target: Target, stage_bytes: int, programs: int) -> int:
-    """With this many programs on an SM, if each can then have two."""
+    """The pipeline stages that fit with this many programs on an SM, or with one if those could not have two each."""
     each = (target.shared_memory + RESERVED_BYTES) // programs - RESERVED_BYTES
     if each < 2 * stage_bytes and programs > 1:
         return stages_that_fit(target, stage_bytes, 1)

@@ -64,7 +64,7 @@ class Dgrad(NamedTuple):
 
 @dataclass(frozen=True)
 class Format(ABC):
-    """For one pass over this many rows, which `offsets` may divide among the experts."""
+    """How a layer's operands are stored, in one pass over this many rows. `offsets` may divide those among experts."""
 
     plan: Plan
     dtype: torch.dtype  # The type of the tokens before any quantizing.
@@ -73,7 +73,7 @@ class Format(ABC):
 
     @abstractmethod
     def forward_operands(self, weight: Tensor, halves: int) -> Sequence[Operand]:
-        """From `[..., N, K]`, a `[K, N / halves]` for each half of a gate."""
+        """Turns a weight `[..., N, K]` into an operand `[K, N / halves]` for each half of a gate."""
 
     @abstractmethod
     def dgrad_operand(self, weight: Tensor, halves: int) -> Operand:
@@ -81,7 +81,7 @@ class Format(ABC):
 
     @abstractmethod
     def tokens(self, x: Tensor, forms: Forms, gather: Tensor | None = None) -> Tokens:
-        """Of `x[gather]`, for an `x` with any leading axes."""
+        """Makes these forms of `x[gather]`, for an `x` with any leading axes."""
 
     @abstractmethod
     def layer_input(self, x: Tensor, quantized: Quantized) -> Tokens:
@@ -89,15 +89,15 @@ class Format(ABC):
 
     @abstractmethod
     def for_adapters(self, x: Tokens) -> Operand:
-        """Its most accurate form by row."""
+        """The tokens' most accurate rowwise form, which the adapters read."""
 
     @abstractmethod
     def low_rank_segment(self, thin: Thin, a: Tensor, b: Sequence[Tensor]) -> Segment:
-        """For `a @ b.T`, with a `b` for each half of a gate, as accurately as in the tokens' own type."""
+        """The segment for `a @ b.T`, with a `b` for each half of a gate, as accurately as in the tokens' own type."""
 
     @abstractmethod
     def empty_result(self, width: int) -> Operand:
-        """For a product to write, and the next to read."""
+        """Allocates an operand for one product to write, and the next to read."""
 
     @abstractmethod
     def empty_preact(self, width: int, activation: str) -> Tensor: ...
@@ -108,14 +108,17 @@ class Format(ABC):
 
     @abstractmethod
     def wgrad_schedule(self) -> Dense:
-        """It sums along the columnwise forms."""
+        """The schedule of wgrad, which sums along the columnwise forms."""
 
     @abstractmethod
     def preact_grad(self, grad: Tensor, preact: Preact, forms: Forms) -> Sequence[Tokens]:
-        """From the gradient of the activation's result."""
+        """The pre-activation's gradient, from that of the activation's result."""
 
     @abstractmethod
     def through_activation(
         self, dgrad: Dgrad, preact: Preact, forms: Forms, result_forms: Forms, row_weights: Tensor | None
     ) -> Backwards:
-        """Likewise where a product gives that gradient, which the format may fuse this into."""
+        """Like `preact_grad`, where a product gives the result's gradient.
+
+        The format may fuse this into that product.
+        """

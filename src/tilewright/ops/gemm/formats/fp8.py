@@ -36,7 +36,7 @@ class Fp8(Format):
         return _tokens(self._quantizer([x], forms.rowwise, forms.columnwise, gather), x)._replace(gather=gather)
 
     def scaled_tokens(self, x: Tensor, forms: Forms, by_row: Tensor, by_column: Tensor) -> Tokens:
-        """Of a matrix times a factor for each row and one for each column, which is how a norm applies."""
+        """Quantizes a matrix times a factor for each row and one for each column, which is how a norm applies."""
         return _tokens(self._quantizer([x], forms.rowwise, forms.columnwise, factors=(by_row, by_column)))
 
     def layer_input(self, x: Tensor, quantized: Quantized) -> Tokens:

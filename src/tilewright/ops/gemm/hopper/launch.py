@@ -60,7 +60,10 @@ def launch_alone(plan: Plan, product: Product, chosen: Choice) -> EpilogueParams
 
 
 def multiply_all(plan: Plan, products: Sequence[Product]) -> None:
-    """In one launch each product fills the last wave of the one before, so those with long tiles go first."""
+    """Plans several products in as few launches as pay.
+
+    Within one, each fills the last wave of the one before, so those with long tiles go first.
+    """
     for first in range(0, len(products), MOST_PROBLEMS):
         some = [made_loadable(plan, x) for x in products[first : first + MOST_PROBLEMS]]
         some.sort(key=lambda x: -x.schedule.steps(x, 1))

@@ -57,7 +57,7 @@ def shared_tilings(target: Target, products: Sequence[Product]) -> list[list[Til
 
 
 def in_whole_rows(product: Product) -> bool:
-    """If `b` stays in L2, whole rows are best gathered, and written, together."""
+    """Whether to take the tiles row by row. If `b` stays in L2, whole rows are best gathered, and written, together."""
     by_rows = type(product.schedule) is Dense or product.a.gathers(2)
     return by_rows and product.n * product.halves * product.k <= STAYS_IN_L2
 
@@ -83,7 +83,10 @@ def suits(tiling: Tiling, product: Product) -> bool:
 
 
 def decompositions_for(products: Sequence[Product]) -> Supported:
-    """For one launch. With any but a light epilogue and a single segment, stream-K's branches spill registers."""
+    """The work decompositions that one launch may use.
+
+    With any but a light epilogue and a single segment, stream-K's branches spill registers.
+    """
     halves = all(x.is_plain and not x.epilogue.heavy for x in products)
     first, *others = products
     return Supported(streams=halves and first.epilogue.light and len(first.segments) == 1 and not others, halves=halves)

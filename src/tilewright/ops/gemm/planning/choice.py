@@ -52,7 +52,9 @@ def tilings_for(target: Target, backend: str, product: Product, built_in: Sequen
 
 
 def with_same_bits(tilings: Sequence[Tiling], product: Product, warps_own_rows: bool = False) -> Sequence[Tiling]:
-    """Where the epilogue's sums along a row would depend on the tiling, only the first one that fits is left.
+    """Narrows the tilings to those that give the same bits.
+
+    Where the epilogue's sums along a row would depend on the tiling, only the first one that fits is left.
 
     A step's sums do not if each row lies in one warp, whose lanes then always add in the same order.
     """
@@ -70,7 +72,9 @@ def choose(
 def choose_together(
     target: Target, products: Sequence[Product], tilings: Sequence[Sequence[Tiling]], block_k: int, supported: Supported
 ) -> list[Choice]:
-    """For the products of one launch, whose `tilings` have the same shapes."""
+    """Chooses a tiling and a decomposition for each of the products of one launch, whose `tilings` have the same
+    shapes.
+    """
     index, *found = computed(cost.fastest, *_described(target, products, tilings, block_k, supported))
     choices = []
     for i, each in enumerate(tilings):
@@ -109,7 +113,7 @@ def as_planned(
 def _described(
     target: Target, products: Sequence[Product], tilings: Sequence[Sequence[Tiling]], block_k: int, supported: Supported
 ) -> tuple[Any, ...]:
-    """For the model: its options, and each product's sizes."""
+    """Describes a launch to the cost model: its options, and each product's sizes."""
 
     def counts(product: Product, tiling: Tiling) -> tuple[int, int, int]:
         tiles = product.schedule.tile_count(product, tiling)

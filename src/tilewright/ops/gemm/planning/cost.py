@@ -65,7 +65,7 @@ class Schedule(NamedTuple):
         )
 
     def cost(self, wasted: float = 1) -> float:
-        """If this share of the last wave's idle time stays unfilled."""
+        """The schedule's time, if this share of the last wave's idle time stays unfilled."""
         return self.overhead + wasted * waves.end(self.sms) + (1 - wasted) * waves.mean(self.sms)
 
 
@@ -83,7 +83,7 @@ def better_together(options: Options, *sizes: tuple[int, ...]) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def best_schedule(options: Options, *sizes: tuple[int, ...]) -> Schedule:
-    """To be quick, it carries only a few schedules on from product to product."""
+    """Finds the cheapest schedule. To be quick, it carries only a few schedules on from product to product."""
     best = Schedule(((0.0, options.sms),), (), overhead=math.inf)
     for index in range(len(options.shapes)):
         products = [tiles_of(options, index, x[index], y) for x, y in zip(options.tflops, sizes, strict=True)]
@@ -126,7 +126,9 @@ def continued(start: Schedule, tiles: Tiles, sms: int, supported: Supported, lar
 
 
 def work_tiles(decomposition: Decomposition, tiles: Tiles, sms: int) -> list[tuple[int, float]]:
-    """Their counts and steps, in the order in which they go out. Each costs about one step more than its own.
+    """The counts and steps of the work tiles, in the order in which they go out.
+
+    Each costs about one step more than its own.
 
     Under stream-K the programs drift apart along K and share less in L2, which costs about the spare tiles over again,
     and a little on all the others. A half still reads all of B's tile, so many at once are bound by L2.

@@ -32,7 +32,10 @@ class Thin(Launcher):
     def __init__(
         self, plan: Plan, dtype: torch.dtype, tf32: bool, adds: bool = False, offsets: Tensor | None = None
     ) -> None:
-        """With `adds`, those gradients are added to what their tensors hold. `offsets` give each expert's rows."""
+        """With `adds`, the adapters' gradients are added to what their tensors hold.
+
+        `offsets` give each expert's rows.
+        """
         super().__init__(plan, thin.thin_kernel)
         self.dtype = dtype
         self.precision = "tf32" if tf32 else "ieee"

@@ -150,7 +150,7 @@ class _Products:
         self.weight = None if t.weight is None else Weight(multiply, self.format, [t.weight])
 
     def chunks(self, most: int | None = None) -> Iterator[_Chunk]:
-        """Of nearly equal sizes. Given logits are one."""
+        """Cuts the tokens into chunks of nearly equal sizes. Logits that were given are one chunk."""
         tokens = self.t.target.shape[0]
         most = most or (CHUNK_TOKENS if self.options.needs_grad.weight else FROZEN_CHUNK_TOKENS)
         count = int(cdiv(tokens, most)) if self.weight is not None else int(tokens > 0)

@@ -89,7 +89,7 @@ class Passes(launch.Passes):
 
 
 def _as_heads(plan: Plan, x: Tensor) -> Tensor:
-    """From `[B, T, H, D]` to `[H, B * T, D]`. Results are whole heads in dense rows, so only an input is copied."""
+    """Views `[B, T, H, D]` as `[H, B * T, D]`. Results are whole heads in dense rows, so only an input is copied."""
     rows = (x if can_flatten(x, 0, 1) and descriptors.describable(x) else plan.copy(x)).flatten(0, 1)
     return rows.as_strided([rows.shape[i] for i in (1, 0, 2)], [rows.stride(i) for i in (1, 0, 2)])
 

@@ -48,7 +48,10 @@ class Loop(NamedTuple):
 
 
 class Passes:
-    """For one call. A backend with kernels of its own replaces `tiles`, `prepare`, `scan` and `gradients`."""
+    """The launches of one call.
+
+    A backend with kernels of its own replaces `tiles`, `prepare`, `scan` and `gradients`.
+    """
 
     @staticmethod
     def why_not(t: Tensors, options: Options) -> ServedBy | None:
@@ -122,7 +125,10 @@ class Passes:
         return self.plan.empty((self.sequences.chunks, self.config.heads, *shape), self.t.v.dtype)
 
     def prepared(self, kept: Tensor | None) -> tuple[Tensor, Prepared]:
-        """As bytes, and as the kernels take it. Bytes that were `kept` serve if they are laid out for these tiles."""
+        """The chunks' prepared matrices, both as bytes and as the kernels take it.
+
+        Bytes that were `kept` serve if they are laid out for these tiles.
+        """
         c, own, wide = self.config, self.t.v.dtype, sum_type(self.t.v.dtype)
         parts = [
             ((c.readers, c.chunk, c.chunk), own),
@@ -144,7 +150,10 @@ class Passes:
         return whole, prepared
 
     def prepare(self, prepared: Prepared) -> None:
-        """With a decay for each channel, its chunks are too short for four warps."""
+        """Launches the kernel that prepares the chunks.
+
+        With a decay for each channel, they are too short for four warps.
+        """
         c, warps = self.config, 4
         if c.by_channel and c.key_block > PREPARED_KEYS:
             c, warps = replace(c, key_block=PREPARED_KEYS, key_blocks=cdiv(c.key_size, PREPARED_KEYS)), 2
@@ -191,7 +200,10 @@ class Passes:
         stages: int = 1,
         warps: int = 4,
     ) -> None:
-        """Without `maxnreg`, ptxas sometimes spills most of a kernel in order to fit more programs on an SM."""
+        """Launches one of the recurrence's kernels.
+
+        Without `maxnreg`, ptxas sometimes spills most of a kernel in order to fit more programs on an SM.
+        """
         options = {"num_stages": stages, "num_warps": warps} | ({} if torch.version.hip else {"maxnreg": 255})
         self.plan.launch(kernel, programs, self.inputs, *arguments, config or self.config, **options)
 

@@ -39,7 +39,7 @@ class Rows(Launcher):
     """Adds passes over rows to a plan. The gradients of weights and biases are complete only after `add_up`."""
 
     def __init__(self, plan: Plan, adds: bool = False) -> None:
-        """With `adds`, those gradients are added to what their tensors hold."""
+        """With `adds`, the weights' gradients are added to what their tensors hold."""
         super().__init__(plan, passes.rows_kernel)
         self.adds, self._sums = adds, list[Sum]()
 
@@ -105,7 +105,7 @@ class Rows(Launcher):
     def _problem(
         self, run: Any, t: Tensors, options: Options, out: Tensor | None, joins_last: bool = False
     ) -> tuple[Problem, int]:
-        """Also gives a program's warps."""
+        """Describes one pass to the kernel, and also gives the number of a program's warps."""
         width, pairs = int(t.x.shape[-1]), int(options.pairs)
         pairs_block, rest_block = (n and next_power_of_two(n) for n in (pairs, width - 2 * pairs))
         held = next_power_of_two(2 * pairs_block + rest_block)
@@ -182,7 +182,7 @@ def _sum_type(t: Tensors) -> torch.dtype:
 
 
 def swapped(x: Tensor) -> Tensor:
-    """From `[B, H, S, D]` to `[B, S, H, D]`, or back."""
+    """Views `[B, H, S, D]` as `[B, S, H, D]`, or the other way round."""
     return x.as_strided([x.shape[i] for i in (0, 2, 1, 3)], [x.stride(i) for i in (0, 2, 1, 3)])
 
 
@@ -191,5 +191,5 @@ def _like(plan: Plan, x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _ordered(tensor: Tensor | None, t: Tensors) -> Any:
-    """With its axes in the order in which `x` lies in memory."""
+    """The tensor as a kernel's argument, with its axes in the order in which `x` lies in memory."""
     return None if tensor is None else strided(swapped(tensor) if is_transposed(t.x) else as_4d(tensor))

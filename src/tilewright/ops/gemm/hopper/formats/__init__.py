@@ -54,4 +54,4 @@ class Format(Protocol):
         """`spare_bytes` of shared memory are left beside the operands' tiles."""
 
     def completed(self, values: Source, operand: Operand, /) -> Source:
-        """From the source of an operand's values, to that of all that a step needs of it."""
+        """Extends the source of an operand's values to one of all that a step needs of it."""
