@@ -14,7 +14,7 @@ def acquire(flag: gl.tensor, least: gl.tensor) -> None:
 
 @gluon.jit
 def try_acquire(flag: gl.tensor) -> gl.tensor:
-    """Its value now. If that is high enough, no `acquire` is needed."""
+    """Reads the semaphore's present value. If that is high enough, no `acquire` is needed."""
     return gl.inline_asm_elementwise("ld.acquire.gpu.global.b32 $0, [$1];", "=r,l", [flag], gl.int32, False, 1)
 
 

@@ -30,7 +30,7 @@ reinterpret = _first(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 
 @builtin
 def _tma_add(tiles: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
-    """Before Triton 3.8, only the compiler's builder has it."""
+    """Has TMA add a tile to memory. Before Triton 3.8, only the compiler's builder has this."""
     indices = _semantic._convert_to_ir_values(coordinates, require_i64=False)
     _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, tiles.handle, indices, source.handle)
 

@@ -36,7 +36,7 @@ def _swizzled(columns: int, bits: int) -> Any:
 
 @gluon.constexpr_function
 def layout(columns: int, bits: int, warps: int) -> Any:
-    """For copies: 16 bytes a thread, and 128 for each eight of them."""
+    """The layout for copies, in which each thread takes 16 bytes, and each eight threads 128 adjacent ones."""
     across = min(columns * bits // 128, 8)
     return gl.BlockedLayout([1, 128 // bits], [32 // across, across], [warps, 1], [1, 0])
 
@@ -56,7 +56,10 @@ def indices(like: gl.base_value) -> tuple[gl.tensor, gl.tensor]:
 
 @gluon.jit
 def whole_units(width: gl.tensor) -> gl.tensor:
-    """Also shows the compiler that a copy's elements are all inside, or all outside."""
+    """Rounds a width up to 8 elements.
+
+    That shows the compiler that a copy's elements are all inside, or all outside.
+    """
     return ((width + 7) >> 3) * 8
 
 

@@ -11,7 +11,10 @@ STEP = gl.constexpr(16)  # An operand's registers are loaded for this much of K 
 
 @gluon.constexpr_function
 def layout(down: int, across: int) -> Any:
-    """With this many warps each way. A thread holds pairs of neighbouring columns, from two of each 16 rows."""
+    """An accumulator's layout, with this many warps each way.
+
+    A thread holds pairs of neighbouring columns, from two of each 16 rows.
+    """
     return gl.NVMMADistributedLayout([2, 0], [down, across], [16, 8])
 
 
@@ -25,7 +28,7 @@ def squarest(rows: int, columns: int, warps: int) -> Any:
 
 @gluon.constexpr_function
 def known_bits(accumulator: Any) -> int:
-    """Those of a column that follow from the register alone, and not from the thread."""
+    """The bits of a column's index that follow from the register alone, and not from the thread."""
     return accumulator.shape[1] + 1 - 8 * accumulator.layout.warps_per_cta[1]
 
 
@@ -41,7 +44,10 @@ def rows_of(like: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def columns_of(like: gl.tensor, first: gl.tensor = 0) -> gl.tensor:
-    """From `first`, as one number for each thread plus constants. Written plainly, they would take a register each."""
+    """The columns from `first` on, as one number for each thread plus constants.
+
+    Written plainly, they would take a register each.
+    """
     KNOWN: gl.constexpr = known_bits(like.type)
     columns = gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
     return (first + (columns & (-1 - KNOWN))) + (columns & KNOWN)

@@ -30,7 +30,10 @@ def describable(tensor: torch.Tensor) -> bool:
 
 
 def storable(tensor: torch.Tensor) -> bool:
-    """It also writes whole 16-byte units, so a row that ends inside one would overwrite whatever follows it."""
+    """Whether TMA can store to it.
+
+    TMA writes whole 16-byte units, so a row that ends inside one would overwrite whatever follows it.
+    """
     return describable(tensor) and tensor.shape[-1] * tensor.element_size() % 16 == 0
 
 
@@ -55,7 +58,7 @@ def describe(tensor: torch.Tensor, block: Sequence[int]) -> Descriptor:
 
 
 def describe_bounded(tensor: torch.Tensor, block: Sequence[int]) -> Descriptor:
-    """For [..., rows, columns], where each copy names the row at which the tensor should seem to end.
+    """Describes `[..., rows, columns]` such that each copy names the row at which the tensor should seem to end.
 
     Rows from there on load as zeros and are not stored. The row axis claims to have FAR rows, and a copy counts back
     from the end of that; one extra axis then moves forward to the true end, and another takes back FAR rows by

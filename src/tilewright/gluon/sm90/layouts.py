@@ -93,7 +93,10 @@ def widened(values: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def packed(values: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """As `DTYPE`, in registers of their own. Carried round a loop as they are, they make ptxas serialize wgmma."""
+    """Rounds the values to `DTYPE`, in registers of their own.
+
+    Carried round a loop as they are, they make ptxas serialize wgmma.
+    """
     if DTYPE == gl.float32:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], gl.float32, is_pure=False, pack=1)
     else:

@@ -127,13 +127,19 @@ def acquire(pipeline: Pipeline, step: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def release(pipeline: Pipeline, step: gl.tensor, when: gl.tensor = True) -> None:
-    """For tiles that only the tensor cores have read. One thread arrives: a warpgroup completes a product as one."""
+    """Frees a stage that only the tensor cores have read.
+
+    One thread arrives: a warpgroup completes a product as one.
+    """
     mbarrier.arrive(pipeline.empty.index(slot_of(pipeline, step)), pred=when)
 
 
 @gluon.jit
 def release_after_loads(pipeline: Pipeline, step: gl.tensor) -> None:
-    """Without the fence, TMA may overwrite a tile that is still being loaded into registers."""
+    """Frees a stage that threads have read.
+
+    Without the fence, TMA may overwrite a tile that is still being loaded into registers.
+    """
     fence_async_shared()
     barrier()
     release(pipeline, step)

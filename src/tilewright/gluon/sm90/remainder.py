@@ -13,7 +13,10 @@ from tilewright.gluon.sm90 import layouts
 
 
 def _trade(bit: int, low: str, high: str) -> str:
-    """Of two lanes that differ in this bit, the first ends with both `low` words, and the second with both `high`."""
+    """PTX for a trade between two lanes.
+
+    Of two that differ in this bit, the first ends with both `low` words, and the second with both `high`.
+    """
     return (
         f"and.b32 x0, lane, {bit}; setp.ne.b32 p, x0, 0; selp.b32 x0, {low}, {high}, p;"
         f"shfl.sync.bfly.b32 x0, x0, {bit}, 31, -1; selp.b32 {low}, x0, {low}, p; selp.b32 {high}, {high}, x0, p;"
@@ -53,7 +56,9 @@ def _restoring(dtype: Any) -> str:
 
 @gluon.jit
 def of(values: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Of an accumulator. The four threads of a row trade their pairs of bytes, so that each can store eight at once.
+    """The remainder bytes of an accumulator.
+
+    The four threads of a row trade their pairs of bytes, so that each can store eight at once.
 
     Triton's own change of layout would do that too, but keeps its selectors in registers for the whole kernel.
     """
@@ -67,7 +72,7 @@ def of(values: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def restore(rounded: gl.tensor, remainder: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """From words of two rounded values and words of four bytes, to a matrix of float32."""
+    """Makes a matrix of float32 from words of two rounded values, and words of four remainder bytes."""
     first, second = rounded.reshape([remainder.shape[0], remainder.shape[1], 2]).split()
     words = [first, second, gl.convert_layout(remainder, first.type.layout, True)]
     a, b, c, d = gl.inline_asm_elementwise(

@@ -31,7 +31,9 @@ def specialize(
     _semantic: Any = None,
     _generator: Any = None,
 ) -> None:
-    """Each role is a function and its arguments. The `consumer` runs on several warpgroups, and gets their index.
+    """Gives the warps their roles, each of which is a function and its arguments.
+
+    The `consumer` runs on several warpgroups, and gets their index.
 
     The `helpers` share one more warpgroup: the producer first, and then any others on a warp each. The consumers
     share the registers that those leave. Launch with the options in `LAUNCH`.

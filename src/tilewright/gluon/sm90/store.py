@@ -10,7 +10,7 @@ from tilewright.runtime.gluon_compat import as_blocks, barrier, tma_add, tma_sto
 
 @gluon.jit
 def as_staging(buffer: gl.shared_memory_descriptor, tiles: gl.base_value) -> gl.shared_memory_descriptor:
-    """Any idle buffer, as staging buffers for a descriptor."""
+    """Views any idle buffer as staging buffers for a descriptor."""
     return as_blocks(buffer, tiles, buffer.numel * buffer.dtype.primitive_bitwidth // 8 // tiles.block_type.nbytes)
 
 

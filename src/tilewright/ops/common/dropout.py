@@ -9,7 +9,7 @@ from tilewright.runtime.types import Int, Pointer
 
 
 class Dropout(NamedTuple):
-    """For a matrix."""
+    """What a kernel needs to draw a matrix's dropout mask."""
 
     seed: Pointer
     stream: Int  # Masks that share a seed differ in this.

@@ -10,7 +10,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def widened(values: tl.tensor) -> tl.tensor:
-    """In the type that sums are kept in."""
+    """The values in the type that sums are kept in."""
     if values.dtype != tl.float64:
         values = values.to(tl.float32)
     return values

@@ -14,7 +14,7 @@ import triton.language as tl
 
 @triton.jit
 def of(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """For `values` that are about to be rounded to `DTYPE`."""
+    """The remainder bytes of `values` that are about to be rounded to `DTYPE`."""
     DROPPED: tl.constexpr = 23 - DTYPE.fp_mantissa_width - 7
     bits = values.to(tl.float32).to(tl.int32, bitcast=True)
     return ((bits + (1 << (DROPPED - 1))) >> DROPPED).to(tl.int8)
@@ -22,7 +22,7 @@ def of(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def restore(rounded: tl.tensor, remainder: tl.tensor) -> tl.tensor:
-    """As float32."""
+    """Puts rounded values and their remainder bytes together again, in float32."""
     DROPPED: tl.constexpr = 23 - rounded.dtype.fp_mantissa_width - 7
     bits = rounded.to(tl.float32).to(tl.int32, bitcast=True)
     steps = ((remainder.to(tl.int32) << DROPPED) - bits) << (24 - DROPPED) >> (24 - DROPPED)

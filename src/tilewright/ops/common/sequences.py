@@ -37,7 +37,7 @@ class Sequence(NamedTuple):
 
 
 def cut(plan: Plan, x: Tensor, offsets: Tensor | None, chunk: int) -> Sequences:
-    """Of a tensor whose first axes are `[B, T]`."""
+    """Cuts the sequences of a tensor whose first axes are `[B, T]` into chunks."""
     batch, length = x.shape[:2]
     if offsets is None:
         return Sequences(batch, batch * cdiv(length, chunk), length, None)

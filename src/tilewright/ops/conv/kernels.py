@@ -120,7 +120,7 @@ def token_at(
 def state_at(
     state: Strided, sequence: Sequence, places: tl.tensor, channels: tl.tensor, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Likewise in a state, whose last row has the place -1."""
+    """The pointers and the mask of these places in a state, whose last row has the place -1."""
     rows = state.pointer + sequence.number * state.strides[0] + (places + CONFIG.taps - 1) * state.strides[1]
     inside = sequence.is_real & (places > -CONFIG.taps) & (places < 0) & (channels < CONFIG.channels)
     return rows + channels * state.strides[2], inside
@@ -276,7 +276,7 @@ def conv_backward_kernel(
 
 @triton.jit
 def add_shares(sums: tl.tuple, window: tl.tuple, grad: tl.tensor) -> tl.tuple:
-    """Of the gradient of each tap, and then of the bias."""
+    """Adds one token's shares to the gradient of each tap, and then to that of the bias."""
     found = ()
     for tap in tl.static_range(len(window)):
         found += (tl.fma(window[tap], grad, sums[tap]),)

@@ -99,7 +99,10 @@ def backward(plan: Plan, b: Backward, options: Options) -> tuple[Tensor, Tensor,
 def _fixed_point_units(
     out: Tensor, q: Tensor, k: Tensor, v: Tensor, grad: Tensor, lse_grad: Tensor | None, scale: float
 ) -> None:
-    """For dK and dV: 2^-62 of a bound on any sum. They are NaN where an input is."""
+    """Finds the units of dK's and dV's fixed-point sums, which are 2^-62 of a bound on any sum.
+
+    They are NaN where an input is.
+    """
     q_norm, k_norm, v_norm = (torch.linalg.vector_norm(x, dim=3, dtype=sum_type(x.dtype)).double() for x in (q, k, v))
     grad_norm = grad.abs().sum(3, dtype=torch.float64)
     score_grad = 2 * grad_norm * v_norm.max() + (0 if lse_grad is None else lse_grad.abs())

@@ -176,7 +176,10 @@ def through_softmax(
 def add_to_queries(
     dq: QuerySum, tiles: Tiles, number: gl.tensor, first: gl.tensor, turn: gl.tensor, CONFIG: gl.constexpr
 ) -> None:
-    """In pieces of at most 32 registers. Each of a warp's atomics covers 128 adjacent bytes."""
+    """Adds a share of dQ to its sum, in pieces of at most 32 registers.
+
+    Each of a warp's atomics covers 128 adjacent bytes.
+    """
     WIDTH: gl.constexpr = min(CONFIG.head_size, 1024 * CONFIG.warps // CONFIG.queries)
     start = dq.pointer + number * (CONFIG.queries * CONFIG.head_size)
     if CONFIG.in_order:

@@ -178,7 +178,9 @@ def one_step(
     CONFIG: gl.constexpr,
     WARPGROUP: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tensor]:
-    """With `query_sum`, all steps but the first take the `share` of step `i - 2`, and return that of step `i - 1`.
+    """One step of the main loop, which takes one block of queries.
+
+    With `query_sum`, all steps but the first take the `share` of step `i - 2`, and return that of step `i - 1`.
 
     The order of the lines is tuned: ptxas serializes the products at the slightest lack of registers, which the compile
     tests catch.

@@ -50,7 +50,10 @@ def load(
 def rows_of(
     view: View, tile: WorkTile, PACKED: gl.constexpr, CONFIG: gl.constexpr, WARPGROUP: gl.constexpr
 ) -> gl.tensor:
-    """With `PACKED` elements in each word. Narrower values would be unpacked and packed again around the loop."""
+    """Loads this consumer's rows, with `PACKED` elements in each word.
+
+    Narrower values would be unpacked and packed again around the loop.
+    """
     WIDTH: gl.constexpr = CONFIG.value_size // PACKED
     LOW: gl.constexpr = layouts.halvings(8, PACKED)
     WIDE: gl.constexpr = layouts.wide_layout(WIDTH, LOW, LOW + 1)

@@ -34,7 +34,7 @@ def dispatch(work: Work, counter: gl.tensor, sources: gl.tuple, pipelines: gl.tu
 
 @gluon.jit
 def ask() -> None:
-    """For the producer, once during each tile."""
+    """Asks for the next work tile. The producer calls this once during each tile."""
     roles.arrive(ASKED, 2)
 
 

@@ -86,7 +86,7 @@ def start(shares: Shares, step: gl.tensor, k: gl.shared_memory_descriptor, WARPG
 
 @gluon.jit
 def hand_over(shares: Shares, share: gl.tensor, WARPGROUP: gl.constexpr) -> None:
-    """In the order of the threads, each of which then writes 16 bytes at a time."""
+    """Stores a share of dQ for the assistant, in the order of the threads, each of which writes 16 bytes at a time."""
     share = share.reshape([4, 2, 8, share.shape[1] // 8, 4, 2]).permute(0, 3, 2, 4, 1, 5)
     roles.sync(EMPTY + WARPGROUP, WARPS)
     shares.buffers[WARPGROUP].index(0).store(share.reshape([share.numel // LINE, LINE]))
@@ -108,7 +108,10 @@ def add_all(
     CONFIG: gl.constexpr,
     WARPGROUP: gl.constexpr,
 ) -> None:
-    """For the assistant: a tile's shares. It looks at the next one's semaphore while this one is on its way."""
+    """The assistant adds a tile's shares of dQ to their sums.
+
+    It looks at the next one's semaphore while this one is on its way.
+    """
     buffer, seen = shares.buffers[WARPGROUP].index(0), 0
     number, turn = share_at(dq_sum, work, tile, path, 0, CONFIG, WARPGROUP)
     for i in range(path.steps):

@@ -66,7 +66,7 @@ def copy(
 def read(
     planes: gl.shared_memory_descriptor, queries: Pipeline, step: gl.tensor, PLANE: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tensor:
-    """One row, to go with scores of keys by queries."""
+    """Reads one of the queries' statistics as a row, to go with scores of keys by queries."""
     plane = planes.index(pipeline.slot_of(queries, step) * CONFIG.planes + PLANE)
     values = plane.load(gl.SliceLayout(0, layouts.mma_layout(CONFIG.queries)))[None, :]
     return values if PLANE < START else values.to(gl.int32, bitcast=True)

@@ -35,7 +35,7 @@ class QueryTilePipelines(NamedTuple):
 
 
 class KeyTileSources(NamedTuple):
-    """Likewise, for a kernel whose tiles are keys."""
+    """What the producer loads from, in a kernel whose tiles are keys."""
 
     kv: tuple[TensorMap, ...]  # V's descriptor follows K's, if dK is needed.
     q: tuple[TensorMap, ...]
@@ -53,7 +53,7 @@ class KeyTilePipelines(NamedTuple):
 
 
 class BiasTileSources(NamedTuple):
-    """Likewise, for the kernel whose tiles are parts of the bias's gradient."""
+    """What the producer loads from, in the kernel whose tiles are parts of the bias's gradient."""
 
     qk: tuple[TensorMap, ...]
     do_v: tuple[TensorMap, ...]
@@ -215,7 +215,7 @@ def take_bias(
 
 @gluon.constexpr_function
 def piece_count(used: int) -> int:
-    """Each piece's product is one that `warpgroup_mma_wait` counts."""
+    """The number of pieces that make up this width. Each piece's product is one that `warpgroup_mma_wait` counts."""
     return used.bit_count()
 
 

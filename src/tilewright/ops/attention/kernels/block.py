@@ -23,7 +23,7 @@ class Block(NamedTuple):
 
 
 def number(value: float, options: Options) -> float:
-    """As a kernel's argument, in the type of the scores."""
+    """The number as a kernel's argument, in the type of the scores."""
     return scalar(value, options.tile)
 
 

@@ -120,7 +120,7 @@ class Gradients:
 
 
 def extents(work: Work, config: Config, varies: Sequence[bool]) -> tuple[Extents, Extents]:
-    """Of the blocks that are owned, and of those that each is summed over."""
+    """The extents of the blocks that are owned, and of those that each is summed over."""
     whole = (work.sequences, work.heads, cdiv(work.q_len, config.queries), cdiv(work.k_len, config.keys))
     axes = list(zip(varies, whole, strict=True))
     return Extents(*(count if own else 1 for own, count in axes)), Extents(

@@ -37,7 +37,7 @@ def by_thread(weights: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def by_row(values: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """One value for each query, shaped to broadcast against `like`."""
+    """Shapes one value for each query so that it broadcasts against `like`."""
     return gl.convert_layout(values, gl.SliceLayout(1, like.type.layout), True)[:, None]
 
 
@@ -109,7 +109,10 @@ def move(work: Work, running: Running, row_max: gl.tensor, scores: gl.tensor) ->
 def rebase(
     work: Work, running: Running, row_max: gl.tensor, scores: gl.tensor
 ) -> tuple[Running, gl.tensor, gl.tensor, gl.tensor]:
-    """Under new maxima: the scores less any large one, the offset to use with those, and the factor for the output."""
+    """Goes over to new maxima.
+
+    It returns the scores less any large one, the offset to use with those, and the factor for the output.
+    """
     row_scale = gl.where(row_max == running.row_max, 1.0, gl.exp2((running.row_max - row_max) * work.score.scale_log2))
     offset = row_max * work.score.scale_log2 * -1
     modest = gl.abs(offset) < MODEST

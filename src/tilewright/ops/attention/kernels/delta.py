@@ -64,12 +64,14 @@ def compute(plan: Plan, b: Backward, options: Options, rows: Rows, to_clear: Ten
 
 
 def cleared_later(plan: Plan, count: int, dtype: torch.dtype) -> Tensor:
-    """At least this many elements, for `compute` to clear."""
+    """Allocates at least this many elements, for `compute` to clear."""
     return plan.empty([round_up(count, CLEARED.value)], dtype)
 
 
 def _scale_into_float16(scaled: Tensor, scale: Tensor, grad: Tensor, lse_grad: Tensor | None) -> None:
-    """By the power of two that brings the largest gradient to between 2 and 4, so that small ones survive."""
+    """Scales the gradient by the power of two that brings the largest gradient to between 2 and 4, so that small ones
+    survive.
+    """
     largest = torch.linalg.vector_norm(grad, math.inf).float()
     if lse_grad is not None:
         largest = torch.maximum(largest, lse_grad.abs().amax().float())

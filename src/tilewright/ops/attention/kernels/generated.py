@@ -68,7 +68,9 @@ def state_of(text: str, t: Tensors, options: Options) -> tuple[Any, ...]:
 
 
 def _strides(x: torch.Tensor) -> tuple[Any, ...]:
-    """With 32 bits where they suffice: a block may read an element for each of its scores."""
+    """A captured tensor's strides, in 32 bits where those suffice, since a block may read an element for each of its
+    scores.
+    """
     if sum(size * step for size, step in zip(x.shape, x.stride(), strict=True)) >= 2**31:
         return table(x).strides
     return tuple(Constant(1) if step == 1 else step for step in x.stride())
@@ -130,7 +132,10 @@ def _expression(program: Program, index: int) -> str:
 
 
 def _multiply_add(program: Program, index: int) -> str | None:
-    """Only with the score. What is worked out without it may decide what is hidden, and rounds as in PyTorch."""
+    """Writes a sum with a product as one fused multiply-add, if it depends on the score.
+
+    What is worked out without the score may decide what is hidden, and rounds as in PyTorch.
+    """
     node = program.nodes[index]
     if node.operation in ("add", "sub") and node.kind in REALS and "score" in program.operations_in(index):
         terms = [f"x{node.inputs[0]}", f"x{node.inputs[1]}"]

@@ -19,7 +19,7 @@ FEW = 8  # This many operations on the key take less time than a load of the bit
 
 
 def allocate(plan: Plan, program: Program, blocks: torch.Tensor, config: Config) -> Strided | None:
-    """For `[B, H, query blocks, key blocks]`, if that pays."""
+    """Allocates the mask's bits for `[B, H, query blocks, key blocks]`, if keeping them pays."""
     by_key = [program.nodes[i].operation for i in program.needed_by(program.value) if "key" in program.operations_in(i)]
     costly = len(by_key) > FEW or "read" in by_key
     if not costly or blocks.numel() * config.queries * config.keys > MOST_BITS:

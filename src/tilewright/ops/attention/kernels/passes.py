@@ -120,7 +120,7 @@ def _parts_of(plan: Plan, whole: Tensor, parts: int, options: Options) -> Tensor
 
 
 def add_parts(plan: Plan, pairs: list[tuple[Tensor, Tensor]]) -> None:
-    """Each pair is the parts and their sum."""
+    """Adds up partial gradients. Each pair has the parts, and the tensor for their sum."""
     (batch, heads, length, _), width = pairs[0][1].shape, max(next_power_of_two(max(x.shape[3] for x, _ in pairs)), 16)
     sizes = heads, length, pairs[0][0].shape[1] // heads, Constant(2048 // width), Constant(width)
     parts, sums = (tuple(map(planning.view, x)) for x in zip(*pairs, strict=True))

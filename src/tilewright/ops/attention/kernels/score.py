@@ -35,7 +35,7 @@ def scores_of(
     bias: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
-    """From `q . k` to scores. Also returns the derivatives of the terms that have one."""
+    """Turns the products `q . k` into scores, and also returns the derivatives of the terms that have one."""
     scores, derivatives = products, ()
     if given(work.score.terms):
         if not work.score.terms[0].scales:

@@ -39,7 +39,7 @@ def attend(whole: Attend, plan: Plan, t: Tensors, options: Options, out: Tensor,
 
 @triton.jit
 def places(packed: View, batched: View, groups: Ragged, heads: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """This program's row in each of the two, which of its elements there are, and its token."""
+    """This program's row in both the packed and the batched tensor, which of its elements there are, and its token."""
     sequence, head, columns = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.arange(0, WIDTH)
     start, end = ragged.extent(groups, sequence)
     in_packed = packed.pointer + head * packed.strides[1] + start * packed.strides[2] + columns * packed.strides[3]

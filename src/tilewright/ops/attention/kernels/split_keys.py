@@ -28,7 +28,7 @@ Attend = Callable[[Plan, Tensors, Options, Tensor, Rows], None]
 
 
 def attend(whole: Attend, plan: Plan, t: Tensors, options: Options, out: Tensor, rows: Rows) -> None:
-    """As `whole`, a backend's forward pass, but with the keys split where that applies."""
+    """Plans a backend's forward pass `whole`, with the keys split among programs where that applies."""
     if t.cu_q is not None or t.q.shape[2] > FEW_QUERIES or key_count(t) <= KEYS:
         return whole(plan, t, options, out, rows)
     options = options._replace(split=KEYS)
@@ -96,7 +96,7 @@ def or_zero(largest: tl.tensor) -> tl.tensor:
 def read(
     of_parts: Rows, own: tl.tensor, step: tl.tensor, start: tl.tensor, parts: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Some parts' numbers, row maxima and logarithms. That of a part without keys is `HIDDEN`."""
+    """Reads some parts' numbers, row maxima and logarithms. The logarithm of a part without keys is `HIDDEN`."""
     part = start + tl.arange(0, PARTS)
     row_max = tl.load(of_parts.stats + own + part * step, part < parts, other=0.0)
     log_sum = tl.load(of_parts.stats + of_parts.count + own + part * step, part < parts, other=-HIDDEN)

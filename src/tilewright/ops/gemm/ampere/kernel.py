@@ -104,7 +104,7 @@ def fetch_at(
 def store(
     output: Output, place: Place, values: gl.tensor, context: None, NTH: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    """Through shared memory, so that each thread stores 16 adjacent bytes."""
+    """Stores a chunk through shared memory, so that each thread stores 16 adjacent bytes."""
     values = values.to(output.pointer.dtype.element_ty)
     rows, columns = copies.indices(values)
     spread = Place(place.tile, place.row, place.column, place.row + rows, place.column + columns, place.column_end)

@@ -58,7 +58,7 @@ def joined(links: Sequence[Link]) -> Links | None:
 
 @at_compile_time
 def store_count(links: Any, end: Any = None) -> int:
-    """For each chunk, of all the links or of the first few."""
+    """The number of stores that all the links make for each chunk, or the first few of them."""
     return sum(len(x.stores) for x in list(links)[:end] if given(x.stores)) if given(links) else 0
 
 

@@ -118,7 +118,7 @@ def store(
     NTH: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """One block, which is filled up with zeros. A tile's second block may lie wholly outside."""
+    """Quantizes and stores one block, which is filled up with zeros. A tile's second block may lie wholly outside."""
     parts = ()
     for i in tl.static_range(len(chunks)):
         parts += (tl.where(chunk_place(first, i).columns < first.column_end, chunks[i], 0.0),)
@@ -134,7 +134,7 @@ def store(
 
 @triton.jit
 def block_place(first: Place, column_end: tl.tensor) -> Place:
-    """Of the chunks `side_by_side`, with indices that lie in the registers as those do."""
+    """The place of the chunks `side_by_side`, with indices that lie in the registers as those do."""
     rows, columns = (), ()
     for i in tl.static_range(BLOCK // first.columns.shape[1]):
         row, column = tl.broadcast(first.rows, chunk_place(first, i).columns)

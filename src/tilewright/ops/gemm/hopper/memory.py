@@ -46,7 +46,10 @@ class ThroughTma(Memory):
         return direct._replace(store=store, tiles=descriptors.describe(tensor, box))
 
     def reduce_add(self, tensor: Tensor) -> Output | None:
-        """Only float32 is added by TMA, since a narrower sum would be rounded twice."""
+        """The tensor as an output that TMA adds to, if it can.
+
+        Only float32 is added by TMA, since a narrower sum would be rounded twice.
+        """
         output = self.output(tensor)
         return output._replace(adds=True) if output.tiles is not None and tensor.element_size() == 4 else None
 

@@ -64,7 +64,7 @@ class Outputs(NamedTuple):
 
 @triton.jit
 def tile_of(grid: Grid, index: tl.tensor, CONFIG: tl.constexpr) -> Tile:
-    """One that no group has gets no rows."""
+    """The tile with this index. One that no group has gets no rows."""
     batch = index // (grid.down * grid.across)
     across, down = rasterized(index % (grid.down * grid.across), grid.across, grid.down, grid.raster_group)
     start, end, rows = down * CONFIG.rows, grid.rows, tl.arange(0, CONFIG.rows)
@@ -86,7 +86,10 @@ def at(x: Strided, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.
 
 @triton.jit
 def codes_at(x: Written, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """For threads that take `WIDTH` at a time. Rows are whole blocks and shorter than 2^32, which saves multiplying."""
+    """The pointers to FP8 codes, for threads that take `WIDTH` at a time.
+
+    Rows are whole blocks and shorter than 2^32, which saves multiplying.
+    """
     starts = rows.to(tl.uint32).to(tl.int64) * x.codes.strides[1].to(tl.uint32).to(tl.int64)
     first = x.codes.pointer + batch * x.codes.strides[0] + columns[None, :]
     return tl.max_contiguous(first + tl.multiple_of(starts, BLOCK)[:, None], [1, WIDTH])
@@ -104,7 +107,7 @@ def load(x: Strided, tile: Tile, rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_dequantized(x: Written, tile: Tile) -> tl.tensor:
-    """From a form by row."""
+    """Loads a tile of a rowwise form, and applies its scales."""
     exists = tile.rows < tile.row_end
     codes = tl.load(codes_at(x, tile.batch, tile.rows, tile.columns, 8), exists[:, None], other=0.0)
     return codes.to(tl.float32) * tl.load(at(x.scales, tile.batch, tile.across, tile.rows), exists, other=0.0)[:, None]

@@ -44,7 +44,7 @@ def empty(plan: Plan, batch: Sequence[int], rows: int, blocks: int) -> Scaled:
 
 @dataclass(frozen=True)
 class Quantizer:
-    """For matrices with this many rows, which `offsets` may divide into groups."""
+    """Plans the quantization of matrices with this many rows, which `offsets` may divide into groups."""
 
     plan: Plan
     rows: int
@@ -63,7 +63,7 @@ class Quantizer:
         weight: bool = False,
         factors: tuple[Tensor, Tensor] | None = None,
     ) -> Quantized:
-        """Of the `parts` side by side, each of which starts a block. A `weight` has one scale for each tile.
+        """Quantizes the `parts` side by side, each of which starts a block. A `weight` has one scale for each tile.
 
         A norm's `factors`, of the rows and of the columns, are applied first.
         """

@@ -24,7 +24,7 @@ class Scales(NamedTuple):
 
 
 def scales_of(tensor: Tensor) -> Scales:
-    """From `[1, batch, blocks, rows]`."""
+    """Describes scales of the shape `[1, batch, blocks, rows]` to a kernel."""
     return Scales(tensor, table(tensor).strides[1], table(tensor).strides[2], tensor.shape[3])
 
 
@@ -56,7 +56,7 @@ def largest_over(amax: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rounded(values: tl.tensor) -> tl.tensor:
-    """To the nearest E4M3. For compute capability 8.9, Triton 3.6's own cast rounds twice, through float16."""
+    """Rounds to the nearest E4M3. For compute capability 8.9, Triton 3.6's own cast rounds twice, through float16."""
     if INTERPRETED:
         return values.to(tl.float8e4nv)
     else:

@@ -21,7 +21,7 @@ class Source(NamedTuple):
 
 
 class Sources(NamedTuple):
-    """One segment of K."""
+    """The operands of one segment of K."""
 
     a: Source
     b: tuple[Source, ...]

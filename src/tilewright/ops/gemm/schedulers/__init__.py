@@ -14,7 +14,7 @@ from tilewright.runtime.types import Bool, Function, Int, State
 
 
 class Carry(NamedTuple):
-    """For a schedule in which a tile's sums pass from one work tile to another, inside the kernel."""
+    """The functions of a schedule in which a tile's sums pass from one work tile to another, inside the kernel."""
 
     keeps_next: Function  # takes an index, and tells whether the program goes on with the next instead of fetching
     take: Function  # takes `(item, tile, zeros, WARPGROUP)`, and gives the sums that the work tile starts from
@@ -22,7 +22,10 @@ class Carry(NamedTuple):
 
 
 class Scheduler(NamedTuple):
-    """Its functions take the scheduler itself first, and `CONFIG` last."""
+    """Says which work tiles a launch has, and where their operands lie.
+
+    Its functions take the scheduler itself first, and `CONFIG` last.
+    """
 
     m: Int
     n: Int

@@ -30,7 +30,7 @@ class Dense:
         return 0
 
     def block_tiling(self, matrices: Matrices, widths: Sequence[int], tflops: float) -> Tiling:
-        """With `block`: the one tiling that fits, whose free side is one of `widths`."""
+        """For a schedule that has a `block`, the one tiling that fits it. Its free side is one of `widths`."""
         raise NotImplementedError
 
     def tile_count(self, matrices: Matrices, tiling: Tiling) -> int:
@@ -41,7 +41,7 @@ class Dense:
         return cdiv(matrices.m, tiling.tile_m)
 
     def steps(self, matrices: Matrices, block_k: int) -> int:
-        """Of a typical tile."""
+        """The steps along K that a typical tile takes."""
         return cdiv(matrices.k, block_k)
 
     def scheduler(self, plan: Plan, matrices: Matrices, tiling: Tiling, config: Config) -> Scheduler:

@@ -13,7 +13,10 @@ def divided(work: Scheduler, split: SplitK) -> Scheduler:
 
 @triton.jit
 def tile_at(work: Scheduler, index: tl.tensor, CONFIG: tl.constexpr) -> WorkTile:
-    """They come in three runs: the whole last parts, the full-length parts, and the pieces of the other last parts."""
+    """The work tile with this index.
+
+    They come in three runs: the whole last parts, the full-length parts, and the pieces of the other last parts.
+    """
     split = work.decomposition
     last = (split.parts - 1) * split.steps
     full = index - split.whole

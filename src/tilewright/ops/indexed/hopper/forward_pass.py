@@ -112,7 +112,7 @@ def lead(
 
 @gluon.jit
 def hiding_at(work: Work, tile: WorkTile, step: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
-    """To add to a step's scores. A key that does not count arrives as zeros."""
+    """What to add to a step's scores to hide the keys that do not count, which arrive as zeros."""
     keys = kernels.keys_at(work, tile, layouts.columns_from(step * CONFIG.keys, CONFIG.keys))
     return pinned(gl.where(keys >= 0, 0.0, HIDDEN))
 
@@ -152,7 +152,7 @@ def follow(work: Work, out: Result, stages: Pipeline, handover: Pipeline, CONFIG
 def write(
     out: Result, work: Work, half: gl.tensor, stages: Pipeline, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    """Through the place of its values, so that each thread stores 16 adjacent bytes."""
+    """Stores half of the result through its values' buffer, so that each thread stores 16 adjacent bytes."""
     staged = own_values(pipeline.peek(stages, 0), WARPGROUP, CONFIG)
     staged.store(half.to(staged.dtype))
     barrier()

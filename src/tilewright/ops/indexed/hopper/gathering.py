@@ -27,7 +27,10 @@ def config_of(t: Tensors, options: Options) -> Config:
 
 
 def stages_that_fit(t: Tensors, config: Config, other_columns: int) -> int:
-    """Beside the queries, and tiles of so many other columns. 0 for a call that these kernels do not take."""
+    """The stages that fit beside the queries and tiles of so many other columns.
+
+    It is 0 for a call that these kernels do not take.
+    """
     whole = t.q.shape[3] % 8 == 0 and t.v.shape[3] % 8 == 0 and not config.value_rest and config.value_size <= 512
     if not whole or not t.k.numel() or not t.q.numel() or t.q.shape[1] // t.k.shape[1] <= ROWS // 2:
         return 0

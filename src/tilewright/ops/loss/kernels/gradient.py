@@ -25,7 +25,7 @@ from tilewright.runtime.types import Pointer
 
 
 class Incoming(NamedTuple):
-    """For each token: two of its statistics, and the gradients of those that have one."""
+    """Two of each token's statistics, and the gradients of those that have one."""
 
     shift: Pointer
     log_total: Pointer

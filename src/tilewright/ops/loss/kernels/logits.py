@@ -45,7 +45,7 @@ def targets(head: Head, rows: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, 
 
 @triton.jit
 def relative(column: tl.tensor, within: Place, CHUNK: tl.constexpr) -> tl.tensor:
-    """To be compared with `within.columns`. Each chunk's own columns would take a register apiece."""
+    """A column as it compares with `within.columns`. Each chunk's own columns would take a register apiece."""
     return column - (within.tile.column + CHUNK * within.columns.shape[1])
 
 

@@ -27,7 +27,7 @@ NO_COLUMN = tl.constexpr(2**30)
 
 
 class Partials(NamedTuple):
-    """All but `picked` are `[tiles, rows]`."""
+    """The statistics of each tile's part of a row. All but `picked` are `[tiles, rows]`."""
 
     shift: Pointer
     total: Pointer  # The sum of the exponentials.

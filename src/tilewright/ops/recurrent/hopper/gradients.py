@@ -169,8 +169,11 @@ def consume(
 
 @gluon.jit
 def through_states(blocks: Pipeline, step: gl.tensor, WHO: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
-    """Before their decays and norms: the gradient of each role, that of this consumer's pairs, and the rows' shares of
-    that of the decay over the chunk."""
+    """Takes the gradients through the states, before their decays and norms.
+
+    It returns that of each role, that of this consumer's pairs, and the rows' shares of that of the decay over the
+    chunk.
+    """
     of_queries = layouts.zeros(SIDE, CONFIG.key_block)
     of_keys, written, pairs = of_queries, of_queries, layouts.zeros(SIDE, SIDE)
     through = row_sums(of_queries)

@@ -79,7 +79,7 @@ def inverse_norms(products: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def across(vector: gl.tensor) -> gl.tensor:
-    """To broadcast along an accumulator's columns."""
+    """Shapes a vector so that it broadcasts along an accumulator's columns."""
     return gl.convert_layout(vector, tiles.BY_COLUMN)[None, :]
 
 
@@ -118,7 +118,10 @@ def store_matrices(
 
 @gluon.jit
 def unit_lower_inverse(below: gl.tensor, staging: gl.tuple, CONFIG: gl.constexpr) -> gl.tensor:
-    """As the Triton kernel's, in float16. The known inverse is block-diagonal, so joins can be picked afterwards."""
+    """Inverts `I + below` as the Triton kernel does, in float16.
+
+    The known inverse is block-diagonal, so joins can be picked afterwards.
+    """
     i, j = tiles.places()
     joins, known = reinterpret(staging[KEY], gl.float16, [SIDE, SIDE], tiles.SWIZZLED), staging[2]
     tiles.publish(joins, -below)

@@ -125,7 +125,7 @@ def store_gate(
     factors: gl.tuple,
     WHO: gl.constexpr,
 ) -> None:
-    """Each consumer has one of the two."""
+    """Stores a gate's gradient. One consumer has that of `beta`, and the other that of `log_decay`."""
     i, j = tiles.places()
     if WHO == 0 and given(beta):
         pointers, inside = chunks.tokens_at(beta, chunk, chunk.head, tiles.tokens())

@@ -17,14 +17,14 @@ SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
 @gluon.jit
 def stored_at(sequences: Sequences, chunk: Chunk, head: gl.tensor, column: gl.tensor) -> gl.tuple:
-    """In a tensor of `[heads, tokens, channels]`, in which the batch's rows follow one another."""
+    """A chunk's coordinates in `[heads, tokens, channels]`, in which the batch's rows follow one another."""
     start = chunk.sequence.row * sequences.length + chunk.sequence.start
     return descriptors.bounded((head,), start + chunk.first, start + chunk.sequence.length, column)
 
 
 @gluon.jit
 def loaded_at(sequences: Sequences, chunk: Chunk, head: gl.tensor, column: gl.tensor) -> gl.tuple:
-    """Likewise, but the tokens past the last offset are all zeros."""
+    """Like `stored_at`, but the tokens past the last offset load as zeros."""
     start = chunk.sequence.row * sequences.length + chunk.sequence.start
     end = start + gl.where(chunk.sequence.is_real, chunk.sequence.length, 0)
     return descriptors.bounded((head,), start + chunk.first, end, column)
@@ -32,7 +32,7 @@ def loaded_at(sequences: Sequences, chunk: Chunk, head: gl.tensor, column: gl.te
 
 @gluon.jit
 def entry_at(chunk: Chunk, index: gl.tensor, COUNT: gl.constexpr, column: gl.tensor = 0) -> gl.tuple:
-    """In a workspace that has `COUNT` matrices for each entry."""
+    """A matrix's coordinates in a workspace that has `COUNT` matrices for each entry."""
     return chunk.entry.to(gl.int32) * COUNT + index, gl.to_tensor(0), gl.to_tensor(column)
 
 
@@ -49,7 +49,7 @@ def tokens() -> gl.tensor:
 
 @gluon.jit
 def by_row(vector: gl.shared_memory_descriptor, COLUMNS: gl.constexpr = SIDE) -> gl.tensor:
-    """To broadcast against an accumulator of this width."""
+    """Loads a vector so that it broadcasts against an accumulator of this width."""
     return vector.load(gl.SliceLayout(1, layouts.mma_layout(COLUMNS)))[:, None]
 
 
@@ -91,7 +91,7 @@ def start(left: gl.base_value, right: gl.shared_memory_descriptor, total: gl.ten
 
 @gluon.jit
 def finish(started: gl.base_value, LATER: gl.constexpr = 0) -> gl.tensor:
-    """This many products that were started later may go on running."""
+    """Waits for a product. As many as `LATER` of those that were started after it may go on running."""
     return warpgroup_mma_wait(LATER, deps=(started,))
 
 

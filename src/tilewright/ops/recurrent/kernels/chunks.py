@@ -52,7 +52,10 @@ class Inputs(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """Each has an entry for every head of every chunk. No normalised copy of q or k is ever made."""
+    """The chunks' matrices and factors that do not depend on the state.
+
+    Each has an entry for every head of every chunk. No normalised copy of q or k is ever made.
+    """
 
     matrices: Pointer  # [readers, chunk, chunk] P and T
     factors: Pointer  # [FACTORS, chunk] what each token's q or k is multiplied by in each role
@@ -89,7 +92,7 @@ def numbered(batch: Sequences, number: tl.tensor, head: tl.tensor, CONFIG: tl.co
 
 @triton.jit
 def later_head(chunk: Chunk, by: tl.tensor) -> Chunk:
-    """Of those that share its keys."""
+    """The same chunk for a later one of the heads that share its keys."""
     return Chunk(chunk.sequence, chunk.first, chunk.head + by, chunk.key_head, chunk.entry + by)
 
 
@@ -107,7 +110,7 @@ def tokens_at(x: Strided, chunk: Chunk, head: tl.tensor, places: tl.tensor) -> t
 def tile(
     x: Strided, chunk: Chunk, head: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Likewise of some columns of them all."""
+    """The pointers and the mask of some columns of all the chunk's tokens."""
     rows, inside = tokens_at(x, chunk, head, tl.arange(0, ROWS)[:, None])
     return rows + columns[None, :] * x.strides[3], inside & (columns[None, :] < WIDTH)
 
@@ -189,7 +192,7 @@ def kept_state_at(
 def state_at(
     states: Strided, sequence: Sequence, head: tl.tensor, block: StateBlock, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Likewise of a sequence's initial or final state, with its mask."""
+    """The pointers and the mask of a block of a sequence's initial or final state."""
     start = states.pointer + sequence.number * states.strides[0] + head * states.strides[1]
     inside = sequence.is_real & (block.of_values < CONFIG.value_size) & (block.of_keys < CONFIG.key_size)
     return start + block.of_keys * states.strides[2] + block.of_values * states.strides[3], inside
@@ -222,7 +225,7 @@ def store_state(
 
 @triton.jit
 def inverse_norm(squares: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
-    """From each token's sum of squares."""
+    """The inverse of each token's length, from its sum of squares."""
     if not CONFIG.normalize:
         return tl.full(squares.shape, 1, squares.dtype)
     elif squares.dtype == tl.float64:

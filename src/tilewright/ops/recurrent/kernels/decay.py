@@ -74,7 +74,7 @@ def at_the_ends_backward(
 
 @triton.jit
 def between(log_decay: tl.tensor, inputs: Inputs, CONFIG: tl.constexpr) -> tl.tensor:
-    """For a decay of each head: that from each column's token to each row's. It is 1 above the diagonal."""
+    """The decay from each column's token to each row's, where each head has one decay. It is 1 above the diagonal."""
     i, j = places(CONFIG)
     return tl.exp(sums(j <= i, tl.where(i > j, log_decay, 0.0), inputs, CONFIG))
 

@@ -70,7 +70,7 @@ def _launch(plan: Plan, gates: Gates, out: tuple[Tensor, Tensor], grads: tuple[T
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
-    """It keeps its digits where it is small."""
+    """`log(1 + exp(x))`, in a form that keeps its digits where it is small."""
     power = tl.exp(-tl.abs(x))
     total = 1 + power
     return tl.maximum(x, 0.0, tl.PropagateNan.ALL) + tl.where(total == 1, power, tl.log(total) * power / (total - 1))

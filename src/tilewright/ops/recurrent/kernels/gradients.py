@@ -99,7 +99,10 @@ def pairs_kernel(inputs: Inputs, prepared: Prepared, scanned: Scanned, shares: F
 def through_states(
     inputs: Inputs, scanned: Scanned, chunk: Chunk, channels: tl.tensor, CONFIG: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
-    """Before their decays and norms: the gradients of the readers, of the writer, and of the decay over the chunk."""
+    """Takes the gradients through the states, before their decays and norms.
+
+    It returns those of the readers, of the writer, and of the decay over the chunk.
+    """
     read = zeros(inputs, CONFIG.key_block, CONFIG)
     written = tl.zeros([CONFIG.chunk, CONFIG.key_block], inputs.scale.dtype)
     through = tl.zeros([CONFIG.key_block], inputs.scale.dtype)

@@ -11,7 +11,7 @@ from tilewright.ops.recurrent.kernels.chunks import KEY, QUERY, WRITER, Chunk, I
 
 @triton.jit
 def unit_lower_inverse(below: tl.tensor, inputs: Inputs, CONFIG: tl.constexpr) -> tl.tensor:
-    """Of `I + below`, by doubling its inverted diagonal blocks. A power series would cancel when keys are alike.
+    """Inverts `I + below` by doubling its inverted diagonal blocks. A power series would cancel when keys are alike.
 
     Keys of length 1 keep every entry within 2, so float16 then serves, with three more bits than bfloat16.
     """
@@ -27,7 +27,7 @@ def unit_lower_inverse(below: tl.tensor, inputs: Inputs, CONFIG: tl.constexpr) -
 
 @triton.jit
 def add_products(totals: tl.tuple, readers: tl.tuple, CONFIG: tl.constexpr) -> tl.tuple:
-    """Of each reader with the keys."""
+    """Adds each reader's product with the keys to its total."""
     found = ()
     for reader in tl.static_range(CONFIG.readers):
         found += (chunks.dot(readers[reader], readers[KEY].T, totals[reader], CONFIG),)

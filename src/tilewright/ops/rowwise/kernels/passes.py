@@ -63,7 +63,10 @@ def rows_kernel(problems: tl.tuple, programs: tl.tuple) -> None:
 
 @triton.jit
 def load_vector(vector: Strided, CONFIG: tl.constexpr) -> tl.tuple:
-    """Once for each row. A single row would get a layout of its own, which the compiler may spread to the rest."""
+    """Loads a vector once for each row.
+
+    A single row would get a layout of its own, which the compiler may spread to the rest.
+    """
     zero = tl.zeros([CONFIG.rows, 1], tl.int32)
     return rows.load(vector, (zero, zero, zero), zero == 0, CONFIG)
 
@@ -99,7 +102,7 @@ def joined(
 
 @triton.jit
 def load_gate(p: Problem, index: tl.tuple, inside: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
-    """Its activation, and that one's derivative. A gated row is not rotated."""
+    """Loads the gate, and returns its activation and the derivative of that. A gated row is not rotated."""
     gate = rows.load(p.gate, index, inside, CONFIG)[0].to(p.eps.dtype)
     IS_HALF: tl.constexpr = p.gate.pointer.dtype.element_ty.primitive_bitwidth == 16
     sigmoid = elements.sigmoid(gate, IS_HALF)
@@ -149,7 +152,7 @@ def store_share(shares: Strided, share: tl.tuple, program: tl.tensor, CONFIG: tl
 
 @triton.jit
 def backward(p: Problem, program: tl.tensor, programs: tl.tensor, CONFIG: tl.constexpr) -> None:
-    """Its programs are persistent."""
+    """The backward pass of some rows. Its programs are persistent."""
     weight = load_weight(p, CONFIG) if given(p.weight) else 0
     if given(p.weight_shares):
         weight_share = rows.zeros(p.weight_shares, CONFIG)

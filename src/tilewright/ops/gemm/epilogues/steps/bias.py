@@ -13,7 +13,7 @@ from tilewright.runtime.triton_compat import count_of
 
 
 def step(halves: Sequence[Tensor]) -> Step:
-    """Each is `[1, groups, 1, columns]`."""
+    """The step that adds a bias. Each of its halves is `[1, groups, 1, columns]`."""
     return Step(apply, tuple(map(strided, halves)))
 
 

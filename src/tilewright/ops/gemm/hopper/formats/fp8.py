@@ -38,7 +38,10 @@ class ScaledConfig(HopperConfig):
 
 
 def configured(config: HopperConfig, matrices: Matrices, spare_bytes: int) -> ScaledConfig:
-    """If the scales do not fit beside the tiles, they take half of the staging buffers' room."""
+    """Adds the scales to a configuration.
+
+    If the scales do not fit beside the tiles, they take half of the staging buffers' room.
+    """
     crowded = 4 * config.stages * (config.rows + config.columns // matrices.b.scale_rows) > spare_bytes
     fields: dict[str, Any] = vars(config) | {"staging_bytes": config.staging_bytes // (1 + crowded)}
     return ScaledConfig(**fields, scale_rows=matrices.b.scale_rows)
@@ -51,7 +54,7 @@ def completed(values: Source, operand: Operand) -> Source:
 
 @gluon.jit
 def buffers(allocated: gl.tuple | None, CONFIG: gl.constexpr) -> gl.tuple:
-    """After the values come A's scales for each consumer, and B's for each block of columns."""
+    """The pipeline's buffers. After the values come A's scales for each consumer, and B's for each block of columns."""
     A_SHAPE: gl.constexpr = [CONFIG.stages * CONFIG.consumers, CONFIG.rows // CONFIG.consumers]
     B_SHAPE: gl.constexpr = [CONFIG.stages * CONFIG.columns // BLOCK, BLOCK // CONFIG.scale_rows]
     if given(allocated):  # A launch has only one product in FP8.
@@ -176,13 +179,19 @@ def end_basic_block(step: gl.tensor) -> None:
 
 @gluon.jit
 def scaled(values: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    """This is marked impure, so that it frees the product's registers before the next one starts."""
+    """Multiplies by the scale.
+
+    This is marked impure, so that it frees the product's registers before the next one starts.
+    """
     return gl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [values, scale], gl.float32, False, 1)
 
 
 @gluon.jit
 def add_scaled(acc: gl.tensor, values: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    """This is marked impure, or the compiler delays it past later products, whose sums then overflow the registers."""
+    """Adds a scaled product to the sums.
+
+    This is marked impure, or the compiler delays it past later products, whose sums then overflow the registers.
+    """
     FMA: gl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
     return gl.inline_asm_elementwise(FMA, "=f,f,f,f", [values, scale, acc], gl.float32, is_pure=False, pack=1)
 

@@ -27,7 +27,10 @@ def source(stored: Tensor, to: Destination) -> Source:
 
 
 def look_ahead(gather: Tensor, k_is_rows: bool) -> LookAhead:
-    """It gives the rows to gather, or -1 for those outside the group. Along K they change from step to step."""
+    """The look-ahead that gives the rows to gather, or -1 for those outside the group.
+
+    Along K they change from step to step.
+    """
     return LookAhead(gather, of_step, of_next_step) if k_is_rows else LookAhead(gather, of_tile, tiled.unchanged)
 
 
