@@ -126,6 +126,7 @@ def multimodal(family):
     vision |= {name: x for name, x in VISION.items() if hasattr(config.vision_config, name)}
     if family.startswith("qwen"):
         text["rope_parameters"] = {"rope_theta": 100.0, "mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
+    vision |= {"deepstack_visual_indexes": [0]} if family.startswith("qwen3_vl") else {}
     text |= {"hidden_size_per_layer_input": 0} if family == "gemma4" else {}
     settings |= {"mm_tokens_per_image": 4, "image_token_index": 96} if family == "gemma3" else {}
     built = transformers.AutoModelForImageTextToText.from_config(

@@ -1,7 +1,6 @@
-"""Given only text, a multimodal model skips its padding and shares prefixes as its language model alone would."""
+"""A multimodal model skips its padding, and given only text shares prefixes, as its language model alone would."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +8,8 @@ import torch
 import tilewright as tw
 from tests.hf import sweep, tiny
 from tests.support import DEVICE, slow
+from tests.support.calls import Recorder
 from tilewright.hf import by_token, compaction
-from tilewright.hf.parts import body
 
 pytestmark = pytest.mark.oldest
 QUICK = ["gemma3", "qwen3_vl"]
@@ -38,12 +37,12 @@ def batch(**more):
 
 def computed(ours, stock, inputs):
     """The number of tokens that were computed, for a loss and gradients that equal stock's."""
-    with mock.patch.object(body.Body, "_marking", autospec=True, side_effect=body.Body._marking) as marking:
+    with Recorder() as recorder:
         found = tiny.results(ours, ours(**inputs).loss)
     tiny.assert_same(found, tiny.results(stock, stock(**inputs).loss))
-    outermost = [call.args for call in marking.call_args_list if call.args[1] is ours.model]
-    _, _, args, keywords, *_ = outermost[-1]
-    return (args[0] if args else keywords["input_ids"]).numel()
+    first_loss = next(i for i, (operation, _) in enumerate(recorder.calls) if "loss" in operation.__name__)
+    norms = [args[0] for operation, args in recorder.calls[:first_loss] if "rms_norm." in operation.__name__]
+    return norms[-1].shape[:-1].numel()
 
 
 @pytest.mark.parametrize("family", [*QUICK, *slow(*sorted(by_token.WRAPPERS - set(QUICK)))])
@@ -64,7 +63,37 @@ def test_what_only_the_language_models_configuration_asks_for_counts(asked):
     assert computed(*models, batch()) == 36
 
 
-def test_an_image_or_a_hook_on_the_language_model_keeps_the_batch_whole():
+def with_images(model):
+    """Each row has an image of four tokens, the last row after its last label. The second is padded on the left."""
+    config, inputs = model.config, batch(use_cache=False)
+    inputs |= {name: torch.stack([x[0], x[1].roll(4), x[2]]) for name, x in inputs.items() if name != "use_cache"}
+    places = torch.arange(12, device=DEVICE) - torch.tensor([[1], [6], [4]], device=DEVICE)
+    is_image = (places >= 0) & (places < 4)
+    inputs["input_ids"][is_image] = config.image_token_id = 96
+    inputs["labels"][is_image], inputs["labels"][1, 4], inputs["labels"][2, 4:] = -100, -100, -100
+    if not config.model_type.startswith("qwen"):
+        side = 16 * getattr(config, "spatial_merge_size", 1)
+        sizes = {"image_sizes": torch.full((3, 2), side)} if config.model_type == "mistral3" else {}
+        return inputs | sizes | {"pixel_values": torch.randn(3, 3, side, side, device=DEVICE)}
+    grid = torch.tensor([[1, 4, 4]] * 3, device=DEVICE)
+    pixels = torch.randn(3 * 16, 3 * 2 * 8 * 8, device=DEVICE)
+    return inputs | {"pixel_values": pixels, "image_grid_thw": grid, "mm_token_type_ids": is_image.long()}
+
+
+@pytest.mark.parametrize("grain", [1, 5])
+@pytest.mark.parametrize("family", ["qwen3_vl", *slow("qwen2_vl", "qwen2_5_vl", "qwen3_5", "llava", "mistral3")])
+def test_a_batch_with_images_loses_its_padding(family, grain, monkeypatch):
+    monkeypatch.setattr(compaction, "GRAIN", grain)
+    ours, stock = pair(family, share_prefixes=True)
+    needed = 11 + 7 + (8 if family == "qwen3_vl" else 3)  # Its layers add to each of an image's tokens.
+    inputs = with_images(ours)
+    stock.config.image_token_id = ours.config.image_token_id
+    assert computed(ours, stock, inputs) == needed + -needed % grain
+    ours.model.register_forward_hook(lambda *_: None)
+    assert computed(ours, stock, inputs) == 36
+
+
+def test_gemmas_image_or_a_hook_on_the_language_model_keeps_the_batch_whole():
     ours, stock = pair("gemma3", share_prefixes=True)
     inputs = batch(use_cache=False, pixel_values=torch.randn(3, 3, 16, 16, device=DEVICE))
     inputs["input_ids"][:, 1:5] = 96

@@ -225,6 +225,17 @@ def test_frequencies_that_follow_the_length_see_the_padded_one():
     tiny.assert_same(*(step(model, inputs)[0] for model in models))
 
 
+def test_embeddings_in_the_place_of_ids_get_stocks_gradient():
+    inputs, found = batch((*ROWS["left"], *ROWS["right"])), []
+    ids = inputs.pop("input_ids")
+    with mock.patch.object(compaction, "compacted", wraps=compaction.compacted) as compacted:
+        for model in pair():
+            embeddings = model.get_input_embeddings()(ids).detach().requires_grad_()
+            found.append(tiny.results(model, model(inputs_embeds=embeddings, **inputs).loss) | {"x": embeddings.grad})
+    tiny.assert_same(*found)
+    assert compacted.call_count == 1
+
+
 def test_adapters_gain_too():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")

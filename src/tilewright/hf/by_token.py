@@ -34,7 +34,7 @@ READ_DECODERS = {"apertus", "cohere", "cohere2", "cohere2_moe", "deepseek_v2", "
 READ_DECODERS |= {"glm4_moe_lite", "gpt_neox", "granite_swa", "granitemoe_swa", "granitemoeshared", "laguna"}
 READ_DECODERS |= {"mimo_v2_flash", "ministral3", "olmo", "phi", "sarvam_mla", "stablelm", "youtu"}
 READ_HYBRIDS = {"bamba", "falcon_h1", "granitemoehybrid", "kimi_linear", "lara_mini", "lfm2", "lfm2_moe", "nemotron_h"}
-# Given only text, these multimodal models embed each token and call their language model.
+# These multimodal models embed each token, put any images' features in, and return what their language model does.
 WRAPPERS = {"gemma3", "gemma4", "gemma4_unified", "llava", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"}
 WRAPPERS |= {"qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"}
 

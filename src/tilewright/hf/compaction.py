@@ -48,8 +48,14 @@ class Row(NamedTuple):
     results: Copies
     keys: SharedKeys | None
 
-    def gathered(self, x: Tensor) -> Tensor:
-        return x.expand(self.shape).flatten()[self.places]
+    def gathered(self, x: Tensor, axis: int = 0) -> Tensor:
+        """The row's part of a tensor that has the batch's two axes from `axis` on. It may broadcast along the first."""
+        whole = x.expand(*x.shape[:axis], *self.shape, *x.shape[axis + 2 :]).flatten(axis, axis + 1)
+        return whole.index_select(axis, self.places[0]).unsqueeze(axis)
+
+    def is_token(self) -> Tensor:
+        """`[N]`, false for those that only round the count up."""
+        return torch.arange(self.places.shape[1], device=self.places.device) < self.offsets[-1]
 
     def scattered(self, results: Any) -> Any:
         """A router's logits have no axis for the batch."""
