@@ -83,6 +83,26 @@ def test_no_step_compiles_a_kernel_itself(family, settings, more):
     assert waited_for == []
 
 
+MAMBA = {"layer_types": HYBRID["layer_types"], "mamba_n_heads": 16, "mamba_d_head": 64, "num_local_experts": 0}
+LATENT = {"num_key_value_heads": 4, "head_dim": 64, "q_lora_rank": 256, "kv_lora_rank": 256}
+KDA = {"layer_types": HYBRID["layer_types"], "mlp_layer_types": ["dense"] * 2, "linear_num_heads": 2}
+WITHOUT_BLOCKS = {"cohere": {}, "granitemoehybrid": MAMBA, "deepseek_v3": LATENT, "kimi_linear": LATENT | KDA}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", WITHOUT_BLOCKS)
+def test_nor_does_a_later_step_of_a_model_that_runs_as_its_parts(family):
+    config = transformers.AutoConfig.for_model(family, **SIZES | WITHOUT_BLOCKS[family], pad_token_id=0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    with slow_workers() as waited_for:
+        step(tw.hf.enable(model, logits=False), 2, 300, padded=True)
+        assert set(waited_for) <= {"rows_kernel"}  # A norm or a rotation may have a form that is not foreseen.
+        waited_for.clear()
+        for i, length in enumerate([310, 64, 65, 1100, 777]):
+            step(model, 2, length, padded=i % 2)
+    assert waited_for == []
+
+
 @pytest.mark.parametrize("padded", [False, *slow(True)])
 def test_nor_does_generate(padded):
     config = transformers.AutoConfig.for_model("qwen3", **SIZES)

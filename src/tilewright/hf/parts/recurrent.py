@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from tilewright.core import backends
 from tilewright.hf import recurrences
 from tilewright.hf.functions import called_by, rebound, undecorated, with_globals
 from tilewright.hf.origin import Code, code_of, why_not_stock
@@ -75,14 +76,14 @@ class Recurrent:
 
 
 class _NotServed(Exception):
-    """The library's function would run, and would not keep the documents apart."""
+    """The library's function would run, and would mix packed documents, or launch a kernel on a rehearsal's tensors."""
 
 
 def _call(ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     is_told_of_documents = any([isinstance(kwargs.get(name), Tensor) for name in ("seq_idx", "cu_seqlens")])
     if not is_told_of_documents and (found := ours(*args, **kwargs)) is not NotImplemented:
         return found
-    if recurrences.packing.offsets is not None:
+    if recurrences.packing.offsets is not None or backends.state.rehearsal is not None:
         raise _NotServed
     return theirs(*args, **kwargs)
 
