@@ -1,6 +1,7 @@
 """PEFT's LoRA gives PEFT's own results, whether a block does its work or not."""
 
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -170,6 +171,16 @@ def test_a_flip_counts_where_a_graph_break_leaves_some_of_our_frames_eager():
             ours(tiny.tokens())
         found = torch.compile(ours, backend="eager")(tiny.tokens()).logits
     assert relative_error(found, stock(tiny.tokens()).logits) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.oldest
+def test_adapted_layers_compile_into_a_full_graph():
+    torch.compiler.reset()
+    ours, stock = pair(target_modules="all-linear")
+    inputs, compiled = {"input_ids": tiny.tokens()}, functools.partial(torch.compile, fullgraph=True, backend="eager")
+    with tw.backend("reference"):
+        tiny.assert_same(tiny.run(ours, inputs, wrap=compiled), tiny.run(stock, inputs))
 
 
 def test_a_batch_with_an_adapter_for_each_row():

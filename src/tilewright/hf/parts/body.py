@@ -51,7 +51,7 @@ class Body:
     under_head: bool  # whether it is the base of a model that has `logits=False`
     has_indexer: bool  # Whether it has an indexer that knows of documents only by their offsets into a single row.
     shares_prefixes: bool = False
-    adopts: bool = True  # Whether it switches the adapters that are put into it later.
+    adopts: bool = False  # Whether it switches the adapters that are put into it later.
 
     relies_on = "nothing"
 
