@@ -102,6 +102,17 @@ def test_checkpointing_changes_no_bit(name, policy):
 
 
 @every_operation
+@pytest.mark.slow
+def test_saved_tensors_may_come_back_from_an_offload(name, backend):
+    """They come back at other addresses, apart from their neighbours, and without the padding of their rows."""
+    function, inputs = call_of(name)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous().clone(), lambda x: x):
+        offloaded = both_passes(function, inputs)
+    # A float32 sum's order may follow the strides.
+    torch.testing.assert_close(offloaded, both_passes(function, inputs), rtol=2**-7, atol=2**-7)
+
+
+@every_operation
 @pytest.mark.oldest
 def test_a_second_derivative_raises(name):
     function, inputs = call_of(name)

@@ -315,6 +315,15 @@ def test_recomputing_keeps_only_the_input_and_changes_no_bit(kernels, name):
     assert [y.numel() for y in kept if not any(y is given for given in tree_leaves(arguments))] == [1]  # The seed.
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma", "bert", "packed"])
+def test_what_is_kept_may_come_back_from_an_offload(kernels, name):
+    arguments = layer(CHOICES[name])
+    expected = results(block, *arguments)
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: y.detach().contiguous().clone(), lambda y: y):
+        assert all(relative_error(*pair) < 2**-7 for pair in zip(results(block, *arguments), expected, strict=True))
+
+
 @pytest.mark.parametrize("needed", ["x", "out.before.weight", "k.weight", "v.bias", "out.weight", "up.weight"])
 def test_one_gradient_alone_is_the_one_among_all(kernels, needed):
     arguments = x, weights, *_ = layer("before bias head-norms")
