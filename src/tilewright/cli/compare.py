@@ -1,5 +1,6 @@
 """`tilewright compare`: a few training steps of a model, stock and enabled."""
 
+import contextlib
 import copy
 import json
 import statistics
@@ -109,6 +110,9 @@ def _build(name: str, layers: int | None, rank: int | None, checkpointing: bool)
     torch.manual_seed(0)
     with device():
         model = auto.from_config(config, dtype=torch.bfloat16).train()
+    if hasattr(model, "kernels_mode"):  # In such a release, `from_pretrained` adds kernels from the Hub by default.
+        with contextlib.suppress(ValueError):  # The environment may have turned them off.
+            model.set_use_kernels(True)
     model = checkpointed(model) if checkpointing else model
     if rank is None:
         return model

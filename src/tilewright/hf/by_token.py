@@ -17,7 +17,7 @@ from tilewright.hf.parts import block, mixer, mlp, recurrent
 from tilewright.hf.parts.gated_norm import GatedNorm
 from tilewright.hf.parts.recurrent_block import RecurrentBlock
 from tilewright.hf.source import asks_for_attention
-from tilewright.hf.switch import MANAGERS, current_part, has_hooks_beside, inner, part_of
+from tilewright.hf.switch import MANAGERS, current_part, has_hooks_beside, inner, part_of, why_bypassed
 from tilewright.hf.unchanged import inside
 from tilewright.runtime.torch_compat import wrapped_layer
 
@@ -93,7 +93,8 @@ def _why_not_plain(decoder: Any) -> str | None:
 
 def _why_not_mixers(mixers: list[Module]) -> str | None:
     """A mixer's input is 0 in the padding on the left. Only without biases does that leave its state at 0 too."""
-    if not all(isinstance(part := current_part(x), recurrent.Recurrent) and not part.left for x in mixers):
+    parts = [None if why_bypassed(x) else current_part(x) for x in mixers]
+    if not all(isinstance(part, recurrent.Recurrent) and not part.left for part in parts):
         return f"it has a {mixer.NAME} that is not tilewright's"
     layers = (x for module in mixers for x in inside(module) if hasattr(x, "in_features"))
     return f"its {mixer.NAME} has a bias" if any(getattr(x, "bias", None) is not None for x in layers) else None
@@ -107,7 +108,9 @@ def _why_not_blocks(decoder: Any, mixers: list[Module]) -> str | None:
     if not parts or not all(map(_is_block_throughout, layers, parts)):
         return "its layers are not all blocks"
     # Other positions than a rotation's may be counted from the mask.
-    if sum(isinstance(x, nn.Embedding) for x in inside(decoder)) != 1 or not any(x.largest.rotation for x in parts):
+    of_tokens = set(decoder.get_input_embeddings().modules())  # PEFT may have given that a copy to train.
+    has_table = any(isinstance(x, nn.Embedding) and x not in of_tokens for x in inside(decoder))
+    if has_table or not any(x.largest.rotation for x in parts):
         return "its positions are not a rotation's"
     return _why_not_mixers(mixers)
 

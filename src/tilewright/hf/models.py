@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch.nn import Module
 
 from tilewright.core.rehearsal import get_ready
-from tilewright.hf import batching, trainers
+from tilewright.hf import batching, hub, trainers
 from tilewright.hf import layers as switching
 from tilewright.hf.names import FOR_OFFSETS, NAME, WITHOUT_PACKING
 from tilewright.hf.parts import recurrent
@@ -193,6 +193,8 @@ def _switch(
         config._attn_implementation = FOR_OFFSETS
     for part in parts if s.attention else ():
         batching.install(part)
+    for part in parts:
+        hub.install(part)
     said: set[str] = set()
     switching.enable_losses(losses, s.logits, fuses_on_request, said)
     switching.enable_bodies(parts, s.attention, s.layers, s.share_prefixes, said)
@@ -217,6 +219,7 @@ def disable(model: Model) -> Model:
     modules, parts = modules_of(model)
     for part in parts:
         scoring.detach(part)
+        hub.remove(part)
         vars(part).pop(GIVEN, None)
     switching.disable(modules)
     for module in _with_own_configs(modules):

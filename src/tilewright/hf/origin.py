@@ -13,6 +13,8 @@ from typing import Any
 
 from torch.nn import Module
 
+from tilewright.runtime.torch_compat import constant_when_compiled
+
 # `kernels` wraps Transformers' functions, and DeepSpeed's ZeRO-3 puts a leaner `linear` in the place of PyTorch's.
 LIBRARIES = ("torch", "transformers", "kernels", "deepspeed.runtime.zero.linear", "re", "inspect")
 GETENV = os.getenv  # Transformers' checks call this. Python freezes its module, so it has no file to judge it by.
@@ -38,6 +40,31 @@ def comes_from(x: Any, *packages: str) -> bool:
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     files = filter(None, (getattr(sys.modules.get(name), "__file__", None) for name in packages))
     return code is not None and code.co_filename.startswith(tuple(x.removesuffix("__init__.py") for x in files))
+
+
+def hub_kernels_of(kind: type[Module]) -> dict[Any, Any]:
+    """The `forward`s from the Hub that Transformers has loaded by default for this class, by their repositories.
+
+    They mean what the class's own does, so they count as Transformers' code. A kernel that a user has chosen does not.
+    """
+    kernels = sys.modules.get("kernels")
+    if kernels is None or (name := getattr(kind, "kernel_layer_name", None)) is None:
+        return {}
+    from transformers.integrations.hub_kernels import get_kernel_mapping_transformers
+
+    loaded = kernels.use_kernel_forward_from_hub.__globals__.get("_CACHED_LAYER", {})
+    by_device = get_kernel_mapping_transformers().get(name, {}).values()
+    repositories = [x for entry in by_device for x in (entry.values() if isinstance(entry, dict) else [entry])]
+    return {x: loaded[x].forward for x in repositories if x in loaded}
+
+
+def is_hub_kernel(module: Module, forward: Any) -> bool:
+    return isinstance(forward, types.MethodType) and _is_among_hub_kernels(type(module), forward.__func__)
+
+
+@constant_when_compiled
+def _is_among_hub_kernels(kind: type[Module], function: Any) -> bool:
+    return function in hub_kernels_of(kind).values()
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -12,7 +12,7 @@ from tilewright.hf.parts import block, loss, mixer, mlp
 from tilewright.hf.parts.adapted_experts import AdaptedExperts
 from tilewright.hf.parts.adapted_linear import AdaptedLinear
 from tilewright.hf.source import asks_for_attention
-from tilewright.hf.switch import BASIS, basis_of, part_of, why_out_of_reach
+from tilewright.hf.switch import BASIS, basis_of, part_of, why_bypassed, why_out_of_reach
 
 NOT_ENABLED, NO_KERNEL = "it was not enabled", "tilewright has no kernel for it"
 NOT_CALLED = "no training step has called it: the trainer has a loss of its own"
@@ -78,17 +78,22 @@ def _interfaces(modules: list[Any]) -> Iterator[Finding]:
             )
 
 
+def _why_missed(module: Module) -> str | None:
+    """A user's wrapper may call our `forward`, which only a step can show."""
+    is_reached = basis_of(module).reached_from == id(vars(module).get("forward"))
+    return None if is_reached and why_out_of_reach(module) else why_bypassed(module)
+
+
 def _why_not(module: Module) -> str | None:
     """Why a switched module does not run on tilewright."""
     basis = basis_of(module)
-    replaced = why_out_of_reach(module) if basis.ran is None else None  # a wrapper that calls ours leaves a trace
-    return basis.declined or replaced or part_of(module).why_not(module) or basis.ran
+    return basis.declined or _why_missed(module) or part_of(module).why_not(module) or basis.ran
 
 
 def _blocks(modules: list[Module]) -> Iterator[Finding]:
     for module in filter(block.is_candidate, modules):
         if isinstance(part_of(module), block.Block):
-            reason = basis_of(module).declined or why_out_of_reach(module) or basis_of(module).ran
+            reason = basis_of(module).declined or why_bypassed(module) or basis_of(module).ran
             reason = _why_not(module) if reason is None else reason
         elif any(part_of(x) is not None for x in module.modules()):
             reason = found if isinstance(found := block.recognise(module), str) else why_out_of_reach(module)

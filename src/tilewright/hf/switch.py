@@ -16,13 +16,14 @@ from typing import Any, Protocol
 import torch
 from torch.nn import Module
 
-from tilewright.hf.origin import Code, code_of, comes_from, function_of
+from tilewright.hf.origin import Code, code_of, comes_from, function_of, hub_kernels_of, is_hub_kernel
 from tilewright.hf.unchanged import Unchanged
 from tilewright.runtime.torch_compat import REPLICATE, constant_when_compiled, hooks_of
 
 PART, BASIS, COPIED = "_tilewright_part", "_tilewright_basis", "_tilewright_copied"
 MANAGERS = ("torch.distributed.fsdp", "deepspeed", "accelerate")
 PLACE = "layer_idx"  # The compiler must not see this setting, or it would make a graph for each layer.
+REPLACED = "its forward was replaced"
 PLAIN = (bool, int, float, str, type(None))
 
 
@@ -81,6 +82,8 @@ def _summary(value: Any) -> Any:
 
 class Basis:
     """What a module's part was recognised from, and what came of it."""
+
+    reached_from = 0  # The id of the module's `forward` in the last training step that reached its part.
 
     def __init__(self, module: Module, part: Part, said: set[str], declined: str | None = None) -> None:
         self.declined = declined  # why the part does not apply at present
@@ -186,9 +189,10 @@ def _without(module: Module, reason: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def note(module: Module, reason: str | None) -> None:
-    """Tells `explain` what a training step really ran."""
-    if module.training and not torch.compiler.is_compiling() and (basis := module.__dict__.get(BASIS)):
+    """Tells `explain` what a training step really ran, in a trainer's reference too."""
+    if not torch.compiler.is_compiling() and trains(module) and (basis := module.__dict__.get(BASIS)):
         basis.ran = reason or ""
+        basis.reached_from = id(module.__dict__.get("forward"))
 
 
 def warn(module: Module, topic: str, message: str) -> None:
@@ -267,22 +271,28 @@ def is_ours(function: Any) -> bool:
     return isinstance(getattr(function, "__self__", None), Handle)
 
 
-def _place_of(module: Module) -> Callable[[bool], None] | None:
-    """What puts our `forward`, or the class's, where calls of the module end up. `None` behind a user's own wrapper.
-
-    Accelerate's `device_map` hooks call the one that they saved on the module, and its `prepare` the one in a closure.
-    """
+def _entry_of(module: Module) -> str:
+    """Accelerate's `device_map` hooks call the `forward` that they saved on the module, under another name."""
     own = vars(module)
-    name = "_old_forward" if "_hf_hook" in own and "_old_forward" in own else "forward"
+    return "_old_forward" if "_hf_hook" in own and "_old_forward" in own else "forward"
+
+
+def _place_of(module: Module) -> Callable[[bool], None] | None:
+    """What puts our `forward`, or stock's, where calls of the module end up. `None` behind a user's own wrapper.
+
+    Accelerate's `prepare` keeps that function in a closure.
+    """
+    own, name = vars(module), _entry_of(module)
 
     def is_plain(function: Any) -> bool:
-        return function_of(function) is type(module).forward or comes_from(function, __name__)
+        is_stock = function_of(function) is type(module).forward or is_hub_kernel(module, function)
+        return is_stock or comes_from(function, __name__)
 
     def on_the_module(ours: bool) -> None:
-        if name != "forward":
-            own[name] = Handle(module).forward if ours else types.MethodType(type(module).forward, module)
-        elif ours:
+        if ours:
             own[name] = Handle(module).forward
+        elif (kernel := hub_kernels_of(type(module)).get(own.get("_kernel_repo"))) or name != "forward":
+            own[name] = types.MethodType(kernel or type(module).forward, module)
         else:
             own.pop(name, None)
 
@@ -313,7 +323,20 @@ def put_inside(wrapper: Any, module: Module, method: Any) -> None:
 
 
 def why_out_of_reach(module: Module) -> str | None:
-    return "its forward was replaced" if _place_of(module) is None else None
+    return REPLACED if _place_of(module) is None else None
+
+
+def why_bypassed(module: Module) -> str | None:
+    """Why the calls of a switched module may not reach its part."""
+    forward = vars(module).get(_entry_of(module))
+    ends_with_ours = forward is not None and comes_from(inspect.unwrap(function_of(forward)), __name__)
+    return why_out_of_reach(module) if ends_with_ours else REPLACED
+
+
+def take_back(module: Module) -> None:
+    """Gives a switched module our `forward` again, if it has gone back to stock's."""
+    if part_of(module) is not None and why_bypassed(module) and (place := _place_of(module)):
+        place(True)
 
 
 def switch(module: Module, part: Part, said: set[str]) -> None:
@@ -337,9 +360,9 @@ def has_hooks(module: Module) -> bool:
 
 
 def is_wrapped(module: Module) -> bool:
-    """Whether it has a `forward` of its own that is not ours."""
+    """Whether it has a `forward` of its own that is neither ours nor Transformers' choice from the Hub."""
     own = module.__dict__.get("forward")
-    return not (own is None or is_ours(own))
+    return not (own is None or is_ours(own) or is_hub_kernel(module, own))
 
 
 def has_users_hooks(module: Module) -> bool:

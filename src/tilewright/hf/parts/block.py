@@ -22,7 +22,7 @@ from tilewright.hf.origin import why_not_stock
 from tilewright.hf.parts import cache_in, is_ordinary, mixer, norm, tensors_in
 from tilewright.hf.parts.deferred import Proxy, proxy_of
 from tilewright.hf.source import asks_for_attention
-from tilewright.hf.switch import basis_of, inner, note, part_of, why_declined
+from tilewright.hf.switch import basis_of, current_part, has_hooks, inner, note, part_of, why_declined
 from tilewright.ops.attention.api import LARGEST_HEAD
 from tilewright.ops.block.api import block, block_around, is_fused, sinks_of
 from tilewright.ops.block.checks import Misfit
@@ -294,7 +294,10 @@ def ran_within(layer: Module) -> list[Module]:
     if ran is None or (ran and not ran.startswith(ONLY_ATTENTION)):
         return []
     branch = part.largest.design.attention
-    paths = [part.largest.attention, *(x.name for x in (branch.before, branch.after) if x)] if ran else layer._modules
+    norms = [x.name for x in (branch.before, branch.after) if x]
+    if not all(current_part(x := inner(layer, path)) and not has_hooks(x) for path in norms):
+        norms = []  # Only the attention module was a block.
+    paths = [part.largest.attention, *norms] if ran else layer._modules
     return [x for path in paths for x in layer.get_submodule(path).modules()]
 
 

@@ -19,7 +19,7 @@ from tilewright.hf.findings import checked_once, remembered
 from tilewright.hf.marks import Marks, current, is_vouched_for, marked, warn_of_cuts
 from tilewright.hf.parts import block, mixer, recurrent
 from tilewright.hf.source import asks_for_attention, mentions
-from tilewright.hf.switch import current_call, note, stock, warn, why_out_of_reach
+from tilewright.hf.switch import current_call, note, part_of, stock, warn, why_bypassed, why_out_of_reach
 from tilewright.runtime.torch_compat import tree_map_only, within_compiled_call
 
 NO_EFFECT = "tw.hf.enable's logits=False has no effect in this call"
@@ -112,7 +112,8 @@ class Body:
             marks = marks._replace(position_ids=None) if has_cache else marks
         if tokens is None or (documents := mixer.documents_of(name, tokens, marks, mask)) is None:
             return None
-        cause = self.refusal or (has_cache and "it was given a cache, which has one state for each row")
+        refusal = self.refusal or remembered(module, "misses mixers", lambda: _why_not_told(module))
+        cause = refusal or (has_cache and "it was given a cache, which has one state for each row")
         if self.has_indexer and mask is not None and (mask.int().diff() > 0).any():
             cause = cause or "its indexer takes no padding before them"
         if cause:
@@ -126,6 +127,12 @@ class Body:
 
     def renewed(self, module: Any, /) -> "Body":
         return self
+
+
+def _why_not_told(model: Module) -> str:
+    """Why word of the documents may not reach a mixer, since `enable` switched it, or else nothing."""
+    missed = (x for x in mixer.find(model) if part_of(x) is not None and why_bypassed(x))
+    return next((f"the forward of its {type(x).__name__} was replaced" for x in missed), "")
 
 
 def _as_one_row(module: Any, given: dict[str, Any], documents: mixer.Documents) -> Any:
