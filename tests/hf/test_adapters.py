@@ -50,6 +50,35 @@ def test_each_configuration_gives_pefts_results(options, why_not):
     assert list(ours.state_dict()) == list(stock.state_dict())
 
 
+@pytest.mark.parametrize("enabled_first", [False, True])
+@pytest.mark.parametrize("compiles", [False, *slow(True)])
+def test_a_trained_copy_of_the_output_layer_is_fused_with_the_loss(enabled_first, compiles):
+    base, tokens = tiny.build("gemma2", num_hidden_layers=1, use_cache=False).train(), tiny.tokens()
+    ours = tw.hf.enable(copy.deepcopy(base), logits=False) if enabled_first else copy.deepcopy(base)
+    models = []
+    for model in (ours, base):
+        torch.manual_seed(0)
+        models.append(peft.get_peft_model(model, config(modules_to_save=["lm_head"])))
+        model.lm_head.weight.data.mul_(2)
+    ours, stock = models[0] if enabled_first else tw.hf.enable(models[0], logits=False), models[1]
+    torch.compiler.reset()
+    call = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiles else ours
+    found, expected = (x(input_ids=tokens, labels=tokens) for x in (call, stock))
+    assert found.logits is None
+    tiny.assert_same(tiny.results(ours, found.loss), tiny.results(stock, expected.loss))
+    with ours.disable_adapter(), stock.disable_adapter():
+        torch.testing.assert_close(*(x(input_ids=tokens, labels=tokens).loss for x in (call, stock)))
+
+
+@pytest.mark.parametrize("where", ["lm_head", "lm_head.modules_to_save.default"])
+def test_a_hook_on_a_trained_copy_of_the_output_layer_gets_the_logits(where):
+    (ours, stock), tokens = pair(modules_to_save=["lm_head"]), tiny.tokens()
+    for model in (tw.hf.enable(ours, logits=False), stock):
+        model.get_base_model().get_submodule(where).register_forward_hook(lambda _, x, logits: 2 * logits)
+    with pytest.warns(UserWarning, match="the output layer has hooks"):
+        torch.testing.assert_close(*(x(input_ids=tokens, labels=tokens).loss for x in (ours, stock)))
+
+
 def without_blocks(models):
     for model in models:
         model.base_model.model.model.layers[0].self_attn.register_forward_hook(lambda *_: None)

@@ -12,6 +12,7 @@ from tests.hf import sweep
 from tests.hf.test_models import packed
 from tests.hf.tiny import assert_same, build, results, run, transformers
 from tests.support import DEVICE
+from tilewright.hf import by_token
 
 pytestmark = pytest.mark.oldest
 LENGTHS = [(70, 1, 3, 66), (140,)]  # the documents of each row
@@ -60,6 +61,15 @@ def test_the_documents_reach_a_mixer_that_is_run_again(way):
     assert len(calls) == (way == "a hook inside")
 
 
+@pytest.mark.parametrize("saved", ["conv", "layers.0"])
+def test_the_documents_reach_a_mixer_of_which_peft_trains_a_copy(saved):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=[saved])
+    stock = peft.get_peft_model(hybrid("lfm2_moe")[1], config).train()
+    ours = tw.hf.enable(copy.deepcopy(stock))
+    assert_same(results(ours, ours(**batch()).logits.flatten(0, 1)), results(stock, alone(stock)))
+
+
 def test_a_users_own_convolution_is_kept_apart_too():
     class Smoothed(torch.nn.Module):
         def __init__(self, mlp):
@@ -80,6 +90,19 @@ def test_a_hybrid_refuses_what_it_cannot_keep_apart():
     ours = hybrid("lfm2_moe")[0]
     with pytest.raises(ValueError, match="cannot keep packed documents apart, because it was given a cache"):
         ours(**batch(), past_key_values=transformers.DynamicCache(config=ours.config))
+
+
+@pytest.mark.parametrize("how", ["removed", "replaced"])
+def test_a_hybrid_refuses_packed_rows_once_its_mixer_has_lost_our_forward(how):
+    ours = tw.hf.enable(hybrid("qwen3_5_text")[0], layers=how == "replaced")
+    ours(**batch())
+    del (mixer := ours.model.layers[0].linear_attn).forward
+    if how == "replaced":  # This takes no notice of the documents.
+        mixer.forward = lambda *args, **kwargs: type(mixer).forward(mixer, *args, **kwargs)
+    with pytest.raises(ValueError, match=r"the forward of its \w+ was replaced"):
+        ours(**batch())
+    assert ("recurrence or convolution", 1, "PyTorch", "its forward was replaced") in tw.hf.explain(ours)
+    assert by_token.why_not_by_token(ours.model)  # Without its padding, a batch would be a packed one.
 
 
 @pytest.mark.slow

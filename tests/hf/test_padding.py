@@ -236,10 +236,13 @@ def test_embeddings_in_the_place_of_ids_get_stocks_gradient():
     assert compacted.call_count == 1
 
 
-def test_adapters_gain_too():
+@pytest.mark.parametrize(
+    "more", [{}, {"modules_to_save": ["embed_tokens", "lm_head", "norm"]}, {"trainable_token_indices": [3, 40, 41]}]
+)
+def test_adapters_gain_too(more):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
-    stock = peft.get_peft_model(pair()[1], config).train()
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM", **more)
+    stock = peft.get_peft_model(tiny.build("llama", use_cache=False), config).train()
     found, (tokens, _) = step(tw.hf.enable(copy.deepcopy(stock), logits=False), batch(ROWS["right"]))
     tiny.assert_same(found, step(stock, batch(ROWS["right"]))[0])
     assert tokens == 17

@@ -13,12 +13,27 @@ from tilewright.hf.origin import Code, code_of, comes_from
 from tilewright.hf.parts import is_ordinary, linear, probe
 from tilewright.hf.switch import has_hooks, is_ours, part_of
 from tilewright.ops.gemm.lora import LARGEST_RANK, LoRA
+from tilewright.runtime.torch_compat import constant_when_compiled
 
 LAYERS = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit"))
+OF_WRAPPER = ("_forward_wrapped", "_forward_wrapped_passthrough")  # PEFT's wrapper for `modules_to_save` calls these.
 
 
 def is_lora(module: Module) -> bool:
     return any([type(module) is getattr(sys.modules.get(file), name, None) for file, name in LAYERS])
+
+
+def layers_behind(module: Any) -> list[Module]:
+    """A call of PEFT's wrapper for `modules_to_save` is a call of one of these. Any other module is its own."""
+    if not _is_plain_wrapper(type(module)) or any([name in module.__dict__ for name in OF_WRAPPER]):
+        return [module]
+    return [module.original_module, *module.modules_to_save.values()]
+
+
+@constant_when_compiled
+def _is_plain_wrapper(kind: type[Module]) -> bool:
+    is_it = kind is getattr(sys.modules.get("peft.utils.other"), "ModulesToSaveWrapper", None)
+    return is_it and all(comes_from(getattr(kind, name, None), "peft") for name in ("forward", *OF_WRAPPER))
 
 
 class Projection(NamedTuple):

@@ -12,6 +12,8 @@ from tilewright.hf.unchanged import Unchanged, inside
 from tilewright.runtime.torch_compat import hooks_of, within_compiled_call
 
 T = TypeVar("T")
+# The layers of these packages work on each token alone, or only call the layers that they wrap.
+BY_TOKEN = ("peft.tuners.lora", "peft.tuners.trainable_tokens", "peft.utils.other", "bitsandbytes")
 
 
 def remembered(module: Module, key: object, find: Callable[[], T], lasts: Callable[[T], bool] = lambda _: True) -> T:
@@ -67,6 +69,6 @@ def runs_only_libraries_code(model: Module, *hooks_of_packages: str) -> bool:
 
 
 def _is_known(kind: type[Module]) -> bool:
-    if kind.__call__ is not Module.__call__ and not comes_from(kind.__call__, "transformers", "torch"):
+    if kind.__call__ is not Module.__call__ and not comes_from(kind.__call__, "transformers", "torch", "peft"):
         return False
-    return code_of(kind, "forward").foreign is None or comes_from(kind.forward, "peft.tuners.lora", "bitsandbytes")
+    return code_of(kind, "forward").foreign is None or comes_from(kind.forward, *BY_TOKEN)

@@ -16,6 +16,7 @@ from torch.nn import Module
 from tilewright.core.backends import forced_backend
 from tilewright.core.rehearsal import is_worthwhile, rehearsing
 from tilewright.hf import by_token, names
+from tilewright.hf.adapters import layers_behind
 from tilewright.hf.masks import Keys
 from tilewright.hf.parts import adapted_experts, loss, mlp, shape_of
 from tilewright.hf.parts.adapted_linear import AdaptedLinear
@@ -83,7 +84,8 @@ def _one_of_each(model: Module, config: Any, autocast: torch.dtype | None, gener
     """Modules that would need the same kernels count once. Those with the longest to compile come first."""
     holders = mlp.MLP, AdaptedLinear, adapted_experts.AdaptedExperts
     fused = {x for module in model.modules() if isinstance(part_of(module), holders) for x in inside(module)}
-    fused |= {x.get_output_embeddings() for x in model.modules() if has_loss(x)}  # type: ignore[operator]
+    heads = [x.get_output_embeddings() for x in model.modules() if has_loss(x)]  # type: ignore[operator]
+    fused |= {x for head in heads for x in layers_behind(head)}
     for layer in model.modules():
         if (as_block := block_of(layer, autocast)) is not None:
             design = as_block.wiring.design

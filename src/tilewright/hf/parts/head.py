@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import Module
 
 from tilewright.hf import padding
+from tilewright.hf.adapters import layers_behind
 from tilewright.hf.functions import rebound
 from tilewright.hf.marks import may_read
 from tilewright.hf.parts import linear, only_input
@@ -52,7 +53,8 @@ def fused(
     if request.loss is None:
         logits.source.value = returned
         return None
-    return request.loss.to(returned.device) + returned.sum() if has_hooks(logits.head) else request.loss
+    is_watched = any([has_hooks(x) for x in (logits.head, *layers_behind(logits.head))])
+    return request.loss.to(returned.device) + returned.sum() if is_watched else request.loss
 
 
 def _as_pytorchs(
@@ -124,8 +126,9 @@ def way_to_head(model: Any) -> list[tuple[Module, str]]:
 def deferring(model: Any, made: list[Logits], labels: Any) -> Proxy:
     """The model for one call, with an output layer that computes nothing yet. What that returns joins `made`."""
     head = model.get_output_embeddings()
-    if part_of(head) is None:  # resizing the vocabulary makes a new layer
-        switch(head, linear.Linear(), set())
+    for layer in layers_behind(head):
+        if part_of(layer) is None:  # Resizing the vocabulary makes a new layer.
+            switch(layer, linear.Linear(), set())
     labelled = padding.Labelled(labels) if type(labels) is Tensor and may_read(labels) else None
     (_, name), *holders = way_to_head(model)
     child: Any = _DeferringHead(head, {"_made": made, "_labelled": labelled})

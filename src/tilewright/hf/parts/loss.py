@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.hf import padding
+from tilewright.hf.adapters import layers_behind
 from tilewright.hf.findings import checked_once
 from tilewright.hf.origin import Code, code_of, why_not_stock
 from tilewright.hf.parts import body, is_ordinary, linear, probe
@@ -171,8 +172,12 @@ class WithoutLogits:
         way = way_to_head(model)
         if not way or any([has_hooks(x) or _is_foreign(type(x)) for x, _ in way[1:]]):
             return "the output layer is inside a module that has hooks, or code that is not Transformers' own"
-        reason = linear.why_not_plain(head) or ("has hooks" if has_users_hooks(head) else None)
-        return reason and f"the output layer {reason}"
+        for layer in layers_behind(head):
+            if reason := linear.why_not_plain(layer):
+                return f"the output layer {reason}"
+            if has_users_hooks(layer) or has_users_hooks(head):
+                return "the output layer has hooks"
+        return None
 
 
 def is_candidate(module: Module) -> bool:

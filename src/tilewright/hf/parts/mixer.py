@@ -14,9 +14,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Module, ModuleList
+from torch.nn import Module, ModuleDict, ModuleList
 
 from tilewright.core.checks import check_offsets, check_values
+from tilewright.hf.adapters import layers_behind
 from tilewright.hf.marks import Marks, current, may_read, restarts_of
 from tilewright.hf.parts.deferred import Proxy, proxy_of
 from tilewright.hf.source import asks_for_attention, names_in
@@ -190,7 +191,8 @@ def find(module: Module, in_layer: bool = False) -> list[Module]:
 
 def carriers(module: Module, mixers: list[Module], in_layer: bool = False) -> Iterator[tuple[Module, Carrier]]:
     leading = {name: x for name, x in module.named_children() if any(y in mixers for y in x.modules())}
-    if in_layer and not isinstance(module, ModuleList):
+    hands_keywords_on = layers_behind(module) != [module]
+    if in_layer and not isinstance(module, (ModuleList, ModuleDict)) and not hands_keywords_on:
         yield module, Carrier(tuple(leading))
     for child in (x for x in leading.values() if x not in mixers):
         yield from carriers(child, mixers, in_layer or isinstance(module, ModuleList))
