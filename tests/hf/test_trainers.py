@@ -142,6 +142,18 @@ def test_dpos_first_loss_is_ln_2_and_the_reference_follows_the_policy(before, tm
     assert ("without_packing" in policy.config._attn_implementation) == bool(before)
 
 
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+def test_a_loaded_policy_and_the_reference_that_trl_loads_make_the_same_calls(family, tmp_path):
+    model(family).save_pretrained(folder := tmp_path / "policy")
+    policy = transformers.AutoModelForCausalLM.from_pretrained(folder, use_cache=False)
+    trainer = tw.hf.enable(trainer_of("DPO", tmp_path, policy, max_steps=1))
+    with tw.backend("reference"), Recorder() as recorder:
+        trainer.train()
+    calls = [(operation.__name__, [x.shape for x in args if torch.is_tensor(x)]) for operation, args in recorder.calls]
+    count = [name for name, _ in calls].index("token_statistics.default") + 1
+    assert calls[:count] == calls[count : 2 * count] and len(reasons(trainer, "whole layer")) == 1
+
+
 @pytest.mark.parametrize("more", [dict, adapters])
 def test_precomputed_scores_of_the_reference_round_as_the_policy_does(more, tmp_path):
     options = {"bf16": True, "max_steps": 1, "precompute_ref_log_probs": True}

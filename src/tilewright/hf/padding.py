@@ -19,7 +19,7 @@ from tilewright.hf.by_token import decoder_of, why_not_by_token, why_not_shared
 from tilewright.hf.compaction import Row
 from tilewright.hf.findings import remembered, runs_only_libraries_code
 from tilewright.hf.marks import is_vouched_for, may_read, no_padding, restarts_of, vouched_for
-from tilewright.hf.switch import MANAGERS, note
+from tilewright.hf.switch import MANAGERS, current_call, note
 from tilewright.runtime.integers import round_up
 from tilewright.runtime.readback import Readback
 
@@ -130,7 +130,9 @@ def compacted(base: Any, given: dict[str, Any], shares: bool) -> tuple[dict[str,
     real, is_read = (np.ones(tokens.shape, bool) if x is None else x != 0 for x in (real, is_read))
     if places is not None and _marks_documents(torch.from_numpy(places), torch.from_numpy(real), mask is not None):
         return given, None
-    is_read = is_read | real if _asked(base, given, "output_router_logits") else is_read
+    # A trainer asks only its policy for the routers' logits. The reference rounds alike only on the same tokens.
+    is_like_policy = current_call.is_scoring and hasattr(decoder_of(base).config, "output_router_logits")
+    is_read = is_read | real if is_like_policy or _asked(base, given, "output_router_logits") else is_read
     identities = np.dstack([x for x in (ids, places) if x is not None]) if shares else None
     row = compaction.compacted(real, is_read, identities, tokens.device)
     if row is None:

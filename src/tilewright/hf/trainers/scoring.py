@@ -24,7 +24,7 @@ from tilewright.runtime.torch_compat import never_compiled
 
 FUNCTION = "_ChunkedLogProbFunction"
 OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
-UNKNOWN = "this release of TRL, or a patch of it, works out the loss in a way that tilewright does not know"
+UNKNOWN = "this trainer, this release of TRL or a patch works out the loss in a way that tilewright does not know"
 QUANTIZED = "the output layer's weight is quantized"
 
 
