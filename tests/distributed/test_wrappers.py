@@ -1,5 +1,6 @@
 """An enabled model under Accelerate's FSDP2 wrapping and DeepSpeed's ZeRO-3. Both leave state in their processes."""
 
+import copy
 import functools
 import itertools
 import os
@@ -16,13 +17,18 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import tilewright as tw
 from tests.distributed.ranks import WORLD
-from tests.hf.tiny import LENGTH, VOCABULARY, build, tokens
+from tests.hf.tiny import LENGTH, VOCABULARY, build, tokens, transformers
 from tests.support import relative_error
 from tests.support.calls import Recorder
 from tilewright.hf.trainers import distillation, scoring
 
 pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.oldest, pytest.mark.slow]
 IS_ZERO_3 = "transformers.integrations.deepspeed.is_deepspeed_zero3_enabled"  # A trainer would make this true.
+ZERO_3 = {
+    "train_micro_batch_size_per_gpu": 1,
+    "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5},
+    "zero_allow_untested_optimizer": True,
+}
 
 
 def in_the_models_loss(wrap, backward, whole_gradient, family):
@@ -99,21 +105,21 @@ def with_accelerates_units(group, compare):
     compare(wrap, lambda _, loss: loss.backward(), lambda weight: weight.grad.full_tensor(), "qwen3")
 
 
-def with_zero_3(group, compare):
+def prepare_deepspeed():
     os.environ |= {"DS_ACCELERATOR": "cpu", "LOCAL_RANK": str(rank := dist.get_rank()), "RANK": str(rank)}
-    os.environ["WORLD_SIZE"] = str(WORLD)
+    os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(WORLD))
     import deepspeed
 
     # This optional extension would take minutes to compile. As an attribute, the module's name is PyTorch itself.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
-    settings = {
-        "train_micro_batch_size_per_gpu": 1,
-        "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5},
-        "zero_allow_untested_optimizer": True,
-    }
+    return deepspeed
+
+
+def with_zero_3(group, compare):
+    deepspeed = prepare_deepspeed()
 
     def wrap(model):
-        return deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=settings)[0]
+        return deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=ZERO_3)[0]
 
     compare(wrap, lambda engine, loss: engine.backward(loss), deepspeed.utils.safe_get_full_grad, "gemma3_text")
 
@@ -126,5 +132,36 @@ def test_trains_as_one_process_and_builds_no_logits(ranks, package, trains, comp
             pytest.skip(f"{name} is not installed")
     try:
         ranks.run(WORLD, trains, compare)
+    finally:
+        ranks.stop()
+
+
+def in_trls_trainer(group, folder, kind):
+    """The models are loaded from folders, and DeepSpeed gathers a module of experts as a whole."""
+    prepare_deepspeed()
+    from tests.hf import test_trainers as trl
+
+    def fresh():
+        torch.manual_seed(0)
+        load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, folder, use_cache=False)
+        more = trl.adapters() | ({"teacher_model": load()} if kind == "Distillation" else {})
+        options = {"deepspeed": copy.deepcopy(ZERO_3), "optim": "sgd", "per_device_train_batch_size": 1}
+        return trl.trainer_of(kind, folder / "run", load(), more, **options)
+
+    expected = trl.logs(fresh())[0]
+    with tw.backend("reference"):
+        found, ran = trl.logs(ours := tw.hf.enable(fresh()))
+    assert found == [pytest.approx(entry, rel=2e-3, abs=2e-5) for entry in expected]
+    assert ran & {"token_statistics_backward", "distillation"} and trl.reasons(ours, "loss") == {""}
+    assert "" not in trl.reasons(ours, "whole layer") and not trl.reasons(ours, "MLP")
+
+
+def test_trls_trainers_log_stocks_metrics_under_zero_3(ranks, tmp_path):
+    if not (find_spec("trl") and find_spec("deepspeed")):
+        pytest.skip("it needs TRL and DeepSpeed")
+    build("mixtral").save_pretrained(tmp_path)
+    try:
+        for kind in ("SFT", "Distillation"):
+            ranks.run(WORLD, in_trls_trainer, tmp_path, kind)
     finally:
         ranks.stop()

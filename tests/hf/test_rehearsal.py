@@ -116,11 +116,12 @@ def test_nor_does_generate(padded):
     assert waited_for == []
 
 
-@pytest.mark.parametrize("job", ["lora", *slow("lora outside blocks", "accumulation", "encoder")])
+@pytest.mark.parametrize("job", ["lora", *slow("lora outside blocks", "lora on experts", "accumulation", "encoder")])
 def test_nor_does_any_step_of_these_jobs(job):
-    family = {"encoder": "modernbert", "lora outside blocks": "ministral3"}.get(job, "qwen3")
+    others = {"encoder": "modernbert", "lora outside blocks": "ministral3", "lora on experts": "qwen3_moe"}
+    family = others.get(job, "qwen3")
     dtype = torch.float32 if job == "accumulation" else torch.bfloat16
-    config = transformers.AutoConfig.for_model(family, **SIZES, pad_token_id=0)
+    config = transformers.AutoConfig.for_model(family, **SIZES | (EXPERTS if "experts" in job else {}), pad_token_id=0)
     auto = transformers.AutoModelForMaskedLM if job == "encoder" else transformers.AutoModelForCausalLM
     model = auto.from_config(config, dtype=dtype).train()
     if "lora" in job:

@@ -1,8 +1,9 @@
 """Runs a library's own code with some of its global functions exchanged for ours. Nobody else sees the exchange."""
 
+import contextlib
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tilewright.hf.origin import function_of, wrapped_by
@@ -56,3 +57,15 @@ def called_by(function: Any) -> dict[str, Any]:
     function = undecorated(function)
     named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
     return {name: x for name, x in named.items() if inspect.isfunction(undecorated(x))}
+
+
+@contextlib.contextmanager
+def shadowed(owner: object, name: str, value: object) -> Iterator[None]:
+    """Gives this one object another value for an attribute or a method, for a while."""
+    own = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(own)

@@ -119,7 +119,7 @@ class Step:
         elif isinstance(part, adapted_experts.AdaptedExperts) and not isinstance(
             found := adapted_experts.read(module), str
         ):
-            self._experts(found[0], list(map(_lora_like, found[1])))
+            self._experts(found[0], adapted_experts.by_expert(found[0], list(map(_lora_like, found[1]))))
         if has_loss(module) and self.generates:  # Only each row's last token gets logits.
             replace(self, length=1)._linear(module.get_output_embeddings())
         elif has_loss(module):

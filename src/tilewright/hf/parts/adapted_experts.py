@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from tilewright.hf import adapters, names
 from tilewright.hf.origin import Code, code_of, comes_from
-from tilewright.hf.parts import is_ordinary, probe
+from tilewright.hf.parts import is_ordinary, probe, shape_of
 from tilewright.hf.switch import has_hooks, note, stock
 from tilewright.ops.gemm.lora import LoRA
 
@@ -29,7 +29,7 @@ class AdaptedExperts:
             return stock(module, *args, **kwargs)
         from tilewright.hf.experts import run_experts  # This imports Transformers.
 
-        return run_experts(found[0], *args, lora=found[1])
+        return run_experts(found[0], *args, lora=by_expert(*found))
 
     def why_not(self, module: Any, /) -> str | None:
         return found if isinstance(found := read(module), str) else None
@@ -50,7 +50,7 @@ def read(module: Any) -> tuple[Any, list[LoRA | None]] | str:
             return "it runs code that is not PEFT's own"
         if isinstance(adapter := adapters.active(module), str):
             return f"it {adapter}"
-        found[module.parameter_name] = adapter and _by_expert(adapter, module.num_experts)
+        found[module.parameter_name] = adapter
         if has_hooks(module := module.base_layer):
             return "its experts have hooks"
     weights = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
@@ -62,6 +62,11 @@ def read(module: Any) -> tuple[Any, list[LoRA | None]] | str:
     if not found.keys() <= set(weights) or not fits or any(adapter and adapter.dropout for adapter in found.values()):
         return "its adapter is unusual"
     return module, [found.get(name) for name in weights]
+
+
+def by_expert(experts: Any, adapters: list[LoRA | None]) -> list[LoRA | None]:
+    """What `read` found, in the shapes that `moe` takes. Under ZeRO-3 the adapters have theirs only within a call."""
+    return [adapter and _by_expert(adapter, shape_of(experts.down_proj)[0]) for adapter in adapters]
 
 
 def _by_expert(adapter: LoRA, experts: int) -> LoRA:

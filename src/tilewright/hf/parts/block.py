@@ -211,6 +211,8 @@ class Block:
 
     def why_not(self, layer: Any, /) -> str | None:
         weight = like_the_stream(layer)
+        if hasattr(weight, "ds_id"):
+            return "ZeRO-3 gathers its weights one by one"
         if not is_ordinary(weight) or not weight.numel():  # A sharded layer is whole only in its step.
             return None
         autocast = torch.bfloat16 if weight.dtype == torch.float32 else None

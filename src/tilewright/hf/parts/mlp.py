@@ -107,7 +107,9 @@ def is_candidate(module: Module) -> bool:
     learning = [name for name, child in module.named_children() if list(tensors_in(child))]
     is_layer = hasattr(module, "in_features") or type(module).forward is Module.forward
     has_weights = tensors_of(module).keys() - module._buffers.keys()
-    return len(names) in (2, 3) and learning == names and not has_weights and not is_layer
+    is_shaped_so = len(names) in (2, 3) and learning == names and not has_weights and not is_layer
+    # With PEFT's adapters, a router and its experts look like two projections.
+    return is_shaped_so and not any(hasattr(x, "_apply_gate") for x in module.modules())
 
 
 def recognise(module: Any) -> MLP | str:

@@ -1,6 +1,7 @@
 """Compares a part of a model with our form of it, on small tensors on the CPU."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tilewright.core.backends import backend
+from tilewright.hf.functions import shadowed
 from tilewright.hf.origin import code_of, why_not_stock
 from tilewright.runtime.torch_compat import unobserved
 
@@ -27,7 +29,7 @@ def why_not(module: Module) -> str | None:
 
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
-    """Whatever the caller's device, autocast, gradient mode and checkpointing, and with a generator of its own."""
+    """Sets the caller's device, autocast, gradient mode, checkpointing, ZeRO-3 and random generator aside."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.device("cpu"))
         stack.enter_context(torch.random.fork_rng([]))
@@ -38,6 +40,8 @@ def probing() -> Iterator[None]:
         stack.enter_context(unobserved())
         stack.enter_context(backend("reference"))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if deepspeed := sys.modules.get("transformers.integrations.deepspeed"):  # Else TRL would gather the weights.
+            stack.enter_context(shadowed(deepspeed, "_hf_deepspeed_config_weak_ref", None))
         torch.default_generator.manual_seed(0)
         yield
 

@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from tilewright.hf import adapters
 from tilewright.hf.findings import remembered
-from tilewright.hf.functions import with_globals
+from tilewright.hf.functions import shadowed, with_globals
 from tilewright.hf.origin import comes_from
 from tilewright.hf.switch import basis_of, part_of
 from tilewright.hf.unchanged import inside
@@ -46,7 +46,7 @@ def training_step(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
             seen[:] = [(loss.detach(), version_of(loss), Readback(loss))]
         return stock(loss, **options)
 
-    with _shadowed(trainer.accelerator, "backward", backward):
+    with shadowed(trainer.accelerator, "backward", backward):
         loss = type(trainer).training_step(trainer, *args, **kwargs)
     for given, version, copy in seen if type(loss) is Tensor else ():
         if loss.data_ptr() == given.data_ptr() and loss.shape == given.shape and version_of(given) == version:
@@ -124,15 +124,3 @@ def _disabled(layers: list[Module]) -> Iterator[None]:
 
 
 _LEANER = {"disable_gradient_checkpointing": _without_checkpointing, "use_adapter": _using_adapter}
-
-
-@contextlib.contextmanager
-def _shadowed(owner: object, name: str, value: object) -> Iterator[None]:
-    """Hides a method of this one object."""
-    own = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(own)
