@@ -135,6 +135,15 @@ def test_a_forward_mode_derivative_raises(name):
 
 
 @every_operation
+@pytest.mark.oldest
+def test_a_gradient_by_torch_func_raises(name):
+    function, inputs = call_of(name)
+    first, *rest = (x.detach() for x in inputs)
+    with pytest.raises(RuntimeError, match=r"use torch\.autograd\.grad"):
+        torch.func.grad(lambda x: function(x, *rest).sum())(first)
+
+
+@every_operation
 def test_each_gradient_alone_equals_it_among_the_others(name, backend):
     function, inputs = call_of(name)
     _, *together = both_passes(function, inputs)

@@ -93,8 +93,7 @@ class Operation(Generic[T, O]):
                 return self._apply(tensors, options)
         if direct:
             return self._returned(self.run(tensors, options))
-        if any(x is not None and torch_compat.is_batched_gradient(x) for x in leaves(tensors)):
-            raise RuntimeError("tilewright's operations cannot take is_grads_batched=True: loop over the gradients")
+        _refuse_transforms(tensors)
         return self._dispatch(tensors, options)
 
     def differentiate(
@@ -205,6 +204,15 @@ def _refuse_tangents(tensors: tuple[Any, ...]) -> None:
     for x in leaves(tensors):
         if x is not None and forward_ad.unpack_dual(x).tangent is not None:
             raise RuntimeError("tilewright's operations have no forward-mode derivative: use backward passes")
+
+
+def _refuse_transforms(tensors: tuple[Any, ...]) -> None:
+    """PyTorch would refuse them too, but in words that name neither the library nor the way out."""
+    for x in leaves(tensors):
+        if x is not None and torch_compat.is_batched_gradient(x):
+            raise RuntimeError("tilewright's operations cannot take is_grads_batched=True: loop over the gradients")
+        if x is not None and torch_compat.is_tracked_by_func_grad(x):
+            raise RuntimeError("torch.func cannot differentiate tilewright's operations: use torch.autograd.grad")
 
 
 class _Refusal(torch.autograd.Function):

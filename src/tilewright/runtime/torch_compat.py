@@ -82,6 +82,10 @@ def is_batched_gradient(x: Tensor) -> bool:
     return _C._functorch.is_legacy_batchedtensor(x)
 
 
+def is_tracked_by_func_grad(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled() and _C._functorch.is_gradtrackingtensor(x)
+
+
 def version_of(x: Tensor) -> int:
     """A counter that rises with each change in place."""
     return x._version
