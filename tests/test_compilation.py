@@ -65,10 +65,11 @@ def allowed(backend, work, kernel):
 @pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.compiles
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(3600)
 @pytest.mark.parametrize(("arch", "name"), CHIPS)
 def test_kernels_compile(arch, name):
-    pattern = os.environ.get("TILEWRIGHT_TEST_WORK", CHIPS[arch, name])
+    """TILEWRIGHT_TEST_WORK is a pattern that narrows the chip's work."""
+    pattern = f"(?={os.environ.get('TILEWRIGHT_TEST_WORK', EVERYTHING)})({CHIPS[arch, name]})"
     arguments = "-m", "tests.support.compilations", arch, name, pattern
     done = run_python(*arguments, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr[-3000:]

@@ -13,7 +13,7 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-latest
-    timeout-minutes: 120
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -21,4 +21,4 @@ jobs:
           python-version: "3.11"
       - name: Make room for two installs of PyTorch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: bash .ci/run
+      - run: bash .ci/run ${{ github.event_name == 'schedule' && 'everything' || '' }}
